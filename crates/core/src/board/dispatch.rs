@@ -1,0 +1,136 @@
+//! Giving free room to waiting runs.
+
+use super::{Board, Entry, Launch, Verb};
+use crate::{
+    RunId, Time,
+    node::Claim,
+    placement::{Order, Planner},
+    run::{Attempt, Part},
+};
+
+/// How many quick members wait on the node behind each running one. Their starts are committed in groups, and
+/// the node begins each without asking.
+const AHEAD: usize = 48;
+
+impl Board {
+    /// Places every waiting run that can go now.
+    pub fn dispatch(&mut self, now: Time) {
+        let mut planner = self.planner();
+        let mut placed = Vec::new();
+        let mut first_blocked = None;
+        for order in &self.queue {
+            if first_blocked.is_some() && planner.is_full() {
+                break;
+            }
+            let entry = &self.entries[&order.submission];
+            for _ in 0..self.startable(entry) {
+                let Some(claims) = planner.place(*order, &entry.request) else {
+                    first_blocked.get_or_insert(*order);
+                    break;
+                };
+                placed.push((order.submission, claims));
+            }
+        }
+        for (submission, claims) in placed {
+            self.open_lane(submission, claims, now);
+        }
+        self.tend_lanes(first_blocked, now);
+    }
+
+    pub(super) fn planner(&self) -> Planner<'_> {
+        let held = self.lanes.values().map(|lane| (lane.order, lane.claims.as_slice())).collect();
+        Planner::new(self.nodes().filter(|node| node.online), held)
+    }
+
+    /// How many more of its runs could go at once, counting those that wait in a lane.
+    pub(super) fn startable(&self, entry: &Entry) -> usize {
+        let allowed = entry.submission.job.max_parallel.map_or(usize::MAX, |most| most as usize);
+        self.queued(entry).min(allowed.saturating_sub(entry.lanes.len()))
+    }
+
+    pub(super) fn queued(&self, entry: &Entry) -> usize {
+        entry.waiting.len() + entry.lanes.iter().map(|lane| self.lanes[lane].runs.len() - 1).sum::<usize>()
+    }
+
+    fn open_lane(&mut self, submission: RunId, claims: Vec<Claim>, now: Time) {
+        let entry = &self.entries[&submission];
+        if let Some(&(_, id)) = entry.waiting.first() {
+            let target = self.nodes[&claims[0].node].target.clone();
+            self.assign(id, target, self.last_lane + 1, claims, now);
+        } else {
+            // There is room, and the runs that could use it wait in other lanes.
+            for lane in entry.lanes.clone() {
+                self.close_lane(lane);
+            }
+        }
+    }
+
+    /// Keeps the lanes of quick sweeps supplied, unless an earlier submission is waiting for their room.
+    fn tend_lanes(&mut self, first_blocked: Option<Order>, now: Time) {
+        let mut supplied = Vec::new();
+        let mut in_the_way = Vec::new();
+        for (&number, lane) in self.lanes.iter().filter(|(_, lane)| !lane.closed) {
+            if first_blocked.is_some_and(|blocked| blocked < lane.order) {
+                in_the_way.push(number);
+            } else if let [claim] = lane.claims.as_slice()
+                && self.entries[&lane.order.submission].quick
+                && self.nodes.get(&claim.node).is_some_and(|node| node.online)
+            {
+                supplied.push(number);
+            }
+        }
+        for lane in in_the_way {
+            self.close_lane(lane);
+        }
+        // In turns, so that the last members spread evenly.
+        for depth in 1..=AHEAD {
+            for number in &supplied {
+                let lane = &self.lanes[number];
+                let waiting = &self.entries[&lane.order.submission].waiting;
+                if let Some(&(_, id)) = waiting.first().filter(|_| lane.runs.len() <= depth) {
+                    self.assign(id, lane.target.clone(), *number, lane.claims.clone(), now);
+                }
+            }
+        }
+    }
+
+    /// Calls back the runs that wait in a lane, the last first.
+    fn close_lane(&mut self, number: u64) {
+        let lane = self.lanes.get_mut(&number).expect("only live lanes are closed");
+        if lane.runs.len() == 1 || std::mem::replace(&mut lane.closed, true) {
+            return;
+        }
+        let node = lane.claims[0].node.clone();
+        for run in lane.runs.clone().into_iter().skip(1).rev() {
+            let attempt = self.runs[&run].attempt_number();
+            self.tell(&node, Part { run, attempt, rank: 0 }, Verb::Withdraw);
+        }
+    }
+
+    fn assign(&mut self, run: RunId, target: String, lane: u64, claims: Vec<Claim>, now: Time) {
+        let attempt = self.runs[&run].attempt_number();
+        let ahead = self.lanes.contains_key(&lane);
+        self.update(run, now, |run, _| run.attempts.push(Attempt::new(attempt, target, lane, ahead, claims)));
+        self.launch(Part { run, attempt, rank: 0 });
+    }
+
+    pub(super) fn launch(&mut self, part: Part) {
+        let run = &self.runs[&part.run];
+        let attempt = run.live_attempt().expect("only live attempts are launched");
+        let address = |claim: &Claim| match self.nodes.get(&claim.node) {
+            Some(node) if attempt.ranks.len() > 1 => node.address.clone(),
+            _ => "127.0.0.1".into(),
+        };
+        let launch = Launch {
+            submission: self.entries[&run.submission()].submission.clone(),
+            name: run.name.clone(),
+            params: run.params.clone(),
+            target: attempt.target.clone(),
+            lane: attempt.lane,
+            claim: attempt.ranks[part.rank as usize].claim.clone(),
+            addresses: attempt.ranks.iter().map(|rank| address(&rank.claim)).collect(),
+            port: attempt.port,
+        };
+        self.tell(&launch.claim.node.clone(), part, Verb::Start(Box::new(launch)));
+    }
+}

@@ -1,0 +1,185 @@
+//! Why a request cannot fit, and why a run waits.
+
+use super::{Board, Entry};
+use crate::{
+    Bytes, Cpus, Run, RunId, Time,
+    diagnosis::{Cause, Explanation},
+    node::Node,
+    placement::{Request, Room},
+    words::{count, list},
+};
+
+/// How many nodes or runs an explanation lists.
+const LISTED: usize = 5;
+
+impl Board {
+    /// Why the request could not run even if nothing else did.
+    pub fn never_fits(&self, request: &Request) -> Option<String> {
+        if request.could_fit(self.nodes()) {
+            return None;
+        }
+        let mut has = Vec::new();
+        for target in &request.targets {
+            let nodes: Vec<&Node> = self.nodes().filter(|node| node.target == *target).collect();
+            let mut kinds: Vec<String> = nodes.iter().map(|node| node.describe()).collect();
+            kinds.sort();
+            kinds.dedup();
+            kinds.truncate(LISTED);
+            has.push(format!("`{target}` has {} with {}", count(nodes.len(), "machine"), kinds.join("; or ")));
+            has.extend(nodes.iter().flat_map(|node| &node.notices).take(LISTED).cloned());
+        }
+        Some(format!("the job asks for {}, but {}", request.resources.describe(), has.join("; ")))
+    }
+
+    /// Why an unfinished run is not running, or how it is getting on.
+    pub fn explain(&self, id: RunId, now: Time) -> Option<Explanation> {
+        let run = self.runs.get(&id).filter(|run| run.outcome.is_none())?;
+        let entry = &self.entries[&run.submission()];
+        let waits_for = &self.runs[&run.submission()].waits_for;
+        Some(if !waits_for.is_empty() {
+            self.explain_dependencies(waits_for)
+        } else if run.state() == crate::State::Queued || run.members.is_some() && self.queued(entry) > 0 {
+            self.explain_queue(run, entry, now)
+        } else {
+            self.explain_progress(run, entry, now)
+        })
+    }
+
+    fn explain_dependencies(&self, waits_for: &[RunId]) -> Explanation {
+        let runs = waits_for.iter().filter_map(|id| self.runs.get(id)).take(LISTED);
+        let named = list(runs.map(|run| format!("{}, which is {}", run.label(), run.state())), "and");
+        Explanation {
+            blockers: waits_for.to_vec(),
+            ..Explanation::new(Cause::Dependency, format!("It waits for {named}."))
+        }
+        .next(format!("See how that is going with `towline why {}`.", waits_for[0]))
+    }
+
+    fn explain_progress(&self, run: &Run, entry: &Entry, now: Time) -> Explanation {
+        let ranks = run.live_attempt().into_iter().flat_map(|attempt| &attempt.ranks).filter(|rank| rank.end.is_none());
+        let silent: Vec<&str> = ranks
+            .map(|rank| rank.claim.node.as_str())
+            .filter(|id| !self.nodes.get(*id).is_some_and(|node| node.online))
+            .collect();
+        if !silent.is_empty() {
+            let summary =
+                format!("Towline is out of contact with {}. The job may well be going on there.", list(silent, "and"));
+            return Explanation::new(Cause::OutOfContact, summary).next("Check the machine with `towline nodes`.");
+        }
+        if run.state() == crate::State::Stopping {
+            let summary =
+                format!("It got SIGTERM, and has a grace period of {} to end.", entry.submission.job.limits.grace());
+            return Explanation::new(Cause::Stopping, summary)
+                .next(format!("End it at once with `towline cancel --now {}`.", run.id));
+        }
+        let since = run.live_attempt().map_or(run.started_at(), crate::run::Attempt::started_at);
+        let summary = since.map_or("It is starting.".into(), |since| {
+            format!("It has been running for {}.", now.since(since).rounded())
+        });
+        Explanation::new(Cause::Running, summary).next(format!("Follow it with `towline logs -f {}`.", run.id))
+    }
+
+    fn explain_queue(&self, run: &Run, entry: &Entry, now: Time) -> Explanation {
+        let mut planner = self.planner();
+        let mut before = entry.waiting.range(..(run.sequence, run.id)).count();
+        for order in self.queue.range(..entry.order) {
+            let earlier = &self.entries[&order.submission];
+            if earlier.request.targets.iter().any(|target| entry.request.targets.contains(target)) {
+                before += self.queued(earlier);
+            }
+            (0..self.startable(earlier)).all(|_| planner.place(*order, &earlier.request).is_some());
+        }
+        let place = format!(
+            "It is number {} in the queue, submitted {} ago.",
+            before + 1,
+            now.since(run.submitted_at).rounded()
+        );
+        let mut explanation = self.explain_obstacle(entry, &planner.reserved_for, now);
+        explanation.summary = format!("{place} {}", explanation.summary);
+        explanation.position = Some(before as u64 + 1);
+        explanation
+    }
+
+    fn explain_obstacle(&self, entry: &Entry, reserved_for: &[RunId], now: Time) -> Explanation {
+        let request = &entry.request;
+        if let Some(most) = entry.submission.job.max_parallel.filter(|_| self.startable(entry) == 0) {
+            return Explanation::new(
+                Cause::MaxParallel,
+                format!("Its sweep has {} going, which is its max_parallel.", count(most, "run")),
+            );
+        }
+        if !request.could_fit(self.nodes().filter(|node| node.online)) {
+            let known = self.nodes().any(|node| request.targets.contains(&node.target));
+            return match self.never_fits(request).filter(|_| known) {
+                Some(why) => Explanation::new(Cause::NeverFits, format!("It cannot start: {why}."))
+                    .next("Cancel it and ask for less."),
+                None => Explanation::new(
+                    Cause::OutOfContact,
+                    format!("Too few machines of {} are online.", list(&request.targets, "or")),
+                )
+                .next("Check them with `towline nodes`."),
+            };
+        }
+        let rooms = self.free_rooms();
+        let needs = request.resources.describe();
+        if let (Some(first), Some(_)) = (reserved_for.first(), rooms.find(request, None)) {
+            let summary = format!(
+                "It needs {needs}. What is free is set aside for {}, which is ahead of it.",
+                self.runs[first].label()
+            );
+            return Explanation { blockers: reserved_for.to_vec(), ..Explanation::new(Cause::Reserved, summary) }
+                .next("It starts after that run. With a higher `priority` it would go first.");
+        }
+        let mut explanation = Explanation::new(Cause::NoCapacity, format!("It needs {needs}."));
+        let rooms: Vec<&Room<'_>> = rooms.iter().filter(|room| request.targets.contains(&room.node.target)).collect();
+        explanation.details.extend(rooms.iter().take(LISTED).map(|room| shortage(room, request)));
+        for (holder, claim) in self.holders().filter(|(_, claim)| rooms.iter().any(|room| room.node.id == claim.node)) {
+            if explanation.blockers.len() < LISTED {
+                let since = holder.live_attempt().and_then(crate::run::Attempt::started_at).unwrap_or(now);
+                explanation.details.push(format!(
+                    "{} has held {} for {}",
+                    holder.label(),
+                    claim.describe(),
+                    now.since(since).rounded()
+                ));
+            }
+            if !explanation.blockers.contains(&holder.id) {
+                explanation.blockers.push(holder.id);
+            }
+        }
+        explanation.next("It starts by itself when there is room. To make room, end a run with `towline cancel RUN`.")
+    }
+}
+
+/// What one node lacks for the request.
+fn shortage(room: &Room<'_>, request: &Request) -> String {
+    let (node, resources) = (room.node, &request.resources);
+    let (cpus, memory) = node.reservation(resources);
+    let (free_cpus, free_memory) = (Cpus(room.cpus.max(0) as u64), Bytes(room.memory.max(0) as u64));
+    let suitable = |gpu: &&crate::gpu::Gpu| gpu.is_any_of(&resources.gpu_type);
+    let free_gpus = room.gpus.iter().copied().filter(suitable).count();
+    let share = |asked: bool, amount: String, key: &str| {
+        if asked || resources.gpus == 0 {
+            String::new()
+        } else {
+            format!(" (its GPUs' share is {amount}; set `{key}` to ask for less)")
+        }
+    };
+    let lack = if !node.online {
+        return format!("{} is offline", node.id);
+    } else if free_gpus < resources.gpus as usize {
+        format!("{free_gpus} of {} free", count(node.gpus.iter().filter(suitable).count(), "GPU"))
+    } else if free_cpus < cpus {
+        format!(
+            "{free_cpus} of {} free{}",
+            count(node.cpus, "CPU"),
+            share(resources.cpus.is_some(), cpus.to_string(), "cpus")
+        )
+    } else if free_memory < memory {
+        let note = share(resources.memory.is_some(), memory.rounded(), "memory");
+        format!("{} of {} of memory free{note}", free_memory.rounded(), node.memory.rounded())
+    } else {
+        "room".into()
+    };
+    format!("{} has {lack}", node.id)
+}

@@ -1,0 +1,270 @@
+//! The board: every unfinished run, the queue, and the nodes.
+//!
+//! Its methods change the state and record what must follow. The caller takes those [`Changes`], commits the
+//! runs to the store, and only then carries out the actions.
+
+mod dispatch;
+mod explain;
+mod reports;
+mod requests;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use indexmap::IndexSet;
+pub use reports::Report;
+
+use crate::{
+    Run, RunId, State, Submission, Time,
+    node::{Claim, Node},
+    placement::{Order, Request, Rooms},
+    run::Part,
+    sweep::Params,
+};
+
+/// Something that a node must be told.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Action {
+    pub node: String,
+    pub part: Part,
+    pub verb: Verb,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verb {
+    /// Start it, unless the node has it already.
+    Start(Box<Launch>),
+    /// SIGTERM, then SIGKILL after the grace period.
+    Stop,
+    Kill,
+    /// Give it back if it has not started.
+    Withdraw,
+    /// Its end is recorded, so the node may forget it.
+    Release,
+}
+
+/// All that is needed to start one part of a run.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Launch {
+    pub submission: Arc<Submission>,
+    pub name: String,
+    pub params: Params,
+    pub target: String,
+    pub lane: u64,
+    pub claim: Claim,
+    pub addresses: Vec<String>,
+    pub port: Option<u16>,
+}
+
+#[derive(Debug, Default)]
+pub struct Changes {
+    pub runs: Vec<Run>,
+    pub actions: Vec<Action>,
+}
+
+/// A submission with unfinished runs.
+#[derive(Debug)]
+struct Entry {
+    submission: Arc<Submission>,
+    order: Order,
+    request: Request,
+    /// Its runs that have no attempt going, oldest first.
+    waiting: BTreeSet<(u64, RunId)>,
+    lanes: BTreeSet<u64>,
+    /// Its last member ended so fast that a round trip to the server for each would show.
+    quick: bool,
+}
+
+/// Claims that are held for as long as any run is in the lane.
+#[derive(Debug)]
+struct Lane {
+    order: Order,
+    target: String,
+    claims: Vec<Claim>,
+    runs: Vec<RunId>,
+    /// Its waiting runs were called back, and it gets no more.
+    closed: bool,
+}
+
+/// The facts about a run from which the board's indexes are built.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Standing {
+    waiting: bool,
+    lane: Option<u64>,
+}
+
+impl Standing {
+    fn of(run: &Run) -> Self {
+        let lane = run.live_attempt().map(|attempt| attempt.lane);
+        Self { waiting: run.outcome.is_none() && run.members.is_none() && lane.is_none(), lane }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Board {
+    /// Unfinished runs, and those that finished since the changes were last taken.
+    runs: HashMap<RunId, Run>,
+    entries: HashMap<RunId, Entry>,
+    /// The entries that wait for nothing but room.
+    queue: BTreeSet<Order>,
+    lanes: BTreeMap<u64, Lane>,
+    last_lane: u64,
+    nodes: BTreeMap<String, Node>,
+    dependents: HashMap<RunId, BTreeSet<RunId>>,
+    /// Finished runs whose dependents have not heard yet. A list, since chains can be too long to recurse over.
+    unannounced: Vec<RunId>,
+    changed: IndexSet<RunId>,
+    actions: Vec<Action>,
+}
+
+impl Board {
+    /// Takes over a submission and its unfinished runs as the store has them. Its own run comes first.
+    pub fn restore(&mut self, submission: Arc<Submission>, runs: Vec<Run>) {
+        if let Some(top) = runs.first().filter(|top| top.id == submission.id) {
+            let order = Order { priority: submission.job.priority, sequence: top.sequence, submission: top.id };
+            let request = Request::of(&submission);
+            for dependency in &top.waits_for {
+                self.dependents.entry(*dependency).or_default().insert(top.id);
+            }
+            let entry =
+                Entry { submission, order, request, waiting: BTreeSet::new(), lanes: BTreeSet::new(), quick: false };
+            self.entries.entry(top.id).or_insert(entry);
+        }
+        for run in runs {
+            let id = run.id;
+            self.runs.insert(id, run);
+            self.reindex(id, Standing::default());
+        }
+    }
+
+    pub fn run(&self, id: RunId) -> Option<&Run> {
+        self.runs.get(&id)
+    }
+
+    /// Unfinished runs and sweeps, without the sweeps' members.
+    pub fn unfinished(&self) -> impl Iterator<Item = &Run> {
+        self.entries.keys().map(|id| &self.runs[id]).filter(|run| run.outcome.is_none())
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values()
+    }
+
+    /// What no run holds, on each node.
+    pub fn free_rooms(&self) -> Rooms<'_> {
+        let mut rooms = Rooms::empty(self.nodes());
+        for lane in self.lanes.values() {
+            rooms.take(&lane.claims);
+        }
+        rooms
+    }
+
+    /// The run at the front of each lane, with each claim that it holds.
+    pub fn holders(&self) -> impl Iterator<Item = (&Run, &Claim)> {
+        self.lanes.values().flat_map(|lane| lane.claims.iter().map(|claim| (&self.runs[&lane.runs[0]], claim)))
+    }
+
+    /// What happened since the last call. Finished runs leave the board here.
+    pub fn take_changes(&mut self) -> Changes {
+        let mut runs = Vec::with_capacity(self.changed.len());
+        for id in std::mem::take(&mut self.changed) {
+            if self.runs[&id].outcome.is_some() {
+                self.entries.remove(&id);
+                runs.extend(self.runs.remove(&id));
+            } else {
+                runs.push(self.runs[&id].clone());
+            }
+        }
+        Changes { runs, actions: std::mem::take(&mut self.actions) }
+    }
+
+    /// The only way that a run changes, so that the indexes and its sweep always follow.
+    fn update(&mut self, id: RunId, now: Time, change: impl FnOnce(&mut Run, &Submission)) {
+        let run = self.runs.get_mut(&id).expect("only runs on the board are updated");
+        let (standing, state, started_at) = (Standing::of(run), run.state(), run.started_at());
+        change(run, &self.entries[&run.submission()].submission);
+        run.revision += 1;
+        let sweep = run.parent.filter(|_| (run.state(), run.started_at()) != (state, started_at));
+        if run.outcome.is_some() && !state.is_final() {
+            self.unannounced.push(id);
+        }
+        self.changed.insert(id);
+        self.reindex(id, standing);
+        if let Some(sweep) = sweep {
+            self.count_member(sweep, id, state, now);
+        }
+    }
+
+    fn count_member(&mut self, sweep: RunId, member: RunId, was: State, now: Time) {
+        let run = &self.runs[&member];
+        let (state, started_at) = (run.state(), run.started_at());
+        let failure = run.outcome.clone().filter(|outcome| outcome.state == State::Failed);
+        self.update(sweep, now, |sweep, _| {
+            let members = sweep.members.as_mut().expect("a parent is a sweep");
+            *members.counts.of(was) -= 1;
+            *members.counts.of(state) += 1;
+            members.started_at = members.started_at.or(started_at);
+            let earlier = members.first_failure.take().filter(|(first, _)| *first != member);
+            members.first_failure = earlier.or(failure.map(|outcome| (member, outcome)));
+            if let Some(outcome) = members.outcome(now) {
+                sweep.finish(outcome);
+            }
+        });
+    }
+
+    fn reindex(&mut self, id: RunId, before: Standing) {
+        let run = &self.runs[&id];
+        let after = Standing::of(run);
+        let entry = self.entries.get_mut(&run.submission()).expect("a run on the board has an entry");
+        if after.waiting {
+            entry.waiting.insert((run.sequence, id));
+        } else if before.waiting {
+            entry.waiting.remove(&(run.sequence, id));
+        }
+        if let Some(number) = before.lane.filter(|_| before.lane != after.lane) {
+            let lane = self.lanes.get_mut(&number).expect("an indexed run's lane exists");
+            lane.runs.retain(|other| *other != id);
+            if lane.runs.is_empty() {
+                self.lanes.remove(&number);
+                entry.lanes.remove(&number);
+            }
+        }
+        if let Some(attempt) = run.live_attempt().filter(|_| before.lane != after.lane) {
+            let lane = self.lanes.entry(attempt.lane).or_insert_with(|| Lane {
+                order: entry.order,
+                target: attempt.target.clone(),
+                claims: attempt.ranks.iter().map(|rank| rank.claim.clone()).collect(),
+                runs: Vec::new(),
+                closed: false,
+            });
+            lane.runs.insert(if attempt.is_waiting_ahead() { lane.runs.len() } else { 0 }, id);
+            entry.lanes.insert(attempt.lane);
+            self.last_lane = self.last_lane.max(attempt.lane);
+        }
+        // A sweep stays in the queue while it has lanes, since runs that wait in them may be needed elsewhere.
+        let top = &self.runs[&run.submission()];
+        let wants_room = !entry.waiting.is_empty() || top.members.is_some() && !entry.lanes.is_empty();
+        if wants_room && top.waits_for.is_empty() {
+            self.queue.insert(entry.order);
+        } else {
+            self.queue.remove(&entry.order);
+        }
+    }
+
+    /// An offline node is told nothing now: all it missed is worked out again when it connects.
+    fn tell(&mut self, node: &str, part: Part, verb: Verb) {
+        if self.nodes.get(node).is_some_and(|node| node.online) {
+            self.actions.push(Action { node: node.to_owned(), part, verb });
+        }
+    }
+}
+
+impl Request {
+    pub fn of(submission: &Submission) -> Self {
+        Self { resources: submission.job.resources.clone(), targets: submission.targets().map(Into::into).collect() }
+    }
+}

@@ -1,0 +1,134 @@
+//! What nodes tell the board.
+
+use std::collections::HashSet;
+
+use super::{Board, Verb};
+use crate::{
+    Period, Time,
+    node::Node,
+    run::{Cause, End, EventKind, Part, Rank, Stop},
+};
+
+/// A member that ends within this time is quick. For slower ones the round trip to the server does not show.
+const QUICK: Period = Period(100);
+
+/// A fact about one part of a run. Hearing one twice does no harm.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Report {
+    Started { at: Time, port: u16 },
+    Step { at: Time, name: String },
+    Stopping { at: Time, why: String },
+    Ended(End),
+}
+
+impl Board {
+    /// A node has connected, holding these parts. Whatever it should have and has not is settled here.
+    pub fn node_connected(&mut self, node: Node, holding: &HashSet<Part>, now: Time) {
+        let id = node.id.clone();
+        self.node_disconnected(&id);
+        self.nodes.insert(id.clone(), Node { online: true, ..node });
+        let mut expected = Vec::new();
+        for lane in self.lanes.values().filter(|lane| lane.claims.iter().any(|claim| claim.node == id)) {
+            for attempt in lane.runs.iter().rev().filter_map(|run| Some((*run, self.runs[run].live_attempt()?))) {
+                let here = attempt.1.parts(attempt.0).filter(|(_, rank)| rank.claim.node == id && rank.end.is_none());
+                expected.extend(here.map(|(part, _)| part));
+            }
+        }
+        for part in expected {
+            let Some(rank) = self.live_rank(part) else { continue };
+            let attempt = self.runs[&part.run].live_attempt().expect("the rank is live");
+            if holding.contains(&part) {
+                if let Some(stop) = attempt.stop {
+                    self.tell(&id, part, stop.verb());
+                }
+            } else if rank.started_at.is_some() {
+                self.end(part, End::because(Cause::Lost, now, Some("was lost: its node has no record of it")), now);
+            } else if attempt.stop.is_some() || attempt.ahead {
+                self.end(part, End::because(Cause::Withdrawn, now, None), now);
+            } else if part.rank == 0 || attempt.port.is_some() {
+                self.launch(part);
+            }
+        }
+        self.announce(now);
+    }
+
+    /// Silence says nothing about a node's runs, so they keep their state and their claims.
+    pub fn node_disconnected(&mut self, id: &str) {
+        if let Some(node) = self.nodes.get_mut(id) {
+            node.online = false;
+        }
+        // Orders meant for the old connection must not reach the new one, whose holdings they would falsify.
+        self.actions.retain(|action| action.node != id);
+    }
+
+    pub fn report(&mut self, node: &str, part: Part, report: Report, now: Time) {
+        if matches!(&report, Report::Ended(end) if end.cause != Some(Cause::Withdrawn)) {
+            self.tell(node, part, Verb::Release);
+        }
+        let Some(rank) = self.live_rank(part).filter(|rank| rank.claim.node == node) else { return };
+        match report {
+            Report::Started { at, port } if rank.started_at.is_none() => self.started(part, at, port, now),
+            Report::Step { at, name } if rank.step.as_ref() != Some(&name) => {
+                self.update_rank(part, now, (at, EventKind::Step, format!("{name} began")), |rank| {
+                    rank.step = Some(name)
+                });
+            }
+            Report::Stopping { at, why } if !rank.stopping => {
+                self.update_rank(part, now, (at, EventKind::Stopping, why), |rank| rank.stopping = true);
+            }
+            Report::Ended(end) => self.end(part, end, now),
+            _ => {}
+        }
+        self.announce(now);
+    }
+
+    fn live_rank(&self, part: Part) -> Option<&Rank> {
+        let attempt = self.runs.get(&part.run)?.live_attempt().filter(|attempt| attempt.number == part.attempt)?;
+        attempt.ranks.get(part.rank as usize).filter(|rank| rank.end.is_none())
+    }
+
+    fn update_rank(
+        &mut self,
+        part: Part,
+        now: Time,
+        (at, kind, message): (Time, EventKind, String),
+        change: impl FnOnce(&mut Rank),
+    ) {
+        self.update(part.run, now, |run, _| {
+            let ranks = &mut run.live_attempt_mut().expect("the rank is live").ranks;
+            change(&mut ranks[part.rank as usize]);
+            let message = if ranks.len() > 1 { format!("node {}: {message}", part.rank) } else { message };
+            run.note(at, kind, message);
+        });
+    }
+
+    fn started(&mut self, part: Part, at: Time, port: u16, now: Time) {
+        let claim = &self.live_rank(part).expect("the rank is live").claim;
+        let message = format!("started on {} with {}", claim.node, claim.describe());
+        self.update_rank(part, now, (at, EventKind::Started, message), |rank| rank.started_at = Some(at));
+        let attempt = self.runs.get_mut(&part.run).and_then(|run| run.live_attempt_mut()).expect("the rank is live");
+        if part.rank == 0 {
+            attempt.port = Some(port);
+            let others = if attempt.stop.is_none() { attempt.ranks.len() as u32 } else { 1 };
+            for rank in 1..others {
+                self.launch(Part { rank, ..part });
+            }
+        }
+    }
+
+    pub(super) fn end(&mut self, part: Part, end: End, now: Time) {
+        let failed = !end.is_success();
+        if let Some(started_at) = self.live_rank(part).and_then(|rank| rank.started_at) {
+            let entry = self.entries.get_mut(&self.runs[&part.run].submission()).expect("a live run has an entry");
+            entry.quick = end.at.since(started_at) < QUICK;
+        }
+        self.update(part.run, now, |run, submission| {
+            let rank = &mut run.live_attempt_mut().expect("the rank is live").ranks[part.rank as usize];
+            (rank.end, rank.step) = (Some(end), None);
+            run.close_attempt(&submission.job, now);
+        });
+        if failed {
+            self.stop(part.run, Stop::RankFailed, now);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! What users ask of the board: submit, cancel and retry.
+
+use std::sync::Arc;
+
+use super::{Board, Verb};
+use crate::{
+    Reason, Run, RunId, State, Submission, Time,
+    run::{Cause, End, EventKind, Outcome, Stop},
+};
+
+impl Board {
+    /// Queues a new submission. `after` holds the runs that it must wait for, as they are now.
+    pub fn submit(&mut self, submission: Arc<Submission>, mut runs: Vec<Run>, after: &[Run], now: Time) {
+        runs[0].waits_for = unmet(after);
+        self.changed.extend(runs.iter().map(|run| run.id));
+        let id = submission.id;
+        self.restore(submission, runs);
+        self.fail_if_doomed(id, after, now);
+    }
+
+    /// Queues finished runs of one submission again. `top` is the submission's own run: the sweep, or the one
+    /// run in `again`. `after` holds what `top` still waited for when it ended, as those runs are now.
+    pub fn retry(&mut self, submission: Arc<Submission>, mut top: Run, again: Vec<Run>, after: &[Run], now: Time) {
+        let id = top.id;
+        if top.outcome.is_some() {
+            top.waits_for = unmet(after);
+            self.restore(submission.clone(), vec![top]);
+            self.update(id, now, |top, _| top.reopen(now));
+        }
+        for member in again.into_iter().filter(|run| run.id != id) {
+            let member_id = member.id;
+            self.restore(submission.clone(), vec![member]);
+            self.update(member_id, now, |member, _| member.reopen(now));
+        }
+        self.fail_if_doomed(id, after, now);
+    }
+
+    /// Cancels a run, or a sweep with all its members. Does nothing to a finished one.
+    pub fn cancel(&mut self, id: RunId, stop: Stop, now: Time) {
+        let Some(run) = self.runs.get(&id).filter(|run| run.outcome.is_none()) else { return };
+        let runs = if run.members.is_some() {
+            self.update(id, now, |sweep, _| sweep.members.as_mut().expect("checked above").cancelled = true);
+            self.unfinished_runs_of(id)
+        } else {
+            vec![id]
+        };
+        for id in runs {
+            if self.runs[&id].live_attempt().is_some() {
+                self.stop(id, stop, now);
+            } else {
+                self.update(id, now, |run, _| run.finish(Outcome::cancelled(now, "while it was queued")));
+            }
+        }
+        self.announce(now);
+    }
+
+    /// Runs that wait in a lane come before the one at its front, so that stopping that one starts none.
+    fn unfinished_runs_of(&self, submission: RunId) -> Vec<RunId> {
+        let entry = &self.entries[&submission];
+        let in_lanes = entry.lanes.iter().flat_map(|lane| self.lanes[lane].runs.iter().rev().copied());
+        entry.waiting.iter().map(|(_, id)| *id).chain(in_lanes).collect()
+    }
+
+    /// Asks every rank of the run's live attempt to stop.
+    pub(super) fn stop(&mut self, id: RunId, stop: Stop, now: Time) {
+        if self.runs[&id].live_attempt().is_none_or(|attempt| attempt.stop >= Some(stop)) {
+            return;
+        }
+        let mut going = Vec::new();
+        self.update(id, now, |run, submission| {
+            let attempt = run.live_attempt_mut().expect("checked above");
+            attempt.stop = Some(stop);
+            // The other ranks are sent out only once rank 0 has chosen the port.
+            if attempt.port.is_none() {
+                for rank in &mut attempt.ranks[1..] {
+                    rank.end.get_or_insert_with(|| End::because(Cause::Withdrawn, now, None));
+                }
+            }
+            going.extend(
+                attempt
+                    .parts(id)
+                    .filter(|(_, rank)| rank.end.is_none())
+                    .map(|(part, rank)| (rank.claim.node.clone(), part)),
+            );
+            let why = match stop {
+                Stop::RankFailed => "a node failed, so the others are being stopped".into(),
+                Stop::Cancel => format!("cancelled: SIGTERM now, SIGKILL after {}", submission.job.limits.grace()),
+                Stop::Kill => "cancelled: SIGKILL now".into(),
+            };
+            run.note(now, EventKind::Stopping, why);
+            run.close_attempt(&submission.job, now);
+        });
+        for (node, part) in going {
+            self.tell(&node, part, stop.verb());
+        }
+    }
+
+    /// Tells the dependents of every run that has just finished.
+    pub(super) fn announce(&mut self, now: Time) {
+        while let Some(id) = self.unannounced.pop() {
+            let Some(dependents) = self.dependents.remove(&id) else { continue };
+            let finished = self.runs[&id].clone();
+            for dependent in dependents {
+                if !self.runs.get(&dependent).is_some_and(|run| run.outcome.is_none() && run.waits_for.contains(&id)) {
+                    continue;
+                }
+                if finished.state() == State::Succeeded {
+                    self.update(dependent, now, |run, _| {
+                        run.waits_for.retain(|other| *other != id);
+                        run.note(now, EventKind::Ready, format!("{} succeeded", finished.label()));
+                    });
+                } else {
+                    self.fail_for(dependent, &finished, now);
+                }
+            }
+        }
+    }
+
+    fn fail_if_doomed(&mut self, id: RunId, after: &[Run], now: Time) {
+        if let Some(failed) = after.iter().find(|run| matches!(run.state(), State::Failed | State::Cancelled)) {
+            self.fail_for(id, failed, now);
+        }
+        self.announce(now);
+    }
+
+    fn fail_for(&mut self, dependent: RunId, dependency: &Run, now: Time) {
+        let ended = if dependency.state() == State::Cancelled { "was cancelled" } else { "failed" };
+        let message = format!("waited for {}, which {ended}", dependency.label());
+        for id in self.unfinished_runs_of(dependent) {
+            self.update(id, now, |run, _| run.finish(Outcome::failed(now, Reason::Dependency, message.clone())));
+        }
+    }
+}
+
+impl Stop {
+    pub(super) fn verb(self) -> Verb {
+        if self == Self::Kill { Verb::Kill } else { Verb::Stop }
+    }
+}
+
+fn unmet(after: &[Run]) -> Vec<RunId> {
+    after.iter().filter(|run| run.state() != State::Succeeded).map(|run| run.id).collect()
+}

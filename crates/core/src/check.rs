@@ -1,0 +1,191 @@
+//! The rules that a job must meet, wherever it came from.
+
+use crate::{
+    BadValue, Job,
+    job::{Command, Runtime},
+    launch,
+    name::{check_name, check_variable},
+    sweep::{Axis, MAX_SWEEP},
+};
+
+/// Linux refuses a single argument or variable of 128 KiB.
+pub const MAX_TEXT: usize = 120 * 1024;
+pub const MAX_RETRIES: u32 = 1000;
+pub const MAX_STEPS: usize = 100;
+pub const MAX_NODES: u32 = 4096;
+pub const MAX_WORKERS: u32 = 4096;
+const MAX_DESCRIPTION: usize = 4096;
+const MAX_AFTER: usize = 1000;
+
+/// A broken rule, and the keys that lead to the value that broke it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    pub path: Vec<String>,
+    pub message: String,
+}
+
+#[derive(Default)]
+struct Problems(Vec<Problem>);
+
+impl Problems {
+    fn unless(&mut self, holds: bool, path: &[&str], message: impl Into<String>) {
+        if !holds {
+            self.0.push(Problem { path: path.iter().map(ToString::to_string).collect(), message: message.into() });
+        }
+    }
+
+    fn result(&mut self, path: &[&str], result: Result<(), BadValue>) {
+        if let Err(BadValue(message)) = result {
+            self.unless(false, path, message);
+        }
+    }
+
+    fn within(&mut self, path: &[&str], value: u32, least: u32, most: u32) {
+        let key = path.last().copied().unwrap_or_default();
+        self.unless(
+            (least..=most).contains(&value),
+            path,
+            format!("`{key}` is {value}; it must be from {least} to {most}"),
+        );
+    }
+
+    fn text(&mut self, path: &[&str], text: &str) {
+        self.unless(!text.contains('\0'), path, "this holds a NUL character, which no program can be given; remove it");
+        let message = format!("this is {} bytes long, and the most is {MAX_TEXT}; move it to a file", text.len());
+        self.unless(text.len() <= MAX_TEXT, path, message);
+    }
+
+    fn command(&mut self, path: &[&str], command: &Command) {
+        let words = match command {
+            Command::Script(script) => std::slice::from_ref(script),
+            Command::Arguments(arguments) => arguments,
+        };
+        let filled = words.first().is_some_and(|first| !first.trim().is_empty());
+        self.unless(filled, path, "the command is empty; say what to run");
+        for word in words {
+            self.text(path, word);
+        }
+    }
+
+    fn variable(&mut self, path: &[&str; 2]) {
+        let name = path[1];
+        self.result(path, check_variable(name));
+        let message = "Towline sets `CUDA_VISIBLE_DEVICES` to the run's own GPUs; ask for them with `resources.gpus`";
+        self.unless(name != "CUDA_VISIBLE_DEVICES", path, message);
+        self.unless(
+            !launch::RUN_VARIABLES.contains(&name),
+            path,
+            format!("Towline sets `{name}`; choose another name"),
+        );
+    }
+}
+
+impl Job {
+    /// Every rule that the job breaks.
+    pub fn problems(&self) -> Vec<Problem> {
+        let mut problems = Problems::default();
+        self.check_labels(&mut problems);
+        self.check_commands(&mut problems);
+        self.check_variables(&mut problems);
+        self.check_amounts(&mut problems);
+        problems.0
+    }
+
+    fn check_labels(&self, problems: &mut Problems) {
+        for (key, name) in [("name", &self.name), ("project", &self.project)] {
+            problems.result(&[key], name.as_deref().map_or(Ok(()), check_name));
+        }
+        let short = self.description.as_ref().is_none_or(|text| text.len() <= MAX_DESCRIPTION);
+        problems.unless(
+            short,
+            &["description"],
+            format!("the description is too long; the most is {MAX_DESCRIPTION} bytes"),
+        );
+        problems.text(&["workdir"], self.workdir.as_deref().unwrap_or_default());
+        let message = format!("too many runs to wait for; the most is {MAX_AFTER}, and a sweep counts as one");
+        problems.unless(self.after.len() <= MAX_AFTER, &["after"], message);
+    }
+
+    fn check_commands(&self, problems: &mut Problems) {
+        problems.text(&["setup"], self.setup.as_deref().unwrap_or_default());
+        problems.unless(self.steps.len() <= MAX_STEPS, &["steps"], format!("too many steps; the most is {MAX_STEPS}"));
+        for (name, command) in &self.steps {
+            let path = ["steps", name];
+            let plain = (1..=100).contains(&name.len()) && !name.contains(char::is_control);
+            problems.unless(plain, &path, "a step's name must be one line of at most 100 bytes");
+            problems.command(&path, command);
+        }
+        let runtime = self.runtime;
+        if let Some(run) = &self.run {
+            problems.unless(self.steps.is_empty(), &["steps"], "`run` and `steps` are both set; keep one of them");
+            problems.command(&["run"], run);
+            problems.result(&["run"], launch::command(self, run).map(drop));
+        } else if self.steps.is_empty() {
+            problems.unless(false, &[], "the job has nothing to run; add `run` or `steps`");
+        } else {
+            let message = format!(
+                "`runtime: {runtime}` launches `run`, not `steps`; call the launcher in the step that needs it"
+            );
+            problems.unless(runtime == Runtime::Shell, &["runtime"], message);
+        }
+        let restarts = self.worker_retries == 0 || !matches!(runtime, Runtime::Deepspeed | Runtime::Mpi);
+        problems.unless(restarts, &["worker_retries"], format!("{runtime} cannot restart its workers; use `retries`"));
+        let paired = runtime != Runtime::Deepspeed || self.resources.gpus == 0 || self.workers() == self.resources.gpus;
+        problems.unless(paired, &["workers"], "deepspeed starts one worker for each GPU; leave `workers` out");
+    }
+
+    fn check_variables(&self, problems: &mut Problems) {
+        for (name, value) in &self.env {
+            problems.variable(&["env", name]);
+            problems.text(&["env", name], value.as_deref().unwrap_or_default());
+        }
+        for (name, axis) in &self.sweep.0 {
+            let path = ["sweep", name];
+            problems.variable(&path);
+            problems.unless(axis.size() > 0, &path, format!("`{name}` has no values; give it at least one"));
+            if let Axis::Values(values) = axis {
+                for value in values {
+                    problems.text(&path, value);
+                }
+            }
+        }
+        let size = self.sweep.size();
+        let shown = if size == u64::MAX { "more than 10^19".into() } else { size.to_string() };
+        let message = format!("this sweep has {shown} runs, and the most is {MAX_SWEEP}; split it into several");
+        problems.unless(size <= MAX_SWEEP, &["sweep"], message);
+        if size <= MAX_SWEEP {
+            let message = "this sweep's values are too long for so many runs; pass file names instead of contents";
+            problems.unless(self.sweep.bytes() <= crate::sweep::MAX_SWEEP_BYTES, &["sweep"], message);
+        }
+        if let Some(most) = self.max_parallel {
+            problems.unless(most > 0, &["max_parallel"], "`max_parallel` is 0, so nothing would run; use 1 or more");
+            problems.unless(
+                !self.sweep.is_empty(),
+                &["max_parallel"],
+                "`max_parallel` limits a sweep; add `sweep`, or leave it out",
+            );
+        }
+    }
+
+    fn check_amounts(&self, problems: &mut Problems) {
+        let resources = &self.resources;
+        problems.within(&["resources", "nodes"], resources.nodes, 1, MAX_NODES);
+        problems.within(&["resources", "gpus"], resources.gpus, 0, MAX_WORKERS);
+        problems.within(&["workers"], self.workers.unwrap_or(1), 1, MAX_WORKERS);
+        problems.within(&["retries"], self.retries, 0, MAX_RETRIES);
+        problems.within(&["worker_retries"], self.worker_retries, 0, MAX_RETRIES);
+        let path = ["resources", "gpu_type"];
+        let counted = resources.gpu_type.is_empty() || resources.gpus > 0;
+        problems.unless(counted, &path, "a GPU type is set, but no GPU is asked for; add `gpus: 1`");
+        let named = resources.gpu_type.iter().all(|model| model.contains(char::is_alphanumeric));
+        problems.unless(named, &path, "a GPU type is empty; write one such as H100");
+        for (path, amount) in [
+            (["resources", "cpus"], resources.cpus.map(|cpus| cpus.0)),
+            (["resources", "memory"], resources.memory.map(|memory| memory.0)),
+            (["limits", "max_duration"], self.limits.max_duration.map(|period| period.0)),
+            (["limits", "idle_timeout"], self.limits.idle_timeout.map(|period| period.0)),
+        ] {
+            problems.unless(amount != Some(0), &path, format!("`{}` is zero; raise it, or leave it out", path[1]));
+        }
+    }
+}

@@ -1,0 +1,373 @@
+//! Explanations for `why`, and how a failure's cause is read from its exit and its last output.
+
+use crate::{Job, Reason, Run, RunId, State, keywords, run::Outcome};
+
+/// How many lines are shown as evidence.
+const SHOWN: usize = 8;
+const LONGEST_LINE: usize = 400;
+
+keywords! {
+    /// Finer than a [`Reason`], since it may rest on what the job printed.
+    Cause, "cause" {
+        NoCapacity = "no_capacity",
+        Reserved = "reserved",
+        MaxParallel = "max_parallel",
+        NeverFits = "never_fits",
+        Dependency = "dependency",
+        OutOfContact = "out_of_contact",
+        Running = "running",
+        Stopping = "stopping",
+        Succeeded = "succeeded",
+        Cancelled = "cancelled",
+        ExitCode = "exit_code",
+        Signal = "signal",
+        OutOfMemory = "out_of_memory",
+        CudaOutOfMemory = "cuda_out_of_memory",
+        NoGpu = "no_gpu",
+        CommandNotFound = "command_not_found",
+        NotExecutable = "not_executable",
+        ModuleNotFound = "module_not_found",
+        FileNotFound = "file_not_found",
+        DiskFull = "disk_full",
+        SetupFailed = "setup_failed",
+        StartFailed = "start_failed",
+        MaxDuration = "max_duration",
+        IdleTimeout = "idle_timeout",
+        NodeLost = "node_lost",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Explanation {
+    pub cause: Cause,
+    pub summary: String,
+    pub details: Vec<String>,
+    /// Lines of the job's output that show the cause.
+    pub evidence: Vec<String>,
+    /// The next thing to try.
+    pub next: Option<String>,
+    /// Its place in the queue, from 1.
+    pub position: Option<u64>,
+    pub blockers: Vec<RunId>,
+}
+
+impl Explanation {
+    pub fn new(cause: Cause, summary: String) -> Self {
+        Self {
+            cause,
+            summary,
+            details: Vec::new(),
+            evidence: Vec::new(),
+            next: None,
+            position: None,
+            blockers: Vec::new(),
+        }
+    }
+
+    pub fn next(self, advice: impl Into<String>) -> Self {
+        Self { next: Some(advice.into()), ..self }
+    }
+}
+
+/// Explains a finished run. `output` is the end of what its first failing node wrote in the last attempt.
+pub fn diagnose(run: &Run, outcome: &Outcome, job: &Job, output: &[u8]) -> Explanation {
+    let retry = format!("`towline retry {}`", run.id);
+    match outcome.state {
+        State::Succeeded => return Explanation::new(Cause::Succeeded, "It succeeded.".into()),
+        State::Cancelled => {
+            return Explanation::new(Cause::Cancelled, format!("It was {}.", outcome.summary()))
+                .next(format!("Run it again with {retry}."));
+        }
+        _ => {}
+    }
+    let lines = readable_lines(output);
+    let has_subject = ["setup ", "step ", "node "].iter().any(|subject| outcome.message.starts_with(subject));
+    let what = if has_subject { format!("Its {}.", outcome.message) } else { format!("It {}.", outcome.message) };
+    let by_itself = matches!(outcome.reason, Some(Reason::ExitCode | Reason::Signal | Reason::SetupFailed));
+    if by_itself && let Some((at, sign)) = SIGNS.iter().find_map(|sign| Some((sign.last_in(&lines, outcome)?, sign))) {
+        let (meaning, advice) = (sign.explain)(&lines[at], job);
+        let evidence = lines[at.saturating_sub(2)..=at].to_vec();
+        return Explanation { evidence, ..Explanation::new(sign.cause, format!("{what} {meaning}")) }.next(advice);
+    }
+    let (cause, meaning, advice) = from_exit(outcome, job, &retry);
+    let mut explanation = Explanation::new(cause, format!("{what} {meaning}").trim_end().into()).next(advice);
+    explanation.evidence = telling_lines(&lines).to_vec();
+    explanation.blockers.clone_from(&run.waits_for);
+    explanation
+}
+
+fn from_exit(outcome: &Outcome, job: &Job, retry: &str) -> (Cause, String, String) {
+    // A shell reports a child's death by signal N as exit code 128 + N.
+    let signal = outcome.exit_code.map(|code| code - 128);
+    let by_shell = |name: &str| {
+        if outcome.signal.is_none() {
+            format!("That is a shell's way to say that its command got {name}. ")
+        } else {
+            String::new()
+        }
+    };
+    let (cause, meaning, advice) = match outcome.reason {
+        Some(Reason::MaxDuration) => (
+            Cause::MaxDuration,
+            "",
+            "Raise `limits.max_duration`; or save checkpoints to $TOWLINE_CHECKPOINT_DIR and set `retries`, so that it goes on where it stopped.".into(),
+        ),
+        Some(Reason::IdleTimeout) => (
+            Cause::IdleTimeout,
+            "It may have hung after the last line it wrote.",
+            "If it is only quiet, print progress more often or raise `limits.idle_timeout`.".into(),
+        ),
+        Some(Reason::OutOfMemory) => (Cause::OutOfMemory, "", less_memory(job)),
+        Some(Reason::Dependency) => (Cause::Dependency, "", format!("Find out why with `towline why`, retry that run, then {retry}.")),
+        Some(Reason::NoCapacity) => (Cause::NoCapacity, "", format!("Free some space or lower `resources.disk`, then {retry}.")),
+        Some(Reason::NodeLost) => (Cause::NodeLost, "", format!("Go on from its checkpoint with {retry}. With `retries` that happens by itself.")),
+        Some(Reason::StartFailed) => (Cause::StartFailed, "", format!("Mend that, then {retry}.")),
+        Some(Reason::SetupFailed) => (Cause::SetupFailed, "The job itself never began.", "Mend `setup`. It runs in `bash -e`, so the first command that fails ends it.".into()),
+        _ => {
+            let (name, meaning, advice) = match signal {
+                Some(9) => ("SIGKILL", "Someone killed it, or a memory limit outside Towline did.", "Look for `Killed process` in `dmesg`; if it is there, use less memory."),
+                Some(11) => ("SIGSEGV", "Native code crashed.", "Set PYTHONFAULTHANDLER=1 to see where, and check that compiled extensions match this PyTorch and CUDA."),
+                Some(6) => ("SIGABRT", "It aborted itself, as NCCL does on a time-out.", "Read the lines before the abort. NCCL_DEBUG=INFO makes NCCL say more."),
+                Some(7) => ("SIGBUS", "That often means /dev/shm is full.", "Check `df /dev/shm`, or use fewer data loader workers."),
+                Some(15) => ("SIGTERM", "Towline did not ask for that.", "Find out what sent the signal, such as a shutdown, then retry the run."),
+                _ if outcome.reason == Some(Reason::Signal) => ("", "", "Find out what sent the signal, then retry the run."),
+                _ => return (Cause::ExitCode, String::new(), format!("Read the whole output with `towline logs`. After mending the code, {retry} runs it again.")),
+            };
+            return (Cause::Signal, if name.is_empty() { String::new() } else { by_shell(name) + meaning }, advice.into());
+        }
+    };
+    (cause, meaning.into(), advice)
+}
+
+fn less_memory(job: &Job) -> String {
+    let first = if job.resources.memory.is_some() {
+        "Raise `resources.memory`, or use"
+    } else {
+        "Set `resources.memory` so that runs do not crowd each other, or use"
+    };
+    format!("{first} a smaller batch or fewer data loader workers.")
+}
+
+/// Text in the output that names a cause.
+struct Sign {
+    cause: Cause,
+    marks: &'static [&'static str],
+    /// For marks that harmless lines have too: the exit code that must go with them.
+    exit_code: Option<i32>,
+    /// From the marked line: what it means, and what to do.
+    explain: fn(&str, &Job) -> (String, String),
+}
+
+impl Sign {
+    /// An error that the job caught and got past is not its cause, so only the last stretch counts.
+    fn last_in(&self, lines: &[String], outcome: &Outcome) -> Option<usize> {
+        if self.exit_code.is_some_and(|code| outcome.exit_code != Some(code)) {
+            return None;
+        }
+        let from = failing_traceback(lines).unwrap_or(lines.len().saturating_sub(60));
+        (from..lines.len()).rfind(|&at| self.marks.iter().any(|mark| lines[at].contains(mark)))
+    }
+}
+
+/// In order of precedence: one error often brings others after it.
+const SIGNS: &[Sign] = &[
+    Sign {
+        cause: Cause::CudaOutOfMemory,
+        marks: &[
+            "CUDA out of memory",
+            "CUDA error: out of memory",
+            "HIP out of memory",
+            "CUDA_ERROR_OUT_OF_MEMORY",
+            "CUBLAS_STATUS_ALLOC_FAILED",
+            "RESOURCE_EXHAUSTED: Out of memory",
+        ],
+        exit_code: None,
+        explain: |_, _| {
+            let advice = "Use a smaller batch with gradient accumulation, mixed precision or gradient checkpointing; or ask for a larger `gpu_type`.";
+            ("It ran out of GPU memory (CUDA out of memory).".into(), advice.into())
+        },
+    },
+    Sign {
+        cause: Cause::OutOfMemory,
+        marks: &["MemoryError", "can't allocate memory", "Cannot allocate memory", "std::bad_alloc"],
+        exit_code: None,
+        explain: |_, job| ("It ran out of memory on the host.".into(), less_memory(job)),
+    },
+    Sign {
+        cause: Cause::DiskFull,
+        marks: &["No space left on device", "Disk quota exceeded"],
+        exit_code: None,
+        explain: |_, _| {
+            (
+                "A disk is full.".into(),
+                "Free some space. `towline rm` deletes old runs with their logs and checkpoints.".into(),
+            )
+        },
+    },
+    Sign {
+        cause: Cause::ModuleNotFound,
+        marks: &["No module named "],
+        exit_code: None,
+        explain: |line, _| {
+            let module = line.rsplit("No module named ").next().unwrap_or_default().trim().trim_matches(['\'', '"']);
+            (
+                format!("Python cannot find the module `{module}`."),
+                "Install its package in `setup`, or activate the right environment before `towline run`.".into(),
+            )
+        },
+    },
+    Sign {
+        cause: Cause::NoGpu,
+        marks: &[
+            "No CUDA GPUs are available",
+            "no CUDA-capable device",
+            "Found no NVIDIA driver",
+            "invalid device ordinal",
+        ],
+        exit_code: None,
+        explain: |_, job| {
+            let meaning = format!(
+                "It wanted a GPU that it does not have; it asked for {}.",
+                crate::words::count(job.resources.gpus, "GPU")
+            );
+            (meaning, "Ask for enough with `--gpus N`. A job sees only its own GPUs, numbered from 0.".into())
+        },
+    },
+    Sign {
+        cause: Cause::CommandNotFound,
+        marks: &["not found", "No such file or directory"],
+        exit_code: Some(127),
+        explain: |line, _| {
+            let command = line.rsplit(": ").nth(1).unwrap_or("?");
+            let advice = "Check the spelling and PATH. Install it in `setup`, or activate its environment before `towline run`. A script in the workdir needs `./` or `python` before it.";
+            (format!("The command `{command}` was not found."), advice.into())
+        },
+    },
+    Sign {
+        cause: Cause::NotExecutable,
+        marks: &["Permission denied", "Is a directory", "Exec format error"],
+        exit_code: Some(126),
+        explain: |_, _| {
+            (
+                "A file could not be executed.".into(),
+                "Make it executable with `chmod +x`, or put its interpreter before it.".into(),
+            )
+        },
+    },
+    Sign {
+        cause: Cause::FileNotFound,
+        marks: &["FileNotFoundError", "can't open file"],
+        exit_code: None,
+        explain: |_, job| {
+            (
+                "A file is missing.".into(),
+                format!("Check the path. Relative ones start in {}.", job.workdir.as_deref().unwrap_or("the workdir")),
+            )
+        },
+    },
+];
+
+/// Where the Python traceback that ended the job begins. A launcher's own traceback only says that a worker
+/// failed, so the one before it is taken.
+fn failing_traceback(lines: &[String]) -> Option<usize> {
+    let starts: Vec<usize> =
+        (0..lines.len()).filter(|&at| lines[at].contains("Traceback (most recent call last)")).collect();
+    let is_launchers = |start: usize| {
+        let exception = &lines[traceback_end(lines, start)];
+        exception.contains("ChildFailedError") || exception.contains("SignalException")
+    };
+    let own = starts.iter().copied().rfind(|&start| !is_launchers(start))?;
+    let launcher_follows = starts.last() != Some(&own);
+    (launcher_follows || lines.len() - traceback_end(lines, own) <= 30).then_some(own)
+}
+
+/// The line that names the exception: the first after `start` that is not indented.
+fn traceback_end(lines: &[String], start: usize) -> usize {
+    let indented = |line: &str| {
+        line.split_once("]: ").filter(|_| line.starts_with("[rank")).map_or(line, |(_, rest)| rest).starts_with(' ')
+    };
+    (start + 1..lines.len()).find(|&at| !indented(&lines[at])).unwrap_or(lines.len() - 1)
+}
+
+fn telling_lines(lines: &[String]) -> &[String] {
+    let end = failing_traceback(lines).map_or(lines.len(), |start| traceback_end(lines, start) + 1);
+    &lines[end.saturating_sub(SHOWN)..end]
+}
+
+/// Lines as a terminal would leave them: redrawn ones in their last state, without colours or control codes.
+fn readable_lines(output: &[u8]) -> Vec<String> {
+    let readable = |line: &str| {
+        let mut characters = line.trim_end_matches('\r').rsplit('\r').next().unwrap_or_default().chars();
+        let mut plain = String::new();
+        while let Some(character) = characters.next().filter(|_| plain.len() < LONGEST_LINE) {
+            match character {
+                '\x1b' => drop(characters.find(char::is_ascii_alphabetic)),
+                '\t' => plain.push(' '),
+                _ if character.is_control() => {}
+                _ => plain.push(character),
+            }
+        }
+        plain
+    };
+    String::from_utf8_lossy(output).lines().map(readable).filter(|line| !line.trim().is_empty()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Submission, Time, submission::Environment};
+
+    fn explained(code: i32, output: &str) -> Explanation {
+        let submission =
+            Submission { id: RunId::from_random(1), job: Job::default(), environment: Environment::default() };
+        let run = submission.runs(1, None, Time(0), || unreachable!()).remove(0);
+        let outcome = Outcome {
+            exit_code: Some(code),
+            ..Outcome::failed(Time(0), Reason::ExitCode, format!("exited with code {code}"))
+        };
+        diagnose(&run, &outcome, &submission.job, output.as_bytes())
+    }
+
+    #[test]
+    fn causes_are_read_from_the_output() {
+        for (code, output, cause, said) in [
+            (
+                1,
+                "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
+                Cause::CudaOutOfMemory,
+                "GPU memory",
+            ),
+            (1, "RuntimeError: DefaultCPUAllocator: can't allocate memory", Cause::OutOfMemory, "host"),
+            (1, "ModuleNotFoundError: No module named 'peft'", Cause::ModuleNotFound, "`peft`"),
+            (127, "bash: line 1: torchrun: command not found", Cause::CommandNotFound, "`torchrun`"),
+            (127, "sh: 1: nvcc: not found", Cause::CommandNotFound, "`nvcc`"),
+            (1, "RuntimeError: No CUDA GPUs are available", Cause::NoGpu, "0 GPUs"),
+            (1, "checkpoint not found, starting afresh", Cause::ExitCode, "code 1"),
+            (139, "step 7", Cause::Signal, "SIGSEGV"),
+        ] {
+            let explanation = explained(code, output);
+            assert_eq!(explanation.cause, cause, "{output}");
+            assert!(explanation.summary.contains(said), "{}", explanation.summary);
+            assert_eq!(explanation.evidence, [output]);
+            assert!(explanation.next.is_some());
+        }
+    }
+
+    #[test]
+    fn the_workers_error_is_shown_and_not_the_launchers() {
+        let output = format!(
+            "warning: No module named 'apex', going on without it\n\
+             [rank1]: Traceback (most recent call last):\n[rank1]:   File \"t.py\", line 9\n[rank1]: ValueError: bad shape\n\
+             Traceback (most recent call last):\n{}torch.distributed.ChildFailedError:\n=====\nt.py FAILED\n",
+            "  File \"run.py\"\n".repeat(40)
+        );
+        let explanation = explained(1, &output);
+        assert_eq!(explanation.cause, Cause::ExitCode);
+        assert_eq!(explanation.evidence.last().unwrap(), "[rank1]: ValueError: bad shape");
+    }
+
+    #[test]
+    fn evidence_has_no_control_codes() {
+        assert_eq!(explained(1, "10%\r50%\r\n\x1b[31mred\x1b[0m\0\n").evidence, ["50%", "red"]);
+    }
+}

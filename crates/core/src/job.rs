@@ -1,0 +1,286 @@
+//! A job: what a user asks to have run. Its JSON form is itself a valid job file.
+//!
+//! The doc comments on fields become the descriptions in `towline schema`.
+
+use std::str::FromStr;
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{BadValue, Bytes, Cpus, Period, keywords, name::slug, sweep::Sweep, words::quoted};
+
+pub const DEFAULT_PROJECT: &str = "default";
+pub const LOCAL_TARGET: &str = "local";
+const DEFAULT_GRACE: Period = Period::seconds(30);
+
+/// A Towline job file.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields, title = "Towline job")]
+pub struct Job {
+    /// Lowercase letters, digits and hyphens, at most 63. Default: from the file or the command.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    pub kind: Kind,
+    /// Free text, shown by `status`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
+    /// The project that the run is listed and named in. Default: `default`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub project: Option<String>,
+    /// Where to run: one target, or several in order of preference. Default: `local`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMore")]
+    pub target: Vec<String>,
+    /// The folder that the job starts in, relative to this file. Default: the file's folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workdir: Option<String>,
+    /// A shell script that runs first. What it exports holds in `run` and in every step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub setup: Option<String>,
+    /// A string runs in `bash -e`; a list runs as it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<Command>,
+    /// Instead of `run`: named commands that run in order, each in a new shell.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub steps: IndexMap<String, Command>,
+    /// The launcher. Under one, `run` is a script and its arguments.
+    #[serde(skip_serializing_if = "is_default")]
+    pub runtime: Runtime,
+    /// Worker processes on each node. Default: one for each GPU, or one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workers: Option<u32>,
+    /// Variables. Values keep their spelling, and null takes the caller's value.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    #[schemars(with = "IndexMap<String, Option<Scalar>>")]
+    pub env: IndexMap<String, Option<String>>,
+    /// What the job needs on each node.
+    #[serde(skip_serializing_if = "is_default")]
+    pub resources: Resources,
+    /// The queue is ordered by priority, then by age.
+    #[serde(skip_serializing_if = "is_default")]
+    pub priority: Priority,
+    /// How often the whole job is run again after a failure.
+    #[serde(skip_serializing_if = "is_default")]
+    pub retries: u32,
+    /// How often torchrun restarts its workers within one attempt.
+    #[serde(skip_serializing_if = "is_default")]
+    pub worker_retries: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub limits: Limits,
+    /// Runs that must succeed first, by name or id.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMore")]
+    pub after: Vec<String>,
+    /// One run for each combination of these variables: lists, or ranges such as `1..5`.
+    #[serde(skip_serializing_if = "Sweep::is_empty")]
+    pub sweep: Sweep,
+    /// The most runs of the sweep that go at once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_parallel: Option<u32>,
+}
+
+impl Job {
+    pub fn project(&self) -> &str {
+        self.project.as_deref().unwrap_or(DEFAULT_PROJECT)
+    }
+
+    /// The name it was given, or else that of the script or program it runs.
+    pub fn name(&self) -> String {
+        let from_command = || Some(slug(self.run.as_ref()?.subject()?)).filter(|name| !name.is_empty());
+        self.name.clone().or_else(from_command).unwrap_or_else(|| "job".into())
+    }
+
+    pub fn workers(&self) -> u32 {
+        self.workers.unwrap_or(self.resources.gpus.max(1))
+    }
+}
+
+keywords! {
+    #[derive(Default)]
+    Kind, "kind that this version runs" {
+        #[default]
+        Training = "training",
+    }
+}
+
+keywords! {
+    #[derive(Default)]
+    Runtime, "runtime" {
+        #[default]
+        Shell = "shell",
+        Torchrun = "torchrun",
+        Deepspeed = "deepspeed",
+        Accelerate = "accelerate",
+        Mpi = "mpi",
+    }
+}
+
+keywords! {
+    /// Sorts in queue order: the most urgent first.
+    #[derive(Default)]
+    Priority, "priority" {
+        High = "high",
+        #[default]
+        Medium = "medium",
+        Low = "low",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+#[schemars(inline)]
+pub enum Command {
+    Script(#[schemars(with = "Scalar")] String),
+    Arguments(#[schemars(with = "Vec<Scalar>")] Vec<String>),
+}
+
+impl Command {
+    /// The command as a shell would take it.
+    pub fn to_shell(&self) -> String {
+        match self {
+            Self::Script(script) => script.clone(),
+            Self::Arguments(arguments) => arguments.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" "),
+        }
+    }
+
+    /// The stem of the first script that is named, or else of the program.
+    fn subject(&self) -> Option<&str> {
+        let words: Vec<&str> = match self {
+            Self::Script(script) => script.split_whitespace().collect(),
+            Self::Arguments(arguments) => arguments.iter().map(String::as_str).collect(),
+        };
+        let script = words
+            .iter()
+            .filter(|word| !word.contains(' '))
+            .find_map(|word| word.strip_suffix(".py").or(word.strip_suffix(".sh")));
+        script.or(words.first().copied())?.rsplit('/').next()
+    }
+}
+
+/// Quotes text so that a shell reads it as one word. `check` has refused NUL, which no quoting can carry.
+pub fn shell_word(text: &str) -> String {
+    shlex::Quoter::new().allow_nul(true).quote(text).expect("NUL is allowed").into_owned()
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields, inline)]
+pub struct Resources {
+    /// Machines, all started together.
+    pub nodes: u32,
+    /// A count, or a type and a count such as `H100:8`.
+    #[schemars(with = "GpuRequest")]
+    pub gpus: u32,
+    /// GPU types that will do, such as `H100` or `A100-80GB`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMore")]
+    pub gpu_type: Vec<String>,
+    /// Default: the GPUs' share of the node, or one CPU without GPUs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<Cpus>,
+    /// A job that uses more is killed. Default: the GPUs' share of the node, reserved but not enforced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Bytes>,
+    /// Free space that the workdir must have when the job starts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk: Option<Bytes>,
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        Self { nodes: 1, gpus: 0, gpu_type: Vec::new(), cpus: None, memory: None, disk: None }
+    }
+}
+
+/// `8`, `H100:8`, or `H100` for one of that type.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GpuRequest {
+    pub count: u32,
+    pub model: Option<String>,
+}
+
+crate::schema_as!(GpuRequest, {"type": ["integer", "string"], "examples": [8, "H100:8"]});
+
+impl FromStr for GpuRequest {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let is_model = |model: &str| {
+            model.contains(|c: char| c.is_ascii_alphabetic()) && model.contains(|c: char| c.is_ascii_digit())
+        };
+        let request = match text.trim().rsplit_once(':') {
+            Some((model, _)) if model.trim().is_empty() => None,
+            Some((model, count)) => {
+                count.trim().parse().ok().map(|count| Self { count, model: Some(model.trim().into()) })
+            }
+            None if is_model(text) => Some(Self { count: 1, model: Some(text.trim().into()) }),
+            None => text.trim().parse().ok().map(|count| Self { count, model: None }),
+        };
+        request.ok_or_else(|| {
+            BadValue(format!(
+                "{} is not a GPU request; write a whole number, or a type and a number as in H100:8",
+                quoted(text)
+            ))
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields, inline)]
+pub struct Limits {
+    /// The longest that one attempt may take. Reaching it uses a retry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_duration: Option<Period>,
+    /// The longest that the job may go without output.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_timeout: Option<Period>,
+    /// The time from SIGTERM to SIGKILL. Default: 30s.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grace: Option<Period>,
+}
+
+impl Limits {
+    pub fn grace(&self) -> Period {
+        self.grace.unwrap_or(DEFAULT_GRACE)
+    }
+}
+
+/// In the schema: any scalar, since the reader keeps each one's spelling.
+struct Scalar;
+crate::schema_as!(Scalar, {"type": ["string", "number", "boolean"]});
+
+/// In the schema: a list whose brackets may be left out around a single item.
+struct OneOrMore;
+crate::schema_as!(OneOrMore, {"type": ["string", "number", "array"], "items": {"type": ["string", "number"]}});
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nameless_job_is_named_after_what_it_runs() {
+        for (script, name) in
+            [("python -u src/Train_GPT.py --lr 1", "train-gpt"), ("/bin/sleep 5", "sleep"), ("{", "job")]
+        {
+            assert_eq!(Job { run: Some(Command::Script(script.into())), ..Job::default() }.name(), name);
+        }
+    }
+
+    #[test]
+    fn gpu_requests() {
+        let read = |text: &str| text.parse::<GpuRequest>().map(|request| (request.count, request.model));
+        assert_eq!(read("8"), Ok((8, None)));
+        assert_eq!(read("H100:8"), Ok((8, Some("H100".into()))));
+        assert_eq!(read("A100-80GB"), Ok((1, Some("A100-80GB".into()))));
+        for bad in ["-1", "0.5", "two", "all", "H100:", ":2", "H100:x"] {
+            assert!(read(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Machines, and the parts of them that runs hold.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Bytes, Cpus,
+    gpu::Gpu,
+    job::Resources,
+    words::{count, list},
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    /// Unique among all targets.
+    pub id: String,
+    pub target: String,
+    pub hostname: String,
+    /// Where other nodes reach it.
+    pub address: String,
+    pub cpus: Cpus,
+    pub memory: Bytes,
+    pub gpus: Vec<Gpu>,
+    /// What its agent found worth saying, such as that `nvidia-smi` failed.
+    pub notices: Vec<String>,
+    pub agent_pid: u32,
+    pub online: bool,
+}
+
+impl Node {
+    /// What it has, in words: `4 GPUs (A100), 8 CPUs and 64 GiB of memory`.
+    pub fn describe(&self) -> String {
+        let gpus = match self.gpus.len() {
+            0 => "no GPUs".into(),
+            number => format!("{} ({})", count(number, "GPU"), self.gpu_models().join(", ")),
+        };
+        format!("{gpus}, {} and {} of memory", count(self.cpus, "CPU"), self.memory.rounded())
+    }
+
+    pub fn gpu_models(&self) -> Vec<&str> {
+        let mut models: Vec<&str> = self.gpus.iter().map(|gpu| gpu.model.as_str()).collect();
+        models.sort_unstable();
+        models.dedup();
+        models
+    }
+
+    /// The CPUs and memory that a request reserves here. What it leaves open follows its share of the GPUs.
+    pub fn reservation(&self, request: &Resources) -> (Cpus, Bytes) {
+        let share =
+            |whole: u64| whole * u64::from(request.gpus) / (self.gpus.len() as u64).max(request.gpus.into()).max(1);
+        let cpus = if request.gpus == 0 { Cpus::ONE.min(self.cpus) } else { Cpus(share(self.cpus.0).max(1)) };
+        (request.cpus.unwrap_or(cpus), request.memory.unwrap_or(Bytes(share(self.memory.0))))
+    }
+}
+
+/// The part of one node that an attempt holds.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub node: String,
+    pub cpus: Cpus,
+    pub memory: Bytes,
+    pub gpus: Vec<String>,
+}
+
+impl Claim {
+    /// `GPUs 2,3`, or the CPUs where there are no GPUs.
+    pub fn describe(&self) -> String {
+        match self.gpus.as_slice() {
+            [] => count(self.cpus, "CPU"),
+            [one] => format!("GPU {one}"),
+            several => format!("GPUs {}", several.join(",")),
+        }
+    }
+}
+
+impl Resources {
+    /// What it asks for, in words.
+    pub fn describe(&self) -> String {
+        let mut parts = Vec::new();
+        if self.gpus > 0 {
+            let types =
+                if self.gpu_type.is_empty() { String::new() } else { format!(" ({})", list(&self.gpu_type, "or")) };
+            parts.push(count(self.gpus, "GPU") + &types);
+        }
+        parts.extend(self.cpus.or((self.gpus == 0).then_some(Cpus::ONE)).map(|cpus| count(cpus, "CPU")));
+        parts.extend(self.memory.map(|memory| format!("{} of memory", memory.rounded())));
+        let each = if self.nodes > 1 { format!(" on each of {} nodes", self.nodes) } else { String::new() };
+        list(parts, "and") + &each
+    }
+}

@@ -1,0 +1,77 @@
+//! What a sweep knows about its members.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Outcome, State};
+use crate::{RunId, Time, words::count};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub queued: u64,
+    /// Starting and stopping members too.
+    pub running: u64,
+    pub succeeded: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+}
+
+impl Counts {
+    pub fn total(&self) -> u64 {
+        self.queued + self.running + self.succeeded + self.failed + self.cancelled
+    }
+
+    pub(crate) fn of(&mut self, state: State) -> &mut u64 {
+        match state {
+            State::Queued => &mut self.queued,
+            State::Provisioning | State::Starting | State::Running | State::Stopping => &mut self.running,
+            State::Succeeded => &mut self.succeeded,
+            State::Failed => &mut self.failed,
+            State::Cancelled => &mut self.cancelled,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Members {
+    pub counts: Counts,
+    pub started_at: Option<Time>,
+    /// The sweep as a whole was cancelled.
+    pub cancelled: bool,
+    pub first_failure: Option<(RunId, Outcome)>,
+}
+
+impl Members {
+    pub fn new(size: u64) -> Self {
+        Self { counts: Counts { queued: size, ..Counts::default() }, ..Self::default() }
+    }
+
+    pub(super) fn state(&self) -> State {
+        match self.started_at {
+            _ if self.cancelled => State::Stopping,
+            Some(_) => State::Running,
+            None if self.counts.running > 0 => State::Starting,
+            None => State::Queued,
+        }
+    }
+
+    /// The sweep's outcome, once no member is left. A failed sweep takes its first failure's reason and exit code.
+    pub(crate) fn outcome(&self, at: Time) -> Option<Outcome> {
+        let counts = self.counts;
+        if counts.queued + counts.running > 0 {
+            return None;
+        }
+        let all = count(counts.total(), "run");
+        Some(if self.cancelled || counts.failed == 0 && counts.cancelled > 0 {
+            Outcome::cancelled(at, &format!("with {} of {all} succeeded", counts.succeeded))
+        } else if counts.failed > 0 {
+            let message = format!("{} of {all} failed", counts.failed);
+            match &self.first_failure {
+                Some((_, first)) => Outcome { at, message, ..first.clone() },
+                None => Outcome { exit_code: Some(1), ..Outcome::failed(at, super::Reason::ExitCode, message) },
+            }
+        } else {
+            let message = format!("{} of {all} succeeded", counts.succeeded);
+            Outcome { at, state: State::Succeeded, reason: None, message, exit_code: Some(0), signal: None }
+        })
+    }
+}

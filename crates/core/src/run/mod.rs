@@ -1,0 +1,273 @@
+//! A run and its life. The serialised form is what the store keeps: add fields with defaults, and rename none.
+
+mod attempt;
+mod members;
+
+pub use attempt::{Attempt, Cause, End, Part, Rank, Stop};
+pub use members::{Counts, Members};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Job, RunId, Time,
+    job::{Priority, is_default},
+    keywords,
+    submission::GitState,
+    sweep::Params,
+};
+
+/// The oldest events after the first are dropped past this many.
+const MAX_EVENTS: usize = 1000;
+
+keywords! {
+    State, "state" {
+        Queued = "queued",
+        Provisioning = "provisioning",
+        Starting = "starting",
+        Running = "running",
+        Stopping = "stopping",
+        Succeeded = "succeeded",
+        Failed = "failed",
+        Cancelled = "cancelled",
+    }
+}
+
+impl State {
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)
+    }
+}
+
+keywords! {
+    /// Why a run failed, or what it waits for.
+    Reason, "reason" {
+        ExitCode = "exit_code",
+        Signal = "signal",
+        OutOfMemory = "out_of_memory",
+        SetupFailed = "setup_failed",
+        StartFailed = "start_failed",
+        MaxDuration = "max_duration",
+        IdleTimeout = "idle_timeout",
+        NodeLost = "node_lost",
+        NoCapacity = "no_capacity",
+        Dependency = "dependency",
+        Cancelled = "cancelled",
+    }
+}
+
+keywords! {
+    EventKind, "kind of event" {
+        Submitted = "submitted",
+        Ready = "ready",
+        Started = "started",
+        Step = "step",
+        Stopping = "stopping",
+        Retrying = "retrying",
+        Finished = "finished",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub at: Time,
+    pub kind: EventKind,
+    pub attempt: u32,
+    pub message: String,
+}
+
+/// How a run, or one attempt at it, ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub at: Time,
+    pub state: State,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    pub message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signal: Option<String>,
+}
+
+impl Outcome {
+    pub fn failed(at: Time, reason: Reason, message: String) -> Self {
+        Self { at, state: State::Failed, reason: Some(reason), message, exit_code: None, signal: None }
+    }
+
+    pub fn cancelled(at: Time, message: &str) -> Self {
+        Self { state: State::Cancelled, ..Self::failed(at, Reason::Cancelled, message.into()) }
+    }
+}
+
+/// What listings show of the job, kept with the run so that they need not load the job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    /// The first choice. An attempt says where it really went.
+    pub target: String,
+    pub priority: Priority,
+    pub nodes: u32,
+    pub gpus: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub git: Option<GitState>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub id: RunId,
+    /// Grows with each run that is submitted.
+    pub sequence: u64,
+    /// Grows with each change to this run.
+    pub revision: u64,
+    pub name: String,
+    pub project: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
+    pub summary: Summary,
+    pub submitted_at: Time,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<RunId>,
+    #[serde(default, skip_serializing_if = "Params::is_empty")]
+    pub params: Params,
+    /// Present on a sweep, which has no attempts of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub members: Option<Box<Members>>,
+    /// The runs in `after` that have not succeeded yet.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waits_for: Vec<RunId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retries_used: u32,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub attempts: Vec<Attempt>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Outcome>,
+    pub events: Vec<Event>,
+}
+
+impl Run {
+    pub fn new(id: RunId, sequence: u64, name: String, project: String, summary: Summary, now: Time) -> Self {
+        Self {
+            id,
+            sequence,
+            revision: 0,
+            name,
+            project,
+            description: None,
+            summary,
+            submitted_at: now,
+            parent: None,
+            params: Params::new(),
+            members: None,
+            waits_for: Vec::new(),
+            retries_used: 0,
+            attempts: Vec::new(),
+            outcome: None,
+            events: Vec::new(),
+        }
+    }
+
+    pub fn submission(&self) -> RunId {
+        self.parent.unwrap_or(self.id)
+    }
+
+    /// `train (k7m2x9q4ab)`
+    pub fn label(&self) -> String {
+        format!("{} ({})", self.name, self.id)
+    }
+
+    pub fn state(&self) -> State {
+        match (&self.outcome, &self.members, self.live_attempt()) {
+            (Some(outcome), ..) => outcome.state,
+            (_, Some(members), _) => members.state(),
+            (.., Some(attempt)) => attempt.state(),
+            _ => State::Queued,
+        }
+    }
+
+    pub fn live_attempt(&self) -> Option<&Attempt> {
+        self.attempts.last().filter(|attempt| attempt.outcome.is_none())
+    }
+
+    pub(crate) fn live_attempt_mut(&mut self) -> Option<&mut Attempt> {
+        self.attempts.last_mut().filter(|attempt| attempt.outcome.is_none())
+    }
+
+    /// The attempt that is going, that comes next, or that was the last.
+    pub fn attempt_number(&self) -> u32 {
+        let waits_for_next = self.outcome.is_none() && self.live_attempt().is_none();
+        (self.attempts.len() as u32 + u32::from(waits_for_next)).max(1)
+    }
+
+    pub fn started_at(&self) -> Option<Time> {
+        match &self.members {
+            Some(members) => members.started_at,
+            None => self.attempts.iter().find_map(Attempt::started_at),
+        }
+    }
+
+    pub fn target(&self) -> &str {
+        self.attempts.last().map_or(&self.summary.target, |attempt| &attempt.target)
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = (Part, &Rank)> {
+        self.attempts.iter().flat_map(|attempt| attempt.parts(self.id))
+    }
+
+    pub(crate) fn note(&mut self, at: Time, kind: EventKind, message: String) {
+        if self.events.len() >= MAX_EVENTS {
+            self.events.remove(1);
+        }
+        let attempt = self.attempt_number();
+        self.events.push(Event { at, kind, attempt, message });
+    }
+
+    pub(crate) fn finish(&mut self, outcome: Outcome) {
+        let (at, message) = (outcome.at, outcome.summary());
+        self.outcome = Some(outcome);
+        self.note(at, EventKind::Finished, message);
+    }
+
+    /// Once every rank of the live attempt has ended: finishes the run, or sends it back to the queue.
+    pub(crate) fn close_attempt(&mut self, job: &Job, now: Time) {
+        let Some(attempt) = self.live_attempt_mut().filter(|attempt| attempt.has_ended()) else { return };
+        let cancelled = attempt.stop.is_some_and(Stop::is_cancel);
+        if attempt.never_began() {
+            self.attempts.pop();
+            if cancelled {
+                self.finish(Outcome::cancelled(now, "before it started"));
+            }
+            return;
+        }
+        let outcome = attempt.conclude(job);
+        attempt.outcome = Some(outcome.clone());
+        let number = attempt.number;
+        let could_help = outcome.state == State::Failed && outcome.reason != Some(Reason::NoCapacity);
+        if could_help && !cancelled && self.retries_used < job.retries {
+            self.retries_used += 1;
+            let message =
+                format!("attempt {number} {}; retry {} of {}", outcome.summary(), self.retries_used, job.retries);
+            self.note(outcome.at, EventKind::Retrying, message);
+        } else {
+            self.finish(outcome);
+        }
+    }
+
+    /// Makes a finished run unfinished, with all its retries back.
+    pub(crate) fn reopen(&mut self, now: Time) {
+        self.outcome = None;
+        self.retries_used = 0;
+        if let Some(members) = &mut self.members {
+            members.cancelled = false;
+            members.first_failure = None;
+        }
+        self.note(now, EventKind::Retrying, "queued again on request".into());
+    }
+}
+
+impl Outcome {
+    /// `failed: exited with code 3`
+    pub fn summary(&self) -> String {
+        match self.state {
+            State::Cancelled => format!("cancelled {}", self.message),
+            state => format!("{state}: {}", self.message),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! A submission: a job as it was handed in, shared by all the runs that it makes.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Job, Run, RunId, Time,
+    job::LOCAL_TARGET,
+    name::member_name,
+    run::{EventKind, Members, Summary},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Submission {
+    /// Also the id of its run, or of its sweep.
+    pub id: RunId,
+    pub job: Job,
+    pub environment: Environment,
+}
+
+/// The caller's variables. They may hold keys, so they are stored sealed and never printed.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Environment(pub BTreeMap<String, String>);
+
+impl fmt::Debug for Environment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Environment({} variables)", self.0.len())
+    }
+}
+
+/// The state of the workdir's repository when the job was submitted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GitState {
+    pub commit: String,
+    pub dirty: bool,
+}
+
+impl Submission {
+    /// The targets in order of preference.
+    pub fn targets(&self) -> impl Iterator<Item = &str> {
+        let default = self.job.target.is_empty().then_some(LOCAL_TARGET);
+        self.job.target.iter().map(String::as_str).chain(default)
+    }
+
+    /// Its run, followed by the members if it is a sweep. They take the numbers from `sequence` on.
+    pub fn runs(&self, sequence: u64, git: Option<GitState>, now: Time, mut new_id: impl FnMut() -> RunId) -> Vec<Run> {
+        let job = &self.job;
+        let summary = Summary {
+            target: self.targets().next().unwrap_or(LOCAL_TARGET).to_owned(),
+            priority: job.priority,
+            nodes: job.resources.nodes,
+            gpus: job.resources.gpus,
+            git,
+        };
+        let mut top = Run::new(self.id, sequence, job.name(), job.project().to_owned(), summary, now);
+        top.note(now, EventKind::Submitted, "submitted".into());
+        let size = if job.sweep.is_empty() { 0 } else { job.sweep.size() };
+        let mut runs = Vec::with_capacity(size as usize + 1);
+        runs.push(top.clone());
+        runs.extend((1..=size).map(|number| Run {
+            id: new_id(),
+            sequence: sequence + number,
+            name: member_name(&top.name, number as u32),
+            parent: Some(top.id),
+            params: job.sweep.params(number - 1),
+            ..top.clone()
+        }));
+        runs[0].description.clone_from(&job.description);
+        runs[0].members = (size > 0).then(|| Box::new(Members::new(size)));
+        runs
+    }
+}

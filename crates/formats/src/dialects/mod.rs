@@ -1,0 +1,42 @@
+//! The dialects of job files. A new one is a module and a line in [`DIALECTS`].
+
+mod towline;
+
+use std::str::FromStr;
+
+use towline_core::{BadValue, Job, words::not_one_of};
+
+use crate::{reader::Reader, tree::Node};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Dialect {
+    name: &'static str,
+    recognises: fn(&Node) -> bool,
+    read: fn(&Node, &mut Reader) -> Job,
+}
+
+/// Tried in order. Towline's own comes last and takes every file, so that a misspelt one gets its errors.
+const DIALECTS: &[Dialect] = &[Dialect { name: "towline", recognises: |_| true, read: towline::read }];
+
+pub fn dialect_names() -> Vec<&'static str> {
+    DIALECTS.iter().map(|dialect| dialect.name).collect()
+}
+
+impl Dialect {
+    pub(crate) fn recognise(document: &Node) -> Self {
+        *DIALECTS.iter().find(|dialect| (dialect.recognises)(document)).expect("the last dialect takes every file")
+    }
+
+    pub(crate) fn read(self, document: &Node, reader: &mut Reader) -> Job {
+        (self.read)(document, reader)
+    }
+}
+
+impl FromStr for Dialect {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        let found = DIALECTS.iter().find(|dialect| dialect.name.eq_ignore_ascii_case(text));
+        found.copied().ok_or_else(|| not_one_of(text, "format that this version reads", &dialect_names()))
+    }
+}

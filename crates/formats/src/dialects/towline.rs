@@ -1,0 +1,200 @@
+//! Towline's own job file.
+
+use towline_core::{
+    Job,
+    job::{Command, GpuRequest, Limits, Resources},
+    sweep::{Axis, Sweep},
+};
+
+use crate::{
+    reader::{Reader, Section},
+    tree::{Node, Value},
+};
+
+static JOB: Section = Section {
+    name: "the top level",
+    keys: &[
+        "name",
+        "kind",
+        "description",
+        "project",
+        "target",
+        "workdir",
+        "setup",
+        "run",
+        "steps",
+        "runtime",
+        "workers",
+        "env",
+        "resources",
+        "priority",
+        "retries",
+        "worker_retries",
+        "limits",
+        "after",
+        "sweep",
+        "max_parallel",
+    ],
+    unbuilt: &[
+        "spill_after",
+        "image",
+        "image_pull_secret",
+        "git",
+        "secrets",
+        "mounts",
+        "outputs",
+        "service",
+        "stages",
+        "slurm",
+        "lsf",
+        "kubernetes",
+        "runai",
+    ],
+    synonyms: &[
+        ("command", "run"),
+        ("commands", "run"),
+        ("cmd", "run"),
+        ("script", "run"),
+        ("environment", "env"),
+        ("working_dir", "workdir"),
+        ("timeout", "limits.max_duration"),
+        ("gpu", "resources.gpus"),
+        ("num_nodes", "resources.nodes"),
+        ("depends_on", "after"),
+    ],
+    related: &[&RESOURCES, &LIMITS],
+};
+
+static RESOURCES: Section = Section {
+    name: "`resources`",
+    keys: &["nodes", "gpus", "gpu_type", "cpus", "memory", "disk"],
+    unbuilt: &["ib", "pool", "spot"],
+    synonyms: &[("accelerators", "gpus"), ("ram", "memory"), ("cores", "cpus"), ("gpu", "gpus"), ("cpu", "cpus")],
+    related: &[&JOB, &LIMITS],
+};
+
+static LIMITS: Section = Section {
+    name: "`limits`",
+    keys: &["max_duration", "idle_timeout", "grace"],
+    unbuilt: &["max_cost", "max_price"],
+    synonyms: &[("timeout", "max_duration"), ("time", "max_duration")],
+    related: &[&JOB, &RESOURCES],
+};
+
+pub fn read(document: &Node, reader: &mut Reader) -> Job {
+    let mut job = Job::default();
+    for (key, node) in reader.fields(document, &JOB, "run: python train.py") {
+        match key {
+            "name" => job.name = reader.text(node),
+            "kind" => job.kind = reader.parsed(node).unwrap_or_default(),
+            "description" => job.description = reader.text(node),
+            "project" => job.project = reader.text(node),
+            "target" => job.target = reader.texts(node),
+            "workdir" => job.workdir = reader.text(node),
+            "setup" => job.setup = setup(node, reader),
+            "run" => job.run = command(reader, node),
+            "steps" => job.steps = reader.map(node, "steps: {fetch: ./get.sh, train: python train.py}", command),
+            "runtime" => job.runtime = reader.parsed(node).unwrap_or_default(),
+            "workers" => job.workers = reader.count(node),
+            "env" => job.env = reader.map(node, "env: {LR: 3e-4}", variable),
+            "resources" => job.resources = resources(node, reader),
+            "priority" => job.priority = reader.parsed(node).unwrap_or_default(),
+            "retries" => job.retries = reader.count(node).unwrap_or_default(),
+            "worker_retries" => job.worker_retries = reader.count(node).unwrap_or_default(),
+            "limits" => job.limits = limits(node, reader),
+            "after" => job.after = reader.texts(node),
+            "sweep" => job.sweep = Sweep(reader.map(node, "sweep: {LR: [1e-4, 3e-4], SEED: 1..5}", axis)),
+            "max_parallel" => job.max_parallel = reader.count(node),
+            _ => unreachable!("`{key}` is listed but not read"),
+        }
+    }
+    job
+}
+
+fn setup(node: &Node, reader: &mut Reader) -> Option<String> {
+    match node.value {
+        Value::List(_) => {
+            reader.error(&node.span, "`setup` is one script, not a list; write `setup: |` and one command on each line")
+        }
+        _ => reader.text(node),
+    }
+}
+
+fn command(reader: &mut Reader, node: &Node) -> Option<Command> {
+    match node.value {
+        Value::List(_) => Some(Command::Arguments(reader.texts(node))),
+        _ => reader.text(node).map(Command::Script),
+    }
+}
+
+#[expect(clippy::option_option, reason = "the outer one is the error, and the inner one the null")]
+fn variable(reader: &mut Reader, node: &Node) -> Option<Option<String>> {
+    match node.value {
+        Value::Null => Some(None),
+        _ => reader.text(node).map(Some),
+    }
+}
+
+fn axis(reader: &mut Reader, node: &Node) -> Option<Axis> {
+    match node.value {
+        Value::List(_) => Some(Axis::Values(reader.texts(node))),
+        _ => reader.parsed_with(node, Axis::from_scalar),
+    }
+}
+
+fn resources(node: &Node, reader: &mut Reader) -> Resources {
+    let mut resources = Resources::default();
+    let mut typed = None;
+    for (key, node) in reader.fields(node, &RESOURCES, "resources: {gpus: 1}") {
+        match key {
+            "nodes" => resources.nodes = reader.count(node).unwrap_or(1),
+            "gpus" => {
+                if let Some(GpuRequest { count, model }) = reader.parsed(node) {
+                    (resources.gpus, typed) = (count, model.map(|model| (model, node)));
+                }
+            }
+            "gpu_type" => resources.gpu_type = reader.texts(node),
+            "cpus" => resources.cpus = reader.parsed(node),
+            "memory" => resources.memory = reader.parsed(node),
+            "disk" => resources.disk = reader.parsed(node),
+            _ => unreachable!("`{key}` is listed but not read"),
+        }
+    }
+    if let Some((model, node)) = typed {
+        if resources.gpu_type.iter().any(|other| !other.eq_ignore_ascii_case(&model)) {
+            reader.error::<()>(&node.span, "`gpus` and `gpu_type` name different types; give `gpus` a plain number");
+        }
+        resources.gpu_type = vec![model];
+    }
+    resources
+}
+
+fn limits(node: &Node, reader: &mut Reader) -> Limits {
+    let mut limits = Limits::default();
+    for (key, node) in reader.fields(node, &LIMITS, "limits: {max_duration: 12h}") {
+        match key {
+            "max_duration" => limits.max_duration = reader.parsed(node),
+            "idle_timeout" => limits.idle_timeout = reader.parsed(node),
+            "grace" => limits.grace = reader.parsed(node),
+            _ => unreachable!("`{key}` is listed but not read"),
+        }
+    }
+    limits
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_schema_has_exactly_the_keys_that_are_read() {
+        let schema = crate::schema();
+        let properties = &schema["properties"];
+        for (section, object) in
+            [(&JOB, &schema), (&RESOURCES, &properties["resources"]), (&LIMITS, &properties["limits"])]
+        {
+            assert_eq!(object["properties"].as_object().unwrap().keys().collect::<Vec<_>>(), section.keys);
+            assert_eq!(object["additionalProperties"], false);
+        }
+    }
+}

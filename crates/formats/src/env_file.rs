@@ -1,0 +1,44 @@
+//! Files of `NAME=value` lines, as `--env-file` takes them. Nothing in them is expanded or run.
+
+use indexmap::IndexMap;
+use towline_core::name::check_variable;
+
+use crate::{Diagnostic, Invalid, Source};
+
+/// A name alone takes the caller's value. `export` before a name and quotes around a value are dropped.
+///
+/// Such files hold keys, so an error gives the line's number and never its text.
+pub fn read(source: &Source) -> Result<IndexMap<String, Option<String>>, Invalid> {
+    let mut variables = IndexMap::new();
+    for (number, line) in (1..).zip(source.text().lines().map(str::trim)) {
+        if line.is_empty() || line.starts_with('#') {
+            continue;
+        }
+        let wrong = |cause: &str, cure: &str| {
+            source.invalid(vec![Diagnostic::new(format!("{}:{number}: {cause}", source.name()), None).help(cure)])
+        };
+        let line = line.strip_prefix("export ").unwrap_or(line);
+        let (name, value) = line.split_once('=').map_or((line, None), |(name, value)| (name, Some(value)));
+        check_variable(name.trim()).map_err(|_| {
+            wrong("this line does not start with a variable's name", "write one NAME=value on each line")
+        })?;
+        let unclosed = || {
+            wrong(
+                "the value does not end where its quotes do",
+                "keep each value on one line, within one pair of quotes",
+            )
+        };
+        variables.insert(name.trim().to_owned(), value.map(|value| unquote(value).ok_or_else(unclosed)).transpose()?);
+    }
+    Ok(variables)
+}
+
+/// Drops the quotes, or else a comment that follows the value after a space.
+fn unquote(value: &str) -> Option<String> {
+    let Some(quote) = value.trim_start().chars().next().filter(|first| ['"', '\''].contains(first)) else {
+        return value.split(" #").next().map(|bare| bare.trim().to_owned());
+    };
+    let inside = &value.trim_start()[1..];
+    let closes = |(at, _): &(usize, &str)| matches!(inside[at + 1..].trim_start().chars().next(), None | Some('#'));
+    inside.match_indices(quote).find(closes).map(|(at, _)| inside[..at].to_owned())
+}

@@ -1,0 +1,138 @@
+//! Takes typed values out of a tree, and collects every error on the way. Shared by all dialects.
+
+use std::str::FromStr;
+
+use indexmap::IndexMap;
+use towline_core::{
+    BadValue,
+    words::{list, nearest, quoted},
+};
+
+use crate::{
+    Diagnostic,
+    diagnostic::Span,
+    tree::{Entry, Node, Value},
+};
+
+/// Past this many, a file is hopeless and the rest are not worked out.
+const MOST_ERRORS: usize = 200;
+
+#[derive(Default)]
+pub struct Reader {
+    pub diagnostics: Vec<Diagnostic>,
+}
+
+/// The keys of one kind of map.
+pub struct Section {
+    /// What it is called in messages.
+    pub name: &'static str,
+    pub keys: &'static [&'static str],
+    /// Keys whose feature this version lacks.
+    pub unbuilt: &'static [&'static str],
+    /// Words from other tools, and the key that does that here.
+    pub synonyms: &'static [(&'static str, &'static str)],
+    /// Sections that a misplaced key may belong to.
+    pub related: &'static [&'static Section],
+}
+
+impl Reader {
+    /// Records an error, given as `cause; cure`.
+    pub fn error<T>(&mut self, span: &Span, sentence: &str) -> Option<T> {
+        self.diagnostics.push(Diagnostic::from_sentence(sentence, Some(span.clone())));
+        None
+    }
+
+    pub fn text(&mut self, node: &Node) -> Option<String> {
+        match &node.value {
+            Value::Text(text) => Some(text.to_string()),
+            Value::Null => self.error(&node.span, "a value is missing; write one, or \"\" for empty text"),
+            Value::List(_) => {
+                self.error(&node.span, "expected one value, found a list; put quotes around text that starts with `[`")
+            }
+            Value::Map(_) => self.error(
+                &node.span,
+                "expected one value, found a map; put quotes around text that starts with `{` or holds `: `",
+            ),
+        }
+    }
+
+    pub fn parsed<T: FromStr<Err = BadValue>>(&mut self, node: &Node) -> Option<T> {
+        self.parsed_with(node, str::parse)
+    }
+
+    pub fn parsed_with<T>(&mut self, node: &Node, parse: impl FnOnce(&str) -> Result<T, BadValue>) -> Option<T> {
+        parse(&self.text(node)?).map_or_else(|error| self.error(&node.span, &error.0), Some)
+    }
+
+    pub fn count(&mut self, node: &Node) -> Option<u32> {
+        self.parsed_with(node, |text| {
+            text.trim()
+                .parse()
+                .map_err(|_| BadValue(format!("{} is not a count; write a whole number such as 2", quoted(text))))
+        })
+    }
+
+    /// A list, whose brackets may be left out around a single item.
+    pub fn texts(&mut self, node: &Node) -> Vec<String> {
+        let items = if let Value::List(items) = &node.value { items } else { std::slice::from_ref(node) };
+        items.iter().filter_map(|item| self.text(item)).collect()
+    }
+
+    /// A map with any keys.
+    pub fn map<T>(
+        &mut self,
+        node: &Node,
+        example: &str,
+        mut read: impl FnMut(&mut Self, &Node) -> Option<T>,
+    ) -> IndexMap<String, T> {
+        self.entries(node, example)
+            .iter()
+            .filter_map(|entry| Some((entry.key.to_string(), read(self, &entry.value)?)))
+            .collect()
+    }
+
+    /// The entries of a map that have a known key and a value. Every other key is an error.
+    pub fn fields<'a>(&mut self, node: &'a Node, section: &Section, example: &str) -> Vec<(&'a str, &'a Node)> {
+        let mut fields = Vec::new();
+        for entry in self.entries(node, example) {
+            if !section.keys.contains(&&*entry.key) {
+                self.refuse_key(entry, section);
+            } else if !matches!(entry.value.value, Value::Null) {
+                fields.push((&*entry.key, &entry.value));
+            }
+        }
+        fields
+    }
+
+    fn entries<'a>(&mut self, node: &'a Node, example: &str) -> &'a [Entry] {
+        match &node.value {
+            Value::Map(entries) => entries,
+            _ => self
+                .error(&node.span, &format!("expected keys and values; write them as in `{example}`"))
+                .unwrap_or_default(),
+        }
+    }
+
+    fn refuse_key(&mut self, entry: &Entry, section: &Section) {
+        if self.diagnostics.len() >= MOST_ERRORS {
+            return;
+        }
+        let key = &*entry.key;
+        if section.unbuilt.contains(&key) {
+            self.error::<()>(
+                &entry.key_span,
+                &format!("`{key}` is not supported by this version of Towline; remove it to run without it"),
+            );
+            return;
+        }
+        let home = section.related.iter().find(|other| other.keys.contains(&key));
+        let synonym = section.synonyms.iter().find(|(word, _)| key.eq_ignore_ascii_case(word)).map(|(_, meant)| *meant);
+        let help = match (home, synonym.or_else(|| nearest(key, section.keys.iter().chain(section.unbuilt).copied()))) {
+            (Some(home), _) => format!("`{key}` belongs in {}", home.name),
+            (None, Some(meant)) => format!("did you mean `{meant}`?"),
+            (None, None) => format!("the keys of {} are {}", section.name, list(section.keys, "and")),
+        };
+        self.diagnostics
+            .push(Diagnostic::new(format!("unknown key {}", quoted(key)), Some(entry.key_span.clone())).help(help));
+    }
+}

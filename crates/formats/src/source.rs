@@ -1,0 +1,63 @@
+//! A file's bytes, turned into text.
+
+use std::{fs::File, io::Read, path::Path};
+
+use crate::{Diagnostic, Invalid};
+
+pub const MAX_FILE_SIZE: usize = 1 << 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct Source {
+    name: String,
+    text: String,
+}
+
+impl Source {
+    /// Reads a file, or standard input for `-`.
+    pub fn open(path: &Path) -> Result<Self, Invalid> {
+        let is_stdin = path == Path::new("-");
+        let name = if is_stdin { "<stdin>".into() } else { path.display().to_string() };
+        let mut bytes = Vec::new();
+        let mut read = |file: &mut dyn Read| file.take(MAX_FILE_SIZE as u64 + 1).read_to_end(&mut bytes);
+        let result =
+            if is_stdin { read(&mut std::io::stdin()) } else { File::open(path).and_then(|mut file| read(&mut file)) };
+        match result {
+            Ok(_) => Self::decode(name, &bytes),
+            Err(error) => {
+                Err(Self::default().invalid(vec![Diagnostic::new(format!("cannot read {name}: {error}"), None)]))
+            }
+        }
+    }
+
+    /// Takes UTF-8, or UTF-16 with a byte order mark, with any kind of line end.
+    pub fn decode(name: String, bytes: &[u8]) -> Result<Self, Invalid> {
+        if bytes.len() > MAX_FILE_SIZE {
+            let diagnostic = Diagnostic::new(format!("{name} is larger than 1 MiB"), None);
+            return Err(
+                Self::default().invalid(vec![diagnostic.help("keep data and long scripts in files of their own")])
+            );
+        }
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+        let source = Self { name, text: text.replace("\r\n", "\n").replace('\r', "\n") };
+        match source.text.match_indices(|c| c == '\0' || malformed && c == char::REPLACEMENT_CHARACTER).next() {
+            Some((at, found)) => {
+                let diagnostic = Diagnostic::new("this is not UTF-8 text", Some(at..at + found.len()));
+                Err(source
+                    .invalid(vec![diagnostic.help("save the file as UTF-8, or as UTF-16 with a byte order mark")]))
+            }
+            None => Ok(source),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    pub fn invalid(&self, diagnostics: Vec<Diagnostic>) -> Invalid {
+        Invalid::new(self.clone(), diagnostics)
+    }
+}

@@ -1,0 +1,244 @@
+//! YAML and JSON as a tree in which every value keeps its place and its spelling.
+
+use std::{
+    collections::{HashMap, HashSet},
+    rc::Rc,
+};
+
+use granit_parser::{Event, Parser, ScalarStyle, ScanError, Tag};
+use towline_core::words::quoted;
+
+use crate::{Diagnostic, diagnostic::Span};
+
+pub const MAX_DEPTH: usize = 32;
+/// Values in a file, with each alias counted as all that it stands for. A sweep may list 100,000.
+pub const MAX_VALUES: usize = 200_000;
+/// Text in a file, likewise.
+const MAX_EXPANDED_TEXT: usize = 4 << 20;
+
+/// Cheap to clone, so that an alias shares what it names.
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub span: Span,
+    pub value: Value,
+}
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    Null,
+    /// Any other scalar, as written: `010`, `1.10` and `no` are not interpreted here.
+    Text(Rc<str>),
+    List(Rc<[Node]>),
+    Map(Rc<[Entry]>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub key: Rc<str>,
+    pub key_span: Span,
+    pub value: Node,
+}
+
+impl Node {
+    /// The place of the deepest key of `path` that exists.
+    pub fn locate(&self, path: &[String]) -> Span {
+        let (mut node, mut span) = (self, self.span.start..self.span.start + 1);
+        for key in path {
+            let Value::Map(entries) = &node.value else { break };
+            let Some(entry) = entries.iter().find(|entry| *entry.key == **key) else { break };
+            (node, span) = (&entry.value, entry.key_span.clone());
+        }
+        span
+    }
+}
+
+/// The documents of a file, without the empty ones.
+pub fn parse(text: &str) -> Result<Vec<Node>, Diagnostic> {
+    let mut builder = Builder { text, ..Builder::default() };
+    for event in Parser::new_from_str(text) {
+        let (event, span) = event.map_err(|error| syntax_error(text, &error))?;
+        builder.take(event, span.byte_range().unwrap_or_default())?;
+    }
+    Ok(builder.documents.into_iter().filter(|document| !matches!(document.value, Value::Null)).collect())
+}
+
+fn syntax_error(text: &str, error: &ScanError) -> Diagnostic {
+    let at = text.floor_char_boundary(error.marker().byte_offset().unwrap_or(0));
+    let line = text[text[..at].rfind('\n').map_or(0, |end| end + 1)..].lines().next().unwrap_or_default();
+    let info = error.info();
+    if info.contains("nesting") || info.contains("recursion") {
+        return too_deep(at..at + 1);
+    }
+    let help = if line.trim_start_matches(' ').starts_with('\t') {
+        "indent with spaces; YAML does not allow tabs there"
+    } else if info.contains("mapping values") {
+        "check the indentation, and put quotes around a value that holds `: `"
+    } else {
+        "check the indentation, brackets and quotes here and on the line before"
+    };
+    Diagnostic::new(format!("not valid YAML: {info}"), Some(at..at + 1)).help(help)
+}
+
+fn too_deep(span: Span) -> Diagnostic {
+    Diagnostic::new(format!("the file is nested more than {MAX_DEPTH} levels deep"), Some(span))
+        .help("a job needs three levels at most")
+}
+
+#[derive(Clone, Copy, Default)]
+struct Size {
+    values: usize,
+    text: usize,
+}
+
+/// A list or map whose end has not come yet. A map's keys and values take turns.
+struct Open {
+    is_map: bool,
+    start: usize,
+    anchor: usize,
+    items: Vec<Node>,
+    size_before: Size,
+    depth: usize,
+}
+
+#[derive(Default)]
+struct Builder<'a> {
+    text: &'a str,
+    open: Vec<Open>,
+    /// With the size and depth of each.
+    anchors: HashMap<usize, (Node, Size, usize)>,
+    size: Size,
+    documents: Vec<Node>,
+}
+
+impl Builder<'_> {
+    fn take(&mut self, event: Event<'_>, span: Span) -> Result<(), Diagnostic> {
+        check_tag(event.tag(), &span)?;
+        match event {
+            Event::Scalar { value, style, anchor_id, tag, .. } => {
+                let is_null = matches!(style, ScalarStyle::Plain { .. })
+                    && tag.is_none()
+                    && ["", "~", "null", "Null", "NULL"].contains(&&*value);
+                let size = Size { values: 1, text: value.len() };
+                self.grow(size, &span)?;
+                self.add(
+                    Node { span, value: if is_null { Value::Null } else { Value::Text(value.into()) } },
+                    anchor_id,
+                    size,
+                    0,
+                );
+            }
+            Event::Alias { anchor_id, .. } => {
+                let within_itself =
+                    || Diagnostic::new("this alias is inside the value that it names", Some(span.clone()));
+                let (node, size, depth) = self.anchors.get(&anchor_id).cloned().ok_or_else(within_itself)?;
+                if self.open.len() + depth > MAX_DEPTH {
+                    return Err(too_deep(span));
+                }
+                self.grow(size, &span)?;
+                self.add(Node { span, ..node }, 0, size, depth);
+            }
+            Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. } => {
+                if self.open.len() == MAX_DEPTH {
+                    return Err(too_deep(span));
+                }
+                let is_map = matches!(event, Event::MappingStart { .. });
+                self.open.push(Open {
+                    is_map,
+                    start: span.start,
+                    anchor: anchor_id,
+                    items: Vec::new(),
+                    size_before: self.size,
+                    depth: 1,
+                });
+                self.grow(Size { values: 1, text: 0 }, &span)?;
+            }
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
+                let open = self.open.pop().expect("the parser balances its events");
+                let value = if open.is_map {
+                    Value::Map(self.entries(&open.items)?.into())
+                } else {
+                    Value::List(open.items.into())
+                };
+                let size = Size {
+                    values: self.size.values - open.size_before.values,
+                    text: self.size.text - open.size_before.text,
+                };
+                self.add(Node { span: open.start..span.end, value }, open.anchor, size, open.depth);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn grow(&mut self, by: Size, span: &Span) -> Result<(), Diagnostic> {
+        self.size = Size { values: self.size.values + by.values, text: self.size.text + by.text };
+        if self.size.values <= MAX_VALUES && self.size.text <= MAX_EXPANDED_TEXT {
+            return Ok(());
+        }
+        let message = format!("with its aliases expanded, the file has more than {MAX_VALUES} values or 4 MiB of text");
+        Err(Diagnostic::new(message, Some(span.clone()))
+            .help("use fewer aliases, and ranges such as 1..1000 for long sweeps"))
+    }
+
+    fn add(&mut self, node: Node, anchor: usize, size: Size, depth: usize) {
+        if anchor != 0 {
+            self.anchors.insert(anchor, (node.clone(), size, depth));
+        }
+        match self.open.last_mut() {
+            Some(parent) => {
+                parent.depth = parent.depth.max(depth + 1);
+                parent.items.push(node);
+            }
+            None => self.documents.push(node),
+        }
+    }
+
+    /// Pairs up a map's items and applies its merge keys. Its own keys win over merged ones.
+    fn entries(&self, items: &[Node]) -> Result<Vec<Entry>, Diagnostic> {
+        let (mut own, mut merged, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        for [key, value] in items.as_chunks().0 {
+            let wrong = |message: &str, node: &Node| Diagnostic::new(message, Some(node.span.clone()));
+            let name: Rc<str> = match &key.value {
+                Value::Text(text) => text.clone(),
+                Value::Null => self.text.get(key.span.clone()).unwrap_or_default().into(),
+                _ => {
+                    return Err(
+                        wrong("a key must be text", key).help("put quotes around a value that starts with `{` or `[`")
+                    );
+                }
+            };
+            if &*name == "<<" {
+                for source in
+                    if let Value::List(sources) = &value.value { sources } else { std::slice::from_ref(value) }
+                {
+                    let Value::Map(entries) = &source.value else { return Err(wrong("`<<` merges maps only", source)) };
+                    merged.extend(entries.iter().cloned());
+                }
+            } else if seen.insert(name.clone()) {
+                let span = if value.span.is_empty() { key.span.clone() } else { value.span.clone() };
+                own.push(Entry {
+                    key: name,
+                    key_span: key.span.clone(),
+                    value: Node { span, value: value.value.clone() },
+                });
+            } else {
+                return Err(wrong(&format!("duplicate key {}", quoted(&name)), key).help("keep one of the two"));
+            }
+        }
+        merged.retain(|entry| seen.insert(entry.key.clone()));
+        merged.extend(own);
+        Ok(merged)
+    }
+}
+
+/// A tag would be dropped without a trace, as would the `!` of `run: ! grep x`.
+fn check_tag(tag: Option<&Tag>, span: &Span) -> Result<(), Diagnostic> {
+    match tag.filter(|tag| !matches!(tag.core_suffix(), Some("str" | "int" | "float" | "bool" | "map" | "seq"))) {
+        Some(tag) => Err(Diagnostic::new(
+            format!("the YAML tag {} has no meaning here", quoted(&tag.original())),
+            Some(span.clone()),
+        )
+        .help("put quotes around a value that starts with `!`")),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,292 @@
+//! The agent: takes orders on stdin, forks a runner for each task, and reports on stdout.
+//!
+//! It lives as long as one connection and keeps nothing that matters in memory. The next agent finds every task
+//! again in the spools: one that is locked has a live runner, and one with an exit record has ended.
+
+mod allot;
+mod recovery;
+
+use std::{
+    collections::{HashMap, VecDeque},
+    fs::{self, File},
+    io::{self, ErrorKind, Write},
+    os::fd::{AsFd, OwnedFd},
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    poll::{PollFd, PollFlags, poll},
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use towline_protocol::{
+    VERSION,
+    folder::NodeFolder,
+    message::{self, Cause, Exit, Hello, Order, Report, Task},
+    now,
+    spool::{Reader, Started},
+};
+
+use crate::{
+    inventory,
+    runner::{self, Inheritance},
+    system::{self, CommandLine, Reaped},
+};
+
+/// While this many tasks wait in a lane, reports are held back for a moment, so that the server commits them
+/// as one group.
+const WELL_SUPPLIED: usize = 24;
+const REPORT_DELAY: Duration = Duration::from_millis(20);
+/// For what cannot be waited on: a dead runner's processes, and an adopted runner on an old kernel.
+const RECHECK: Duration = Duration::from_millis(100);
+
+pub struct Settings {
+    pub folder: NodeFolder,
+    /// Where released spools go, if the server shares this disk. Otherwise it has copied them, and they are deleted.
+    pub keep_logs_in: Option<PathBuf>,
+}
+
+/// Serves one connection, and returns when it closes. Running tasks go on. The process must have one thread.
+pub fn serve(settings: Settings) -> io::Result<()> {
+    system::name_process(c"towline-agent");
+    let _lock = recovery::take_over(&settings.folder)?;
+    let machine = inventory::survey().map_err(io::Error::other)?;
+    nix::sys::prctl::set_child_subreaper(true)?;
+    let mut agent = Agent {
+        inheritance: Inheritance {
+            signals: system::catch_signals()?,
+            progress: recovery::open_progress(&settings.folder)?,
+            null: File::options().read(true).write(true).open("/dev/null")?,
+            command_line: CommandLine::find(),
+            folder: settings.folder,
+        },
+        keep_logs_in: settings.keep_logs_in,
+        live: HashMap::new(),
+        ended: HashMap::new(),
+        waiting: HashMap::new(),
+        outbox: Vec::new(),
+        send_at: None,
+    };
+    agent.recover()?;
+    let holding = agent.live.keys().chain(agent.ended.keys()).cloned().collect();
+    let hello = Hello {
+        protocol: VERSION,
+        version: env!("CARGO_PKG_VERSION").into(),
+        pid: std::process::id(),
+        machine,
+        holding,
+    };
+    let mut first = Vec::new();
+    message::encode(&Report::Hello(hello), &mut first);
+    agent.outbox.splice(..0, first);
+    agent.send_at = Some(Instant::now());
+    match agent.run() {
+        Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => Ok(()),
+        other => other,
+    }
+}
+
+/// A task that holds its lane.
+struct Live {
+    started: Started,
+    runner: Runner,
+}
+
+enum Runner {
+    Child,
+    /// Forked by an earlier agent, and watched through this file where the kernel has such.
+    Adopted(Option<OwnedFd>),
+    /// It died without an exit record. The task ends once its processes are gone. Its session identifies them
+    /// only if it died just now: later the number may be another's.
+    Dead {
+        just_now: bool,
+    },
+}
+
+struct Agent {
+    inheritance: Inheritance,
+    keep_logs_in: Option<PathBuf>,
+    live: HashMap<String, Live>,
+    /// Tasks that wait to be released, and whether their spool is worth keeping.
+    ended: HashMap<String, bool>,
+    waiting: HashMap<u64, VecDeque<Task>>,
+    outbox: Vec<u8>,
+    send_at: Option<Instant>,
+}
+
+impl Agent {
+    fn run(&mut self) -> io::Result<()> {
+        let (stdin, mut stdout) = (io::stdin(), io::stdout());
+        let (mut orders, mut progress) = (Vec::new(), Vec::new());
+        loop {
+            if self.send_at.take_if(|at| *at <= Instant::now()).is_some() {
+                stdout.write_all(&self.outbox)?;
+                stdout.flush()?;
+                self.outbox.clear();
+            }
+            let mut files = vec![stdin.as_fd(), self.inheritance.signals.as_fd(), self.inheritance.progress.as_fd()];
+            let mut recheck = None;
+            for live in self.live.values() {
+                match &live.runner {
+                    Runner::Child => {}
+                    Runner::Adopted(Some(watch)) => files.push(watch.as_fd()),
+                    Runner::Adopted(None) | Runner::Dead { .. } => recheck = Some(Instant::now() + RECHECK),
+                }
+            }
+            let mut files: Vec<PollFd<'_>> = files.into_iter().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+            let _ = poll(&mut files, system::until([self.send_at, recheck].into_iter().flatten().min()));
+            let ready: Vec<bool> = files.iter().map(|file| file.any().unwrap_or(false)).collect();
+
+            if ready[0] {
+                let Some(lines) = read_lines(stdin.as_fd(), &mut orders)? else { return Ok(()) };
+                for line in lines.split_inclusive(|byte| *byte == b'\n') {
+                    self.obey(serde_json::from_slice(line)?);
+                }
+            }
+            if ready[2] {
+                self.outbox.extend(read_lines(self.inheritance.progress.as_fd(), &mut progress)?.unwrap_or_default());
+                self.send_at = Some(Instant::now());
+            }
+            if ready[1] && !self.take_signals() {
+                return Ok(());
+            }
+            if recheck.is_some() || ready[3..].contains(&true) {
+                self.recheck();
+            }
+        }
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Start(task) => {
+                if !self.live.contains_key(&task.key) && !self.ended.contains_key(&task.key) {
+                    let lane = task.lane;
+                    self.waiting.entry(lane).or_default().push_back(*task);
+                    self.advance(lane);
+                }
+            }
+            Order::Stop { key } => self.stop(key, Some(Signal::SIGTERM)),
+            Order::Kill { key } => self.stop(key, Some(system::KILL_NOW)),
+            Order::Withdraw { key } => self.stop(key, None),
+            Order::Release { key } => {
+                let Some(worth_keeping) = self.ended.remove(&key) else { return };
+                // If this fails the spool stays, and the next agent reports it again.
+                let _ = match self.keep_logs_in.as_ref().filter(|_| worth_keeping) {
+                    Some(logs) => fs::rename(self.spool_path(&key), logs.join(&key)),
+                    None => fs::remove_file(self.spool_path(&key)),
+                };
+            }
+        }
+    }
+
+    /// Withdraws the task if it has not started, and otherwise sends the signal to its runner.
+    fn stop(&mut self, key: String, signal: Option<Signal>) {
+        let place =
+            self.waiting.iter().find_map(|(lane, tasks)| Some((*lane, tasks.iter().position(|task| task.key == key)?)));
+        if let Some((lane, at)) = place {
+            self.waiting.entry(lane).or_default().remove(at);
+            self.report(&Report::Withdrawn { key }, None);
+        } else if let Some((live, signal)) = self.live.get(&key).zip(signal)
+            && (matches!(live.runner, Runner::Child) || self.runner_lives(&key))
+        {
+            let _ = kill(Pid::from_raw(live.started.pid), signal);
+        }
+    }
+
+    /// Starts the lane's next task, if the lane is free.
+    fn advance(&mut self, lane: u64) {
+        while !self.live.values().any(|live| live.started.lane == lane) {
+            let Some(task) = self.waiting.get_mut(&lane).and_then(VecDeque::pop_front) else {
+                self.waiting.remove(&lane);
+                return;
+            };
+            let key = task.key.clone();
+            if let Err(error) = self.launch(task) {
+                let detail = format!(
+                    "could not start, since no runner could be made in {}: {error}",
+                    self.inheritance.folder.0.display()
+                );
+                self.report_end(key, Exit::because(Cause::StartFailed, detail), lane);
+            }
+        }
+    }
+
+    /// The spool is made before the fork and never overwritten, which is what makes a task run only once.
+    fn launch(&mut self, task: Task) -> io::Result<()> {
+        let key = task.key.clone();
+        let others = || self.live.values().map(|live| &live.started);
+        let mut started = Started {
+            at: now(),
+            pid: 0,
+            lane: task.lane,
+            port: task.port.map_or_else(|| allot::port(&others()), Ok)?,
+            cores: task.limits.millicpus.map(|millicpus| allot::cores(millicpus, &others())).unwrap_or_default(),
+        };
+        let spool = File::create_new(self.spool_path(&key))?;
+        spool.lock()?;
+        started.pid = system::fork(|| runner::run(task, started.clone(), spool, &self.inheritance))?.as_raw();
+        self.report(&Report::Started { key: key.clone(), at: started.at, port: started.port }, Some(started.lane));
+        self.live.insert(key, Live { started, runner: Runner::Child });
+        Ok(())
+    }
+
+    /// Returns false if the agent was told to end.
+    fn take_signals(&mut self) -> bool {
+        while let Ok(Some(signal)) = self.inheritance.signals.read_signal() {
+            if signal.ssi_signo != Signal::SIGCHLD as u32 {
+                return false;
+            }
+        }
+        while let Reaped::Child(pid, _) = system::reap() {
+            let runner = self
+                .live
+                .iter()
+                .find(|(_, live)| matches!(live.runner, Runner::Child) && live.started.pid == pid.as_raw());
+            if let Some((key, _)) = runner {
+                self.runner_ended(key.clone());
+            }
+        }
+        true
+    }
+
+    fn runner_ended(&mut self, key: String) {
+        match File::open(self.spool_path(&key)).and_then(|spool| Reader(&spool).exit()) {
+            Ok(Some(exit)) => self.finish(key, exit),
+            _ => drop(self.live.entry(key).and_modify(|live| live.runner = Runner::Dead { just_now: true })),
+        }
+    }
+
+    fn finish(&mut self, key: String, exit: Exit) {
+        if let Some(live) = self.live.remove(&key) {
+            self.report_end(key, exit, live.started.lane);
+            self.advance(live.started.lane);
+        }
+    }
+
+    fn report_end(&mut self, key: String, exit: Exit, lane: u64) {
+        self.ended.insert(key.clone(), exit.log_bytes > 0);
+        self.report(&Report::Ended { key, exit }, Some(lane));
+    }
+
+    fn report(&mut self, report: &Report, lane: Option<u64>) {
+        message::encode(report, &mut self.outbox);
+        let supplied = lane.and_then(|lane| self.waiting.get(&lane)).is_some_and(|tasks| tasks.len() >= WELL_SUPPLIED);
+        let due = Instant::now() + if supplied { REPORT_DELAY } else { Duration::ZERO };
+        self.send_at = Some(self.send_at.map_or(due, |at| at.min(due)));
+    }
+
+    fn spool_path(&self, key: &str) -> PathBuf {
+        self.inheritance.folder.spools().join(key)
+    }
+}
+
+/// Reads once, and returns the lines that are now whole. None at the end of the input.
+fn read_lines(file: impl AsFd, partial: &mut Vec<u8>) -> io::Result<Option<Vec<u8>>> {
+    let known = partial.len();
+    partial.resize(known + 32 * 1024, 0);
+    let length = nix::unistd::read(file, &mut partial[known..])?;
+    partial.truncate(known + length);
+    let whole = partial[known..].iter().rposition(|byte| *byte == b'\n').map_or(0, |last| known + last + 1);
+    Ok((length > 0).then(|| partial.drain(..whole).collect()))
+}

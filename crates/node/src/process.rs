@@ -1,0 +1,121 @@
+//! The machine's processes, as `/proc` shows them.
+
+use std::{collections::HashMap, fs};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Process {
+    pub pid: Pid,
+    pub parent: Pid,
+    pub session: Pid,
+    /// Ended, and only waiting to be reaped.
+    pub is_zombie: bool,
+    resident_pages: u64,
+}
+
+impl Process {
+    fn read(pid: i32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The name before these fields may hold any byte, brackets too.
+        let after_name = stat.get(stat.iter().rposition(|byte| *byte == b')')? + 2..)?;
+        let fields: Vec<&str> = std::str::from_utf8(after_name).ok()?.split(' ').take(22).collect();
+        let pid_at = |index: usize| fields.get(index)?.parse().ok().map(Pid::from_raw);
+        Some(Self {
+            pid: Pid::from_raw(pid),
+            parent: pid_at(1)?,
+            session: pid_at(3)?,
+            // A process whose first thread has ended shows as a zombie while the others go on.
+            is_zombie: fields[0] == "Z" && *fields.get(17)? == "1",
+            resident_pages: fields.get(21)?.parse().ok()?,
+        })
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let _ = kill(self.pid, signal);
+    }
+
+    /// The file name of its program. For a script that is the interpreter.
+    pub fn program(&self) -> String {
+        let path = fs::read_link(format!("/proc/{}/exe", self.pid)).unwrap_or_default();
+        match path.file_name().map(|name| name.to_string_lossy()).unwrap_or_default().as_ref() {
+            "busybox" | "coreutils" => {
+                fs::read_to_string(format!("/proc/{}/comm", self.pid)).unwrap_or_default().trim().into()
+            }
+            name => name.into(),
+        }
+    }
+
+    pub fn reads_a_pipe(&self) -> bool {
+        fs::read_link(format!("/proc/{}/fd/0", self.pid)).is_ok_and(|link| link.to_string_lossy().starts_with("pipe:"))
+    }
+
+    /// Whether it was started with this `NAME=value`.
+    pub fn has_variable(&self, entry: &str) -> bool {
+        fs::read(format!("/proc/{}/environ", self.pid))
+            .is_ok_and(|all| all.split(|byte| *byte == 0).any(|one| one == entry.as_bytes()))
+    }
+
+    /// Cheap, and never less than [`Self::own_memory`].
+    pub fn resident_memory(&self) -> u64 {
+        let page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096);
+        self.resident_pages * page as u64
+    }
+
+    /// Its share of the memory that cannot be dropped: forked workers are not counted twice, nor mapped files at all.
+    pub fn own_memory(&self) -> u64 {
+        let Ok(rollup) = fs::read_to_string(format!("/proc/{}/smaps_rollup", self.pid)) else {
+            return self.resident_memory();
+        };
+        let unshared =
+            field(&rollup, "Pss_Anon:").zip(field(&rollup, "Pss_Shmem:")).map(|(anon, shared)| anon + shared);
+        unshared.or(field(&rollup, "Pss:")).unwrap_or(0) * 1024
+    }
+}
+
+/// The number after `label` in a file such as `/proc/meminfo`.
+pub fn field(text: &str, label: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.parse().ok()
+}
+
+/// Every process at one moment, by parent.
+pub struct Processes(HashMap<Pid, Vec<Process>>);
+
+impl Processes {
+    pub fn scan() -> Self {
+        let mut children: HashMap<Pid, Vec<Process>> = HashMap::new();
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        for process in entries.filter_map(|entry| Process::read(entry.file_name().to_str()?.parse().ok()?)) {
+            children.entry(process.parent).or_default().push(process);
+        }
+        Self(children)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Process> {
+        self.0.values().flatten().copied()
+    }
+
+    pub fn children(&self, parent: Pid) -> Vec<Process> {
+        self.0.get(&parent).cloned().unwrap_or_default()
+    }
+
+    /// `roots` and what is below them, parents first, going down only through those that `enter` allows.
+    pub fn below(&self, mut roots: Vec<Process>, enter: impl Fn(&Process) -> bool) -> Vec<Process> {
+        let mut seen: std::collections::HashSet<Pid> = roots.iter().map(|process| process.pid).collect();
+        let mut next = 0;
+        while let Some(process) = roots.get(next).copied() {
+            if enter(&process) {
+                roots.extend(self.children(process.pid).into_iter().filter(|child| seen.insert(child.pid)));
+            }
+            next += 1;
+        }
+        roots
+    }
+
+    pub fn descendants(&self, ancestor: Pid) -> Vec<Process> {
+        self.below(self.children(ancestor), |_| true)
+    }
+}

@@ -1,0 +1,63 @@
+//! Watches a task's memory. A plain user has no control group to limit it with, so the runner samples it.
+
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+
+use crate::process::{Process, Processes, field};
+
+const FIRST_CHECK: Duration = Duration::from_millis(20);
+const INTERVAL: Duration = Duration::from_millis(100);
+/// Checks are spaced so that they take at most one part in this many of a core.
+const DUTY: u32 = 50;
+
+pub struct MemoryWatch {
+    limit: Option<u64>,
+    /// The kernel's count of processes it has killed for memory. Read a moment after the start, which short
+    /// tasks never reach.
+    kills_before: Option<u64>,
+    next_check: Option<Instant>,
+}
+
+impl MemoryWatch {
+    pub fn new(limit: Option<u64>, began: Instant) -> Self {
+        Self { limit, kills_before: None, next_check: Some(began + FIRST_CHECK) }
+    }
+
+    pub fn next_check(&self) -> Option<Instant> {
+        self.next_check
+    }
+
+    /// Says what happened, once, if the task is over its limit.
+    pub fn check(&mut self, now: Instant) -> Option<String> {
+        self.next_check.take_if(|at| *at <= now)?;
+        self.kills_before = self.kills_before.or_else(kernel_kills);
+        let limit = self.limit?;
+        let tree = Processes::scan().descendants(Pid::this());
+        if tree.iter().map(Process::resident_memory).sum::<u64>() > limit {
+            let used: u64 = tree.iter().map(Process::own_memory).sum();
+            if used > limit {
+                return Some(format!("was killed for using {} of memory; it asked for {}", size(used), size(limit)));
+            }
+        }
+        self.next_check = Some(now + INTERVAL.max(now.elapsed() * DUTY));
+        None
+    }
+
+    /// Whether the kernel has killed any process for memory since the task began.
+    pub fn kernel_has_killed(&self) -> bool {
+        self.kills_before.is_some() && kernel_kills() > self.kills_before
+    }
+}
+
+fn kernel_kills() -> Option<u64> {
+    field(&std::fs::read_to_string("/proc/vmstat").ok()?, "oom_kill ")
+}
+
+pub fn size(bytes: u64) -> String {
+    if bytes < 1 << 30 {
+        format!("{} MiB", bytes >> 20)
+    } else {
+        format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
+    }
+}

@@ -1,0 +1,86 @@
+//! Ends a process tree: SIGTERM to the right processes in the right order, then SIGKILL to all.
+//!
+//! SIGTERM to everything at once would spoil the checkpoint that it is meant to allow: data loaders and `tee`
+//! would die under the trainer, and torchrun's workers would be signalled twice. So it goes through shells, which
+//! do not pass signals on, and stops at the first real program. What that program leaves behind is signalled
+//! when it has ended, or halfway through the grace period.
+
+use std::{
+    collections::HashSet,
+    time::{Duration, Instant},
+};
+
+use nix::{sys::signal::Signal, unistd::Pid};
+
+use crate::process::{Process, Processes};
+
+const SHELLS: &[&str] = &["sh", "bash", "dash", "ash", "zsh", "ksh", "fish", "csh", "tcsh"];
+/// At the end of a pipeline these carry the job's last words, and end by themselves after them.
+const FILTERS: &[&str] = &["tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "tr", "cut"];
+const INTERVAL: Duration = Duration::from_millis(50);
+
+pub struct Stopping {
+    signalled: HashSet<Pid>,
+    /// The tree as it was at first. What a signal handler starts afterwards is left to finish.
+    original: Option<HashSet<Pid>>,
+    halfway: Instant,
+    kill_at: Instant,
+    next_look: Instant,
+}
+
+impl Stopping {
+    pub fn new(grace: Duration) -> Self {
+        let now = Instant::now();
+        Self {
+            signalled: HashSet::new(),
+            original: None,
+            halfway: now + grace / 2,
+            kill_at: now + grace,
+            next_look: now,
+        }
+    }
+
+    /// Brings SIGKILL forward to at most `grace` from now.
+    pub fn hasten(&mut self, grace: Duration) {
+        self.kill_at = self.kill_at.min(Instant::now() + grace);
+        self.next_look = self.next_look.min(self.kill_at);
+    }
+
+    /// Sends the signals that are due, and returns when to call again.
+    pub fn advance(&mut self, now: Instant) -> Instant {
+        if now < self.next_look {
+            return self.next_look;
+        }
+        let processes = Processes::scan();
+        let tree = processes.descendants(Pid::this());
+        if now >= self.kill_at {
+            for process in tree {
+                process.signal(Signal::SIGKILL);
+            }
+        } else {
+            let original = self.original.get_or_insert_with(|| tree.iter().map(|process| process.pid).collect());
+            let mut roots = processes.children(Pid::this());
+            roots.retain(|process| !self.signalled.contains(&process.pid));
+            let mut due = processes.below(roots, |process| SHELLS.contains(&process.program().as_str()));
+            if now >= self.halfway {
+                due.extend(tree.iter().filter(|process| original.contains(&process.pid)));
+            }
+            for process in due {
+                if self.signalled.insert(process.pid) && !is_filter(&process) {
+                    process.signal(Signal::SIGTERM);
+                    // A suspended process acts on SIGTERM only once it runs again.
+                    process.signal(Signal::SIGCONT);
+                }
+            }
+        }
+        self.next_look = now + INTERVAL.max(now.elapsed() * 10);
+        if now < self.kill_at {
+            self.next_look = self.next_look.min(self.kill_at);
+        }
+        self.next_look
+    }
+}
+
+fn is_filter(process: &Process) -> bool {
+    FILTERS.contains(&process.program().as_str()) && process.reads_a_pipe()
+}

@@ -1,0 +1,127 @@
+//! The few system calls that have no safe wrapper.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::CStr,
+    io,
+    os::fd::{FromRawFd, OwnedFd},
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Instant,
+};
+
+use nix::{
+    libc,
+    poll::PollTimeout,
+    sys::{
+        signal::{SigHandler, SigSet, Signal, signal},
+        signalfd::{SfdFlags, SignalFd},
+    },
+    unistd::{ForkResult, Pid},
+};
+
+/// Tells a runner to kill its job without a grace period.
+pub const KILL_NOW: Signal = Signal::SIGUSR1;
+
+/// Blocks the signals that agent and runner act on, and returns the file that delivers them. A forked runner
+/// inherits both, so a signal sent to it at any moment is kept.
+pub fn catch_signals() -> io::Result<SignalFd> {
+    let caught = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, KILL_NOW];
+    let set = SigSet::from_iter(caught);
+    set.thread_block()?;
+    // SAFETY: no handler is installed. If SIGCHLD were left ignored, exit statuses would be lost.
+    unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+    // SAFETY: as above. A file size limit must show as a failed write, not end the runner.
+    unsafe { signal(Signal::SIGXFSZ, SigHandler::SigIgn) }?;
+    Ok(SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
+}
+
+/// Runs `child` in a fork of this process, which must have one thread.
+pub fn fork(child: impl FnOnce()) -> io::Result<Pid> {
+    // SAFETY: with one thread no lock can be held by another, so the child may do anything.
+    match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Ok(child),
+        ForkResult::Child => {
+            let failed = catch_unwind(AssertUnwindSafe(child)).is_err();
+            // SAFETY: ends the child without running the parent's destructors.
+            unsafe { libc::_exit(i32::from(failed)) }
+        }
+    }
+}
+
+/// Reaps one child. `nix` cannot express a death by a real-time signal, so the status stays raw.
+pub fn reap() -> Reaped {
+    let mut status = 0;
+    // SAFETY: `status` is a valid place to write to.
+    match unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) } {
+        0 => Reaped::AllRunning,
+        -1 => Reaped::NoChildren,
+        pid => Reaped::Child(Pid::from_raw(pid), std::os::unix::process::ExitStatusExt::from_raw(status)),
+    }
+}
+
+pub enum Reaped {
+    Child(Pid, std::process::ExitStatus),
+    AllRunning,
+    NoChildren,
+}
+
+/// A file that becomes readable when the process ends. None before Linux 5.3.
+pub fn watch_process(pid: Pid) -> Option<OwnedFd> {
+    // SAFETY: the call takes two integers.
+    let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0) };
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}
+
+/// Closes what a shell left open above stderr, so that a daemon holds no pipe of its first caller.
+/// Call it before opening anything.
+pub fn close_inherited_files() {
+    let open = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> = open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for fd in open.into_iter().filter(|fd| *fd > 2) {
+        // SAFETY: nothing in this process owns these yet. The listing's own is closed already, which is harmless.
+        unsafe { libc::close(fd) };
+    }
+}
+
+/// Sets the short name that `top` and `pgrep` show.
+pub fn name_process(name: &CStr) {
+    let _ = nix::sys::prctl::set_name(name);
+}
+
+/// The memory that holds this process's command line. A runner writes its own there, so that `ps` tells it
+/// from the agent, and `pkill -f` aimed at the agent spares it.
+#[derive(Clone, Copy)]
+pub struct CommandLine {
+    start: usize,
+    length: usize,
+}
+
+impl CommandLine {
+    pub fn find() -> Option<Self> {
+        let stat = std::fs::read_to_string("/proc/self/stat").ok()?;
+        // Fields 48 and 49 of proc_pid_stat(5); the third is the first after the name.
+        let mut addresses = stat.rsplit_once(") ")?.1.split(' ').skip(48 - 3).map(str::parse::<usize>);
+        let (start, end) = (addresses.next()?.ok()?, addresses.next()?.ok()?);
+        (start != 0 && end > start).then_some(Self { start, length: end - start })
+    }
+
+    /// The process must not read its arguments afterwards.
+    pub fn replace(self, text: &str) {
+        // SAFETY: the kernel says that this range of our own stack holds the arguments, and no reference to it lives.
+        let area = unsafe {
+            std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut::<u8>(self.start), self.length)
+        };
+        area.fill(0);
+        let length = text.len().min(self.length - 1);
+        area[..length].copy_from_slice(&text.as_bytes()[..length]);
+    }
+}
+
+/// A `poll` time-out that ends no sooner than the deadline.
+pub fn until(deadline: Option<Instant>) -> PollTimeout {
+    deadline.map_or(PollTimeout::NONE, |deadline| {
+        let millis = deadline.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
+        PollTimeout::try_from(millis).unwrap_or(PollTimeout::MAX)
+    })
+}

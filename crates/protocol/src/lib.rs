@@ -1,0 +1,16 @@
+//! What server and node agree on: their messages, the spool format, and the node's folders.
+//!
+//! Runners outlive upgrades, so a newer agent reads an older runner's spool. Add fields with defaults, and
+//! rename none.
+
+pub mod folder;
+pub mod message;
+pub mod spool;
+
+/// Raised only for a change that the other side cannot ignore.
+pub const VERSION: u32 = 1;
+
+/// Milliseconds since 1970, as every time in this crate is.
+pub fn now() -> i64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64
+}

@@ -1,0 +1,197 @@
+//! Connections and migrations, for SQLite and PostgreSQL alike.
+//!
+//! All writes take turns on one connection, so no writer ever meets a locked database.
+
+use std::{fmt::Write, path::Path, time::Duration};
+
+use nix::sys::statfs::statfs;
+use sqlx::{
+    AnyConnection, AnyPool, Connection, SqlStr,
+    any::AnyPoolOptions,
+    migrate::{MigrateError, Migration, MigrationType, Migrator},
+};
+use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
+
+use crate::{Error, Result};
+
+/// A released migration never changes: its checksum is in every user's database.
+const MIGRATIONS: &[(&str, &str)] = &[("runs", include_str!("../migrations/1-runs.sql"))];
+
+/// The PostgreSQL advisory lock that marks a database's one server: "towline" in ASCII.
+const SERVER_LOCK: &str = "SELECT pg_advisory_lock(32773647720672869)";
+const PATIENCE: Duration = Duration::from_secs(10);
+const READERS: u32 = 4;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Engine {
+    Sqlite { shared_disk: bool },
+    Postgres,
+}
+
+pub struct Database {
+    url: String,
+    engine: Engine,
+    writer: Mutex<Option<AnyConnection>>,
+    pub readers: AnyPool,
+}
+
+impl Database {
+    pub async fn open(home: &Path, url: Option<&str>) -> Result<Self> {
+        sqlx::any::install_default_drivers();
+        let (url, engine) = match url {
+            Some(url) if url.starts_with("postgres://") || url.starts_with("postgresql://") => {
+                (url.to_owned(), Engine::Postgres)
+            }
+            Some(_) => {
+                return Err(Error::Refused(
+                    "the database must be a URL such as postgres://user:password@host/name".into(),
+                ));
+            }
+            None => (sqlite_url(&home.join("towline.db")), Engine::Sqlite { shared_disk: is_shared_disk(home) }),
+        };
+        // Without lifetimes the pool needs no timer, so an idle server never wakes.
+        let options = AnyPoolOptions::new().max_connections(READERS).idle_timeout(None).max_lifetime(None);
+        let options = options.test_before_acquire(engine == Engine::Postgres).acquire_timeout(PATIENCE);
+        let readers = options.connect_lazy(&url).map_err(|error| unreachable_database(&url, &error))?;
+        let database = Self { url, engine, writer: Mutex::new(None), readers };
+        database.migrate().await?;
+        Ok(database)
+    }
+
+    pub fn engine(&self) -> &'static str {
+        if self.engine == Engine::Postgres { "postgresql" } else { "sqlite" }
+    }
+
+    /// The connection for writing. One that PostgreSQL has dropped is replaced.
+    pub async fn writer(&self) -> Result<MappedMutexGuard<'_, AnyConnection>> {
+        let mut writer = self.writer.lock().await;
+        if let Some(connection) = writer.as_mut().filter(|_| self.engine == Engine::Postgres)
+            && connection.ping().await.is_err()
+        {
+            *writer = None;
+        }
+        if writer.is_none() {
+            *writer = Some(self.connect_writer().await?);
+        }
+        Ok(MutexGuard::map(writer, |writer| writer.as_mut().expect("connected above")))
+    }
+
+    async fn connect_writer(&self) -> Result<AnyConnection> {
+        let connecting = tokio::time::timeout(PATIENCE, AnyConnection::connect(&self.url));
+        let mut connection = (connecting.await.map_err(|_| unreachable_database(&self.url, &"it did not answer"))?)
+            .map_err(|error| unreachable_database(&self.url, &error))?;
+        let setup = match self.engine {
+            Engine::Sqlite { shared_disk: false } => "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL",
+            // A write-ahead log needs shared memory, which network file systems do not give.
+            Engine::Sqlite { shared_disk: true } => "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL",
+            // Long enough for the session of a server that was just killed to end.
+            Engine::Postgres => "SET lock_timeout = '3s'",
+        };
+        sqlx::raw_sql(setup).execute(&mut connection).await.map_err(|error| unreachable_database(&self.url, &error))?;
+        if self.engine == Engine::Postgres && sqlx::raw_sql(SERVER_LOCK).execute(&mut connection).await.is_err() {
+            let url = redact_url(&self.url);
+            return Err(Error::Refused(format!(
+                "another Towline server is using {url}; stop it, or use another database"
+            )));
+        }
+        Ok(connection)
+    }
+
+    async fn migrate(&self) -> Result<()> {
+        let migration = |(version, (name, sql)): (i64, &(&'static str, &'static str))| {
+            Migration::new(version, (*name).into(), MigrationType::Simple, SqlStr::from_static(sql), false)
+        };
+        let migrator = Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect());
+        migrator.run(&mut *self.writer().await?).await.map_err(|error| match error {
+            MigrateError::VersionMissing(version) => Error::Refused(format!(
+                "the database has format {version}, and Towline {} reads only up to {}; upgrade Towline",
+                env!("CARGO_PKG_VERSION"),
+                MIGRATIONS.len()
+            )),
+            error => Error::Refused(format!("{} cannot be brought up to date: {error}", redact_url(&self.url))),
+        })
+    }
+
+    pub async fn setting(&self, name: &str) -> Result<Option<String>> {
+        let query = sqlx::query_scalar("SELECT value FROM settings WHERE name = $1").bind(name);
+        Ok(query.fetch_optional(&mut *self.writer().await?).await?)
+    }
+
+    pub async fn add_setting(&self, name: &str, value: &str) -> Result<()> {
+        let query = sqlx::query("INSERT INTO settings (name, value) VALUES ($1, $2)").bind(name).bind(value);
+        query.execute(&mut *self.writer().await?).await?;
+        Ok(())
+    }
+
+    pub async fn close(&self) {
+        self.readers.close().await;
+        if let Some(writer) = self.writer.lock().await.take() {
+            let _ = writer.close().await;
+        }
+    }
+}
+
+fn unreachable_database(url: &str, error: &dyn std::fmt::Display) -> Error {
+    Error::Refused(format!("cannot open the database {}: {error}", redact_url(url)))
+}
+
+/// The URL without its password and its options, which may hold one too.
+pub fn redact_url(url: &str) -> String {
+    let Some((scheme, rest)) = url.split_once("://") else { return "(not a URL)".into() };
+    let place = rest.rsplit_once('@').filter(|_| scheme != "sqlite").map_or(rest, |(_, place)| place);
+    format!("{scheme}://{}", place.split('?').next().unwrap_or_default())
+}
+
+fn sqlite_url(file: &Path) -> String {
+    let mut url = String::from("sqlite://");
+    for &byte in file.as_os_str().as_encoded_bytes() {
+        if byte.is_ascii_alphanumeric() || b"/._-".contains(&byte) {
+            url.push(byte.into());
+        } else {
+            let _ = write!(url, "%{byte:02X}");
+        }
+    }
+    url + "?mode=rwc"
+}
+
+fn is_shared_disk(folder: &Path) -> bool {
+    // NFS, SMB, SMB2, CIFS, Lustre, GPFS, BeeGFS, Ceph, AFS, 9P and FUSE, as statfs(2) and their sources number them.
+    const SHARED: [u32; 11] = [
+        0x6969,
+        0x517B,
+        0xFE53_4D42,
+        0xFF53_4D42,
+        0x0BD0_0BD0,
+        0x4750_4653,
+        0x1983_0326,
+        0x00C3_6400,
+        0x5346_414F,
+        0x0102_1997,
+        0x6573_5546,
+    ];
+    statfs(folder).is_ok_and(|disk| SHARED.contains(&(disk.filesystem_type().0 as u32)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn passwords_are_not_shown() {
+        for url in ["postgres://me:p@ss?@db:5432/runs", "postgres://db:5432/runs?password=secret"] {
+            assert_eq!(redact_url(url), "postgres://db:5432/runs");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_shared_disk_gets_no_write_ahead_log() {
+        let home = tempfile::tempdir().unwrap();
+        let mut database = Database::open(home.path(), None).await.unwrap();
+        for (shared_disk, wanted) in [(false, "wal"), (true, "truncate")] {
+            database.close().await;
+            database.engine = Engine::Sqlite { shared_disk };
+            let mode = sqlx::query_scalar::<_, String>("PRAGMA journal_mode");
+            assert_eq!(mode.fetch_one(&mut *database.writer().await.unwrap()).await.unwrap(), wanted);
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Submissions and their runs.
+
+use std::{collections::HashMap, fmt::Write, sync::Arc};
+
+use sqlx::{AnyConnection, AssertSqlSafe, Connection};
+use towline_core::{Job, Run, RunId, Submission};
+
+use crate::{Result, Store};
+
+/// Rows go in groups of a power of two up to this, so that a few prepared statements serve every commit.
+const MOST_ROWS: usize = 32;
+const COLUMNS: usize = 8;
+
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    pub project: Option<String>,
+    /// The members of this sweep. Otherwise runs and sweeps, without members.
+    pub parent: Option<RunId>,
+    pub finished_too: bool,
+    /// Only runs with a greater sequence number.
+    pub after: u64,
+    pub limit: u32,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Lookup {
+    Found(Box<Run>),
+    Ambiguous(Vec<Run>),
+    Missing,
+}
+
+impl Store {
+    /// Writes new submissions and changed runs: all of them, durably, or none.
+    pub async fn commit(&self, submissions: &[Arc<Submission>], mut runs: &[Run]) -> Result<()> {
+        let mut writer = self.database.writer().await?;
+        let mut transaction = writer.begin().await?;
+        for submission in submissions {
+            let id = submission.id.as_str();
+            sqlx::query("INSERT INTO submissions (id, job, sealed_environment) VALUES ($1, $2, $3)")
+                .bind(id)
+                .bind(serde_json::to_string(&submission.job)?)
+                .bind(self.sealer.seal(id, &serde_json::to_vec(&submission.environment)?))
+                .execute(&mut *transaction)
+                .await?;
+        }
+        while !runs.is_empty() {
+            let (group, rest) = runs.split_at(MOST_ROWS.min(1 << runs.len().ilog2()));
+            write_runs(&mut transaction, group).await?;
+            runs = rest;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    /// Deletes a submission with all its runs.
+    pub async fn remove(&self, id: RunId) -> Result<()> {
+        let mut writer = self.database.writer().await?;
+        let mut transaction = writer.begin().await?;
+        for statement in [
+            "DELETE FROM runs WHERE parent = $1",
+            "DELETE FROM runs WHERE id = $1",
+            "DELETE FROM submissions WHERE id = $1",
+        ] {
+            sqlx::query(statement).bind(id.as_str()).execute(&mut *transaction).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    pub async fn submission(&self, id: RunId) -> Result<Option<Submission>> {
+        let query = sqlx::query_as("SELECT job, sealed_environment FROM submissions WHERE id = $1").bind(id.as_str());
+        let row: Option<(String, Vec<u8>)> = query.fetch_optional(&self.database.readers).await?;
+        let Some((job, sealed)) = row else { return Ok(None) };
+        let environment = serde_json::from_slice(&self.sealer.unseal(id.as_str(), &sealed)?)?;
+        Ok(Some(Submission { id, job: serde_json::from_str(&job)?, environment }))
+    }
+
+    pub async fn job(&self, submission: RunId) -> Result<Option<Job>> {
+        Ok(self.submission(submission).await?.map(|submission| submission.job))
+    }
+
+    /// Every submission that has not finished, oldest first, with its own run and then its unfinished members.
+    pub async fn unfinished(&self) -> Result<Vec<(Submission, Vec<Run>)>> {
+        let mut runs = self.select(sqlx::query_scalar("SELECT record FROM runs WHERE finished = 0")).await?;
+        runs.sort_by_key(|run| run.sequence);
+        let (mut all, mut places) = (Vec::new(), HashMap::new());
+        for run in runs {
+            if let Some(submission) = if run.parent.is_none() { self.submission(run.id).await? } else { None } {
+                places.insert(run.id, all.len());
+                all.push((submission, Vec::new()));
+            }
+            if let Some(&place) = places.get(&run.submission()) {
+                all[place].1.push(run);
+            }
+        }
+        Ok(all)
+    }
+
+    pub async fn last_sequence(&self) -> Result<u64> {
+        let last = sqlx::query_scalar::<_, i64>("SELECT sequence FROM runs ORDER BY sequence DESC LIMIT 1");
+        Ok(last.fetch_optional(&self.database.readers).await?.unwrap_or(0) as u64)
+    }
+
+    pub async fn run(&self, id: RunId) -> Result<Option<Run>> {
+        Ok(self.select(sqlx::query_scalar("SELECT record FROM runs WHERE id = $1").bind(id.as_str())).await?.pop())
+    }
+
+    /// By id; else the newest of that name in the project; else by the start of an id.
+    pub async fn find(&self, reference: &str, project: &str) -> Result<Lookup> {
+        if reference.is_empty() || !reference.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+            return Ok(Lookup::Missing);
+        }
+        let reference = reference.to_ascii_lowercase();
+        let mut found = match reference.parse() {
+            Ok(id) => Vec::from_iter(self.run(id).await?),
+            Err(_) => Vec::new(),
+        };
+        if found.is_empty() {
+            let named = "SELECT record FROM runs WHERE name = $1 AND project = $2 ORDER BY sequence DESC LIMIT 1";
+            found = self.select(sqlx::query_scalar(named).bind(&reference).bind(project)).await?;
+        }
+        if found.is_empty() {
+            // The lower bound lets the index serve, and LIKE holds in every collation.
+            let begun = "SELECT record FROM runs WHERE id >= $1 AND id LIKE $2 ORDER BY id LIMIT 6";
+            found = self.select(sqlx::query_scalar(begun).bind(&reference).bind(format!("{reference}%"))).await?;
+        }
+        Ok(match found.len() {
+            0 => Lookup::Missing,
+            1 => Lookup::Found(Box::new(found.remove(0))),
+            _ => Lookup::Ambiguous(found),
+        })
+    }
+
+    /// Oldest first.
+    pub async fn list(&self, filter: &Filter) -> Result<Vec<Run>> {
+        let finished = if filter.finished_too { "" } else { "AND finished = 0" };
+        let query = sqlx::query_scalar(AssertSqlSafe(format!(
+            "SELECT record FROM runs WHERE parent = $1 AND sequence > $2 AND ($3 = '' OR project = $3) {finished} \
+             ORDER BY sequence LIMIT $4"
+        )));
+        let query = query.bind(parent_column(filter.parent.as_ref())).bind(filter.after as i64);
+        self.select(query.bind(filter.project.as_deref().unwrap_or_default()).bind(i64::from(filter.limit))).await
+    }
+
+    /// The sweep's first member from `sequence` on that has output, or may yet have some.
+    pub async fn next_member_to_read(&self, sweep: RunId, sequence: u64) -> Result<Option<Run>> {
+        let query = sqlx::query_scalar(
+            "SELECT record FROM runs WHERE parent = $1 AND sequence >= $2 AND finished <= has_output ORDER BY sequence LIMIT 1",
+        );
+        Ok(self.select(query.bind(sweep.as_str()).bind(sequence as i64)).await?.pop())
+    }
+
+    async fn select(
+        &self,
+        query: sqlx::query::QueryScalar<'_, sqlx::Any, String, sqlx::any::AnyArguments>,
+    ) -> Result<Vec<Run>> {
+        let records = query.fetch_all(&self.database.readers).await?;
+        records.iter().map(|record| Ok(serde_json::from_str(record)?)).collect()
+    }
+}
+
+fn parent_column(parent: Option<&RunId>) -> &str {
+    parent.map_or("", RunId::as_str)
+}
+
+/// Rows are matched by sequence number, so a new run that drew an old one's id fails instead of replacing it.
+async fn write_runs(connection: &mut AnyConnection, runs: &[Run]) -> Result<()> {
+    let mut sql =
+        String::from("INSERT INTO runs (sequence, id, name, project, parent, finished, has_output, record) VALUES ");
+    for place in 0..runs.len() * COLUMNS {
+        let before = if place == 0 {
+            "("
+        } else if place % COLUMNS == 0 {
+            "),("
+        } else {
+            ","
+        };
+        let _ = write!(sql, "{before}${}", place + 1);
+    }
+    sql += ") ON CONFLICT (sequence) DO UPDATE SET finished = excluded.finished, has_output = excluded.has_output, record = excluded.record";
+    let mut query = sqlx::query(AssertSqlSafe(sql));
+    for run in runs {
+        let has_output = run.parts().any(|(_, rank)| rank.end.as_ref().is_some_and(|end| end.log_bytes > 0));
+        query = query
+            .bind(run.sequence as i64)
+            .bind(run.id.as_str())
+            .bind(&run.name)
+            .bind(&run.project)
+            .bind(parent_column(run.parent.as_ref()))
+            .bind(i64::from(run.outcome.is_some()))
+            .bind(i64::from(has_output))
+            .bind(serde_json::to_string(run)?);
+    }
+    query.execute(connection).await?;
+    Ok(())
+}

@@ -1,0 +1,71 @@
+//! Sealing with XChaCha20-Poly1305. The key is a file in the home folder, and never in the database.
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+};
+
+use chacha20poly1305::{
+    Key, KeyInit, XChaCha20Poly1305, XNonce,
+    aead::{Aead, Generate, Payload},
+};
+
+use crate::{Error, Result, database::Database};
+
+const NONCE: usize = 24;
+/// A known value, sealed, by which a database recognises its key.
+const PROOF: &str = "key_proof";
+
+pub struct Sealer(XChaCha20Poly1305);
+
+impl Sealer {
+    pub async fn open(home: &Path, database: &Database) -> Result<Self> {
+        let path = home.join("key");
+        let proof = database.setting(PROOF).await?;
+        let key = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound && proof.is_none() => {
+                make_key(&path).map_err(Error::file(&path))?
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            other => other.map_err(Error::file(&path))?,
+        };
+        let wrong = || {
+            let path = path.display();
+            Error::Refused(format!(
+                "{path} is not the key that this database was sealed with; copy that file from the home it was first used with"
+            ))
+        };
+        let sealer = Self(XChaCha20Poly1305::new_from_slice(&key).map_err(|_| wrong())?);
+        match proof {
+            Some(proof) => drop(sealer.unseal(PROOF, &serde_json::from_str::<Vec<u8>>(&proof)?).map_err(|_| wrong())?),
+            None => database.add_setting(PROOF, &serde_json::to_string(&sealer.seal(PROOF, b""))?).await?,
+        }
+        Ok(sealer)
+    }
+
+    /// The value opens only under the same `owner`, so sealed values cannot be swapped between rows.
+    pub fn seal(&self, owner: &str, value: &[u8]) -> Vec<u8> {
+        let nonce = XNonce::generate();
+        let sealed = self.0.encrypt(&nonce, Payload { msg: value, aad: owner.as_bytes() }).expect("values are small");
+        [nonce.as_slice(), &sealed].concat()
+    }
+
+    pub fn unseal(&self, owner: &str, sealed: &[u8]) -> Result<Vec<u8>> {
+        let opened = sealed.split_first_chunk::<NONCE>().and_then(|(nonce, msg)| {
+            self.0.decrypt(&XNonce::from(*nonce), Payload { msg, aad: owner.as_bytes() }).ok()
+        });
+        opened.ok_or_else(|| Error::Refused(format!("the sealed value of {owner} is damaged")))
+    }
+}
+
+fn make_key(path: &Path) -> io::Result<Vec<u8>> {
+    let (key, draft) = (Key::generate().to_vec(), path.with_extension("new"));
+    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    file.write_all(&key)?;
+    file.sync_all()?;
+    fs::rename(draft, path)?;
+    File::open(path.parent().unwrap_or(path))?.sync_all()?;
+    Ok(key)
+}
