@@ -1,1 +1,18 @@
+//! The HTTP API as both sides see it: wire types, the log stream, and the client.
+//!
+//! States and reasons are plain text here, and unknown fields are passed over, so that a client keeps working with
+//! a later server.
 
+mod client;
+mod home;
+pub mod log;
+mod runs;
+mod system;
+
+pub use client::{Client, ClientError, LogStream};
+pub use home::{Daemon, Home};
+pub use runs::*;
+pub use system::*;
+
+pub const PREFIX: &str = "/api/v1";
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -57,6 +57,12 @@ pub fn variables(job: &Job, position: &Position<'_>) -> Vec<(&'static str, Strin
     ]
 }
 
+/// What a checked job runs after `setup`: its one command under its launcher, or its named steps.
+pub fn steps(job: &Job) -> impl Iterator<Item = (Option<&str>, Command)> {
+    let run = job.run.iter().map(|run| (None, command(job, run).unwrap_or_else(|_| run.clone())));
+    run.chain(job.steps.iter().map(|(name, command)| (Some(name.as_str()), command.clone())))
+}
+
 /// `run` under the job's launcher.
 pub fn command(job: &Job, run: &Command) -> Result<Command, BadValue> {
     let launcher = match job.runtime {
@@ -174,12 +180,9 @@ fn deepspeed(job: &Job, program: &Program<'_>) -> String {
     let (nodes, has_gpus) = (job.resources.nodes, job.resources.gpus > 0);
     let mut line = String::new();
     if nodes == 1 {
+        let count = format!("--num_gpus={}", job.workers());
         line += "deepspeed --hostfile=/dev/null ";
-        line += &if has_gpus {
-            "--include=\"localhost:$CUDA_VISIBLE_DEVICES\"".into()
-        } else {
-            format!("--num_gpus={}", job.workers())
-        };
+        line += if has_gpus { "--include=\"localhost:$CUDA_VISIBLE_DEVICES\"" } else { &count };
     } else {
         // Each node starts its own workers, and reads only the number of slots from the other nodes' entries.
         let hosts: Vec<String> = (0..nodes).map(|rank| format!("node{rank}")).collect();

@@ -69,6 +69,17 @@ impl Invalid {
         Some(start..start + line.floor_char_boundary(200))
     }
 
+    /// One line for each error, without the source text.
+    pub fn brief(&self) -> String {
+        let line = |diagnostic: &Diagnostic| {
+            let place =
+                self.place(diagnostic).map(|(line, column)| format!("{}:{line}:{column}: ", self.source.name()));
+            let help = diagnostic.help.as_ref().map(|help| format!("; {help}"));
+            format!("{}{}{}", place.unwrap_or_default(), diagnostic.message, help.unwrap_or_default())
+        };
+        self.diagnostics.iter().map(line).collect::<Vec<_>>().join("\n")
+    }
+
     /// With colour codes, for a stream that strips them where they are not wanted.
     pub fn styled(&self) -> String {
         self.render(&Renderer::styled())

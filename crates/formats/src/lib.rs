@@ -14,9 +14,11 @@ use towline_core::Job;
 pub use tree::{MAX_DEPTH, MAX_VALUES};
 
 /// A job as its file has it. Flags may still change it before it is checked.
+#[derive(Default)]
 pub struct Draft {
     pub job: Job,
-    document: tree::Node,
+    /// None for a job made of flags alone.
+    document: Option<tree::Node>,
 }
 
 /// Reads every job in the file, in the given dialect or in the one that its content shows.
@@ -31,7 +33,7 @@ pub fn read(source: &Source, dialect: Option<Dialect>) -> Result<Vec<Draft>, Inv
     let mut reader = reader::Reader::default();
     let read = |document: tree::Node| Draft {
         job: dialect.unwrap_or_else(|| Dialect::recognise(&document)).read(&document, &mut reader),
-        document,
+        document: Some(document),
     };
     let drafts = documents.into_iter().map(read).collect();
     if reader.diagnostics.is_empty() { Ok(drafts) } else { Err(source.invalid(reader.diagnostics)) }
@@ -43,11 +45,13 @@ pub fn read_jobs(source: &Source, dialect: Option<Dialect>) -> Result<Vec<Job>, 
 }
 
 impl Draft {
-    /// The job, if it meets every rule. Problems point into the file, except at the `overridden` keys.
-    pub fn check(self, source: &Source, overridden: &[Vec<String>]) -> Result<Job, Invalid> {
+    /// The job, if it meets every rule. Problems point into the file, except at the `overridden` keys,
+    /// which are written as in `limits.grace`.
+    pub fn check(self, source: &Source, overridden: &[String]) -> Result<Job, Invalid> {
         let locate = |problem: towline_core::check::Problem| {
-            let in_file = !overridden.iter().any(|path| problem.path.starts_with(path));
-            Diagnostic::from_sentence(&problem.message, in_file.then(|| self.document.locate(&problem.path)))
+            let by_flag = (1..=problem.path.len()).any(|depth| overridden.contains(&problem.path[..depth].join(".")));
+            let document = self.document.as_ref().filter(|_| !by_flag);
+            Diagnostic::from_sentence(&problem.message, document.map(|document| document.locate(&problem.path)))
         };
         let diagnostics: Vec<Diagnostic> = self.job.problems().into_iter().map(locate).collect();
         if diagnostics.is_empty() { Ok(self.job) } else { Err(source.invalid(diagnostics)) }

@@ -10,3 +10,4 @@ mod runner;
 mod system;
 
 pub use system::{close_inherited_files, name_process};
+pub use towline_protocol::folder::NodeFolder;

@@ -1,4 +1,5 @@
 //! One suite for both databases. The PostgreSQL half needs `TESTBED_POSTGRES_URL` (see `testbed/postgres.sh`).
+#![allow(clippy::print_stderr)]
 
 use std::sync::Arc;
 

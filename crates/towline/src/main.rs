@@ -1,1 +1,28 @@
-fn main() {}
+//! The command line. It is always a client of the HTTP API, and uses the server's code only to start one.
+
+mod args;
+mod commands;
+mod connection;
+mod daemon;
+mod follow;
+mod git;
+mod job_flags;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::args::{Cli, Command};
+
+/// `run` and `wait` pass the job's exit code on, so their own failures get one that jobs seldom use.
+const OWN_FAILURE: u8 = 125;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let on_failure = if matches!(cli.command, Command::Run(_) | Command::Wait { .. }) { OWN_FAILURE } else { 1 };
+    ExitCode::from(commands::execute(cli).unwrap_or_else(|error| {
+        output::error(&error);
+        on_failure
+    }))
+}

@@ -22,6 +22,11 @@ pub enum Report {
 }
 
 impl Board {
+    /// A node that was seen before. It is offline until it connects.
+    pub fn know_node(&mut self, node: Node) {
+        self.nodes.entry(node.id.clone()).or_insert(Node { online: false, ..node });
+    }
+
     /// A node has connected, holding these parts. Whatever it should have and has not is settled here.
     pub fn node_connected(&mut self, node: Node, holding: &HashSet<Part>, now: Time) {
         let id = node.id.clone();
@@ -73,13 +78,17 @@ impl Board {
                     rank.step = Some(name)
                 });
             }
-            Report::Stopping { at, why } if !rank.stopping => {
+            Report::Stopping { at, why } if !rank.stopping && !self.was_told_to_stop(part) => {
                 self.update_rank(part, now, (at, EventKind::Stopping, why), |rank| rank.stopping = true);
             }
             Report::Ended(end) => self.end(part, end, now),
             _ => {}
         }
         self.announce(now);
+    }
+
+    fn was_told_to_stop(&self, part: Part) -> bool {
+        self.runs[&part.run].live_attempt().is_some_and(|attempt| attempt.stop.is_some())
     }
 
     fn live_rank(&self, part: Part) -> Option<&Rank> {

@@ -20,7 +20,7 @@ impl Board {
 
     /// Queues finished runs of one submission again. `top` is the submission's own run: the sweep, or the one
     /// run in `again`. `after` holds what `top` still waited for when it ended, as those runs are now.
-    pub fn retry(&mut self, submission: Arc<Submission>, mut top: Run, again: Vec<Run>, after: &[Run], now: Time) {
+    pub fn retry(&mut self, submission: &Arc<Submission>, mut top: Run, again: Vec<Run>, after: &[Run], now: Time) {
         let id = top.id;
         if top.outcome.is_some() {
             top.waits_for = unmet(after);

@@ -130,7 +130,7 @@ impl World {
         if !again.is_empty() && top.state() != State::Stopping {
             let after: Vec<Run> = top.waits_for.iter().map(|id| self.stored[id].clone()).collect();
             let submission = self.submissions.iter().find(|submission| submission.id == top.id).unwrap().clone();
-            self.board.retry(submission, top, again, &after, NOW);
+            self.board.retry(&submission, top, again, &after, NOW);
         }
     }
 

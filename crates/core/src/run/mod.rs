@@ -173,6 +173,13 @@ impl Run {
         format!("{} ({})", self.name, self.id)
     }
 
+    /// `train-2 (k7m2x9q4ab) with LR=1e-4`
+    pub fn label_with_params(&self) -> String {
+        let shown = |value: &str| value.chars().take(40).collect::<String>().escape_debug().to_string();
+        let params: Vec<String> = self.params.iter().map(|(name, value)| format!("{name}={}", shown(value))).collect();
+        if params.is_empty() { self.label() } else { format!("{} with {}", self.label(), params.join(" ")) }
+    }
+
     pub fn state(&self) -> State {
         match (&self.outcome, &self.members, self.live_attempt()) {
             (Some(outcome), ..) => outcome.state,

@@ -225,7 +225,7 @@ impl Agent {
         };
         let spool = File::create_new(self.spool_path(&key))?;
         spool.lock()?;
-        started.pid = system::fork(|| runner::run(task, started.clone(), spool, &self.inheritance))?.as_raw();
+        started.pid = system::fork(|| runner::run(task, &started, spool, &self.inheritance))?.as_raw();
         self.report(&Report::Started { key: key.clone(), at: started.at, port: started.port }, Some(started.lane));
         self.live.insert(key, Live { started, runner: Runner::Child });
         Ok(())

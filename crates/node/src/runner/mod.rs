@@ -50,7 +50,7 @@ pub struct Inheritance {
 }
 
 /// Runs the task to its end. The spool must be locked, so that agents can tell that the runner lives.
-pub fn run(task: Task, started: Started, spool: File, inherited: &Inheritance) {
+pub fn run(task: Task, started: &Started, spool: File, inherited: &Inheritance) {
     let mut spool = Writer::new(spool);
     let began = Instant::now();
     let detached = detach(&task.key, inherited);
@@ -61,7 +61,7 @@ pub fn run(task: Task, started: Started, spool: File, inherited: &Inheritance) {
     let folders = [inherited.folder.checkpoint(&task.run), inherited.folder.output(&task.run)];
     let prepared = detached
         .map_err(start_failed("its runner could not be set up"))
-        .and_then(|()| prepare(&task, &started, &folders));
+        .and_then(|()| prepare(&task, started, &folders));
     let exit = prepared
         .and_then(|()| Runner::new(task, started.port, &folders, &mut spool, inherited))
         .map_or_else(|exit| *exit, Runner::supervise);

@@ -1,0 +1,228 @@
+//! Wire types about runs. Their doc comments become the OpenAPI document.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use towline_core::Time;
+use utoipa::{IntoParams, ToSchema};
+
+/// A run, or a sweep of runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Run {
+    pub id: String,
+    pub name: String,
+    pub kind: String,
+    pub project: String,
+    pub target: String,
+    /// `queued`, `provisioning`, `starting`, `running` or `stopping`; then `succeeded`, `failed` or `cancelled`.
+    pub state: String,
+    /// Why it failed, or what it waits for.
+    pub reason: Option<String>,
+    pub message: Option<String>,
+    /// 128 + N after signal N.
+    pub exit_code: Option<i32>,
+    pub signal: Option<String>,
+    /// From 1.
+    pub attempt: u32,
+    #[schema(value_type = String, format = DateTime)]
+    pub submitted_at: Time,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub started_at: Option<Time>,
+    /// Set in every final state, and in no other.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub finished_at: Option<Time>,
+    pub cost_usd: f64,
+    pub endpoint: Option<String>,
+    pub description: Option<String>,
+    pub priority: String,
+    pub nodes: u32,
+    /// On each node.
+    pub gpus: u32,
+    /// Where the latest attempt went, by node rank.
+    pub placement: Vec<Placement>,
+    pub git: Option<Git>,
+    /// The runs in `after` that have not succeeded yet.
+    pub waits_for: Vec<String>,
+    /// The sweep that it is a member of.
+    pub parent: Option<String>,
+    pub params: IndexMap<String, String>,
+    /// A sweep's members by state.
+    pub counts: Option<Counts>,
+    pub checkpoint_dir: Option<String>,
+    pub output_dir: Option<String>,
+    /// Grows with each run that is submitted. Listings are paged by it.
+    pub sequence: u64,
+}
+
+impl Run {
+    pub fn is_finished(&self) -> bool {
+        self.finished_at.is_some()
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.state == "succeeded"
+    }
+
+    /// `train (k7m2x9q4ab)`
+    pub fn label(&self) -> String {
+        format!("{} ({})", self.name, self.id)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Placement {
+    pub node: String,
+    /// As in `CUDA_VISIBLE_DEVICES`.
+    pub gpus: Vec<String>,
+    pub cpus: f64,
+    pub memory_bytes: u64,
+}
+
+/// The repository of the workdir when the job was submitted.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Git {
+    pub commit: String,
+    /// It had changes or untracked files.
+    pub dirty: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Counts {
+    pub total: u64,
+    pub queued: u64,
+    pub running: u64,
+    pub succeeded: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+}
+
+impl Counts {
+    pub fn finished(&self) -> u64 {
+        self.succeeded + self.failed + self.cancelled
+    }
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Submit {
+    /// Ten lowercase letters and digits. Sending the same request again then makes no second run.
+    pub id: Option<String>,
+    /// A job file as JSON, with an absolute `workdir`. `towline schema` prints its schema.
+    #[schema(value_type = Object)]
+    pub job: Box<RawValue>,
+    /// The caller's variables, which the job inherits on `local`. They are stored sealed and never returned.
+    #[serde(default)]
+    pub environment: BTreeMap<String, String>,
+    pub git: Option<Git>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Submitted {
+    #[serde(flatten)]
+    pub run: Run,
+    /// What the caller should know, though it stops nothing.
+    #[serde(default)]
+    pub notices: Vec<String>,
+}
+
+/// What a submission would do.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Plan {
+    pub name: String,
+    pub targets: Vec<String>,
+    pub runs: u64,
+    pub resources: String,
+    #[schema(value_type = Object)]
+    pub job: serde_json::Value,
+    /// What each node would run, in order.
+    pub commands: Vec<PlannedCommand>,
+    /// Why it would be refused.
+    pub refusal: Option<String>,
+    pub notices: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct PlannedCommand {
+    /// `setup`, `run` or `step NAME`.
+    pub name: String,
+    pub script: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Event {
+    #[schema(value_type = String, format = DateTime)]
+    pub at: Time,
+    pub kind: String,
+    pub attempt: u32,
+    pub message: String,
+}
+
+/// Why a run waits or why it failed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Why {
+    pub id: String,
+    pub name: String,
+    pub state: String,
+    /// Finer than the run's reason: `cuda_out_of_memory`, `module_not_found`, `reserved` and so on.
+    pub cause: String,
+    pub summary: String,
+    pub details: Vec<String>,
+    /// Lines of the job's output that show the cause.
+    pub evidence: Vec<String>,
+    /// The next thing to try.
+    pub next: Option<String>,
+    /// Its place in the queue, from 1.
+    pub position: Option<u64>,
+    /// The runs that it waits for.
+    pub blockers: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cancellation {
+    /// Ids, names or id prefixes. If one is unknown, nothing is cancelled.
+    pub runs: Vec<String>,
+    /// Every unfinished run; of one project, if that is given.
+    pub all: bool,
+    /// SIGKILL without a grace period.
+    pub now: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Scope {
+    /// The project that names are looked up in. Default: `default`.
+    pub project: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Listing {
+    /// Finished runs too.
+    pub all: Option<bool>,
+    /// Default: every project.
+    pub project: Option<String>,
+    /// List the members of this sweep.
+    pub parent: Option<String>,
+    /// Only runs whose `sequence` is greater.
+    pub after: Option<u64>,
+    /// At most 1000, which is the default.
+    pub limit: Option<u32>,
+}
+
+/// The most runs in one reply.
+pub const PAGE: u32 = 1000;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Patience {
+    /// Answer after this many seconds even if the run has not finished.
+    pub timeout: Option<f64>,
+}

@@ -1,0 +1,64 @@
+//! Wire types about the server and its nodes.
+
+use serde::{Deserialize, Serialize};
+use towline_core::Time;
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Server {
+    pub pid: u32,
+    /// Null unless it listens on a port.
+    pub url: Option<String>,
+    pub version: String,
+    pub home: String,
+    pub socket: String,
+    /// `sqlite` or `postgresql`.
+    pub database: String,
+    #[schema(value_type = String, format = DateTime)]
+    pub started_at: Time,
+    /// Of the `local` target's agent.
+    pub agent_pid: Option<u32>,
+    /// Runs and sweeps that have not finished.
+    pub unfinished_runs: usize,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Node {
+    pub name: String,
+    pub target: String,
+    pub hostname: String,
+    /// `online` or `offline`.
+    pub state: String,
+    pub cpus: f64,
+    pub free_cpus: f64,
+    pub memory_bytes: u64,
+    pub free_memory_bytes: u64,
+    pub gpus: Vec<Gpu>,
+    pub free_gpus: usize,
+    /// The runs that hold a part of it.
+    pub runs: Vec<String>,
+    pub notices: Vec<String>,
+    pub agent_pid: u32,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Gpu {
+    /// As in `CUDA_VISIBLE_DEVICES`.
+    pub id: String,
+    pub model: String,
+    pub memory_bytes: Option<u64>,
+    /// The run that holds it.
+    pub run: Option<String>,
+}
+
+/// The body of every reply with a status of 400 or more.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Failure {
+    /// `invalid`, `not_found`, `conflict`, `unavailable` or `internal`.
+    pub error: String,
+    /// What is wrong, and the cure.
+    pub message: String,
+}

@@ -1,0 +1,328 @@
+//! The controller: the one owner of the board.
+//!
+//! Each turn takes all that has come in, decides, commits once, and only then replies and gives orders.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use tokio::sync::{mpsc, oneshot, watch};
+use towline_core::{
+    Run, RunId, State, Submission,
+    board::{Action, Board, Verb},
+    placement::Request as Need,
+    run::Stop,
+    submission::GitState,
+};
+use towline_schedulers::{Cancel, ConnectionId, Observation, Scheduler};
+use towline_store::{Filter, Store};
+
+use crate::{
+    error::{Error, Result},
+    now,
+    watches::Watches,
+};
+
+/// The most messages of each kind in one turn, so that neither kind holds up the other.
+const TURN: usize = 1024;
+const AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// Longer than an agent waits for `nvidia-smi`.
+const FIRST_CONTACT: Duration = Duration::from_secs(45);
+
+pub enum Change {
+    Submit { submission: Arc<Submission>, git: Option<GitState>, after: Vec<RunId> },
+    Cancel(Vec<RunId>, Stop),
+    Retry(RunId),
+    Remove(RunId),
+}
+
+enum Request {
+    Change(Change, oneshot::Sender<Result<()>>),
+    Look(Box<dyn FnOnce(&Board) + Send>),
+}
+
+pub struct Handle {
+    requests: mpsc::Sender<Request>,
+    contact: watch::Receiver<bool>,
+}
+
+impl Handle {
+    /// Returns once the change is on disk.
+    pub async fn change(&self, change: Change) -> Result<()> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.requests.send(Request::Change(change, reply)).await;
+        answer.await.map_err(|_| stopping())?
+    }
+
+    pub async fn look<T: Send + 'static>(&self, look: impl FnOnce(&Board) -> T + Send + 'static) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.requests.send(Request::Look(Box::new(|board| drop(reply.send(look(board)))))).await;
+        answer.await.map_err(|_| stopping())
+    }
+
+    /// Waits until the local agent has said what this machine has.
+    pub async fn knows_nodes(&self) -> Result<()> {
+        match tokio::time::timeout(FIRST_CONTACT, self.contact.clone().wait_for(|made| *made)).await {
+            Ok(_) => Ok(()),
+            Err(_) => {
+                Err(Error::Internal("the local agent has not started; server.log in Towline's home says why".into()))
+            }
+        }
+    }
+}
+
+fn stopping() -> Error {
+    Error::Unavailable("the server is stopping".into())
+}
+
+pub struct Controller {
+    board: Board,
+    store: Arc<Store>,
+    watches: Arc<Watches>,
+    requests: mpsc::Receiver<Request>,
+    observations: mpsc::UnboundedReceiver<Observation>,
+    contact: watch::Sender<bool>,
+    /// By node, and the node of each current connection.
+    schedulers: HashMap<String, Box<dyn Scheduler>>,
+    connections: HashMap<ConnectionId, String>,
+    last_sequence: u64,
+    /// What waits for the next commit.
+    submissions: Vec<Arc<Submission>>,
+    replies: Vec<oneshot::Sender<Result<()>>>,
+}
+
+impl Controller {
+    pub async fn load(
+        store: Arc<Store>,
+        watches: Arc<Watches>,
+        observations: mpsc::UnboundedReceiver<Observation>,
+    ) -> towline_store::Result<(Self, Handle)> {
+        let (sender, requests) = mpsc::channel(TURN);
+        let (contact, contact_made) = watch::channel(false);
+        let mut controller = Self {
+            board: Board::default(),
+            store,
+            watches,
+            requests,
+            observations,
+            contact,
+            schedulers: HashMap::new(),
+            connections: HashMap::new(),
+            last_sequence: 0,
+            submissions: Vec::new(),
+            replies: Vec::new(),
+        };
+        controller.reload().await?;
+        Ok((controller, Handle { requests: sender, contact: contact_made }))
+    }
+
+    async fn reload(&mut self) -> towline_store::Result<()> {
+        let mut board = Board::default();
+        for (submission, runs) in self.store.unfinished().await? {
+            board.restore(Arc::new(submission), runs);
+        }
+        for node in self.board.nodes() {
+            board.know_node(node.clone());
+        }
+        self.last_sequence = self.last_sequence.max(self.store.last_sequence().await?);
+        self.board = board;
+        Ok(())
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            let (mut requests, mut observations) = (Vec::new(), Vec::new());
+            tokio::select! {
+                Some(request) = self.requests.recv() => requests.push(request),
+                Some(observation) = self.observations.recv() => observations.push(observation),
+                else => return,
+            }
+            requests.extend(std::iter::from_fn(|| self.requests.try_recv().ok()).take(TURN));
+            observations.extend(std::iter::from_fn(|| self.observations.try_recv().ok()).take(TURN));
+            for observation in observations {
+                self.observe(observation);
+            }
+            let mut looks = Vec::new();
+            for request in requests {
+                match request {
+                    Request::Look(look) => looks.push(look),
+                    Request::Change(change, reply) => match self.apply(change).await {
+                        Ok(()) => self.replies.push(reply),
+                        Err(error) => drop(reply.send(Err(error))),
+                    },
+                }
+            }
+            self.commit().await;
+            for look in looks {
+                look(&self.board);
+            }
+        }
+    }
+
+    fn observe(&mut self, observation: Observation) {
+        match observation {
+            Observation::Connected { connection, node, holding, scheduler } => {
+                self.connections.retain(|_, other| *other != node.id);
+                self.connections.insert(connection, node.id.clone());
+                self.schedulers.insert(node.id.clone(), scheduler);
+                self.board.node_connected(node, &holding, now());
+                self.contact.send_replace(true);
+            }
+            Observation::Reported { connection, part, report } => {
+                if let Some(node) = self.connections.get(&connection) {
+                    self.board.report(node, part, report, now());
+                }
+            }
+            Observation::Disconnected { connection } => {
+                if let Some(node) = self.connections.remove(&connection) {
+                    self.schedulers.remove(&node);
+                    self.board.node_disconnected(&node);
+                }
+            }
+        }
+    }
+
+    async fn apply(&mut self, change: Change) -> Result<()> {
+        match change {
+            Change::Submit { submission, git, after } => self.submit(submission, git, &after).await,
+            Change::Cancel(runs, stop) => {
+                for id in runs {
+                    self.board.cancel(id, stop, now());
+                }
+                Ok(())
+            }
+            // These two work from the store, so it must be up to date.
+            Change::Retry(id) => {
+                self.commit().await;
+                self.retry(id).await
+            }
+            Change::Remove(id) => {
+                self.commit().await;
+                match self.board.run(id) {
+                    Some(run) => Err(Error::Conflict(format!("{} is {}; cancel it first", run.label(), run.state()))),
+                    None => Ok(self.store.remove(id).await?),
+                }
+            }
+        }
+    }
+
+    async fn submit(&mut self, submission: Arc<Submission>, git: Option<GitState>, after: &[RunId]) -> Result<()> {
+        let id = submission.id;
+        if self.submissions.iter().any(|pending| pending.id == id) {
+            self.commit().await;
+        }
+        if !self.current(&[id]).await?.is_empty() {
+            let repeated = self.store.job(id).await?.is_some_and(|job| job == submission.job);
+            return if repeated {
+                Ok(())
+            } else {
+                Err(Error::Conflict(format!("the id {id} is taken; send another, or none")))
+            };
+        }
+        if let Some(why) = self.board.never_fits(&Need::of(&submission)) {
+            return Err(Error::Invalid(why));
+        }
+        let after = self.current(after).await?;
+        let runs = submission.runs(self.last_sequence + 1, git, now(), || RunId::from_random(fastrand::u64(..)));
+        self.last_sequence += runs.len() as u64;
+        self.submissions.push(submission.clone());
+        self.board.submit(submission, runs, &after, now());
+        Ok(())
+    }
+
+    async fn retry(&mut self, id: RunId) -> Result<()> {
+        let gone = || Error::NotFound(format!("run {id} was removed"));
+        let run = self.store.run(id).await?.ok_or_else(gone)?;
+        let top = self.store.run(run.submission()).await?.ok_or_else(gone)?;
+        let mut again = vec![run.clone()];
+        if run.members.is_some() {
+            again = self
+                .store
+                .list(&Filter { parent: Some(id), finished_too: true, limit: u32::MAX, ..Filter::default() })
+                .await?;
+        }
+        again.retain(|run| matches!(run.state(), State::Failed | State::Cancelled));
+        if top.state() == State::Stopping {
+            return Err(Error::Conflict(format!(
+                "{} is stopping; wait for it with `towline wait {}`",
+                top.label(),
+                top.id
+            )));
+        } else if again.is_empty() && run.state() == State::Succeeded {
+            return Err(Error::Conflict(format!(
+                "{} succeeded, so there is nothing to retry; submit it again with `towline run`",
+                run.label()
+            )));
+        } else if again.is_empty() {
+            return Err(Error::Conflict(format!(
+                "{} is {}; only what failed or was cancelled can be retried",
+                run.label(),
+                run.state()
+            )));
+        }
+        let submission = self.store.submission(top.id).await?.ok_or_else(gone)?;
+        let after = self.current(&top.waits_for).await?;
+        self.board.retry(&Arc::new(submission), top, again, &after, now());
+        Ok(())
+    }
+
+    /// The runs as they are now, without those that do not exist.
+    async fn current(&mut self, ids: &[RunId]) -> Result<Vec<Run>> {
+        let mut runs = Vec::new();
+        for &id in ids {
+            match self.board.run(id) {
+                Some(run) => runs.push(run.clone()),
+                None => runs.extend(self.store.run(id).await?),
+            }
+        }
+        Ok(runs)
+    }
+
+    async fn commit(&mut self) {
+        self.board.dispatch(now());
+        let changes = self.board.take_changes();
+        let submissions = std::mem::take(&mut self.submissions);
+        let result = if changes.runs.is_empty() {
+            Ok(())
+        } else {
+            self.store.commit(&submissions, &changes.runs).await.map_err(Error::from)
+        };
+        let failed = result.is_err();
+        if !failed {
+            changes.actions.into_iter().for_each(|action| self.act(action));
+            self.watches.publish(changes.runs);
+        }
+        for reply in self.replies.drain(..) {
+            let _ = reply.send(result.clone());
+        }
+        if failed {
+            self.start_over().await;
+        }
+    }
+
+    /// After a failed commit the board is ahead of the store. It is read again, and every node is made to connect
+    /// afresh, which repeats the reports that were lost.
+    async fn start_over(&mut self) {
+        self.schedulers.clear();
+        self.connections.clear();
+        while let Err(error) = self.reload().await {
+            let error = Error::from(error);
+            let pause = tokio::time::Instant::now() + AFTER_FAILURE;
+            while let Ok(Some(request)) = tokio::time::timeout_at(pause, self.requests.recv()).await {
+                match request {
+                    Request::Change(_, reply) => drop(reply.send(Err(error.clone()))),
+                    Request::Look(look) => look(&self.board),
+                }
+            }
+        }
+    }
+
+    fn act(&self, Action { node, part, verb }: Action) {
+        let Some(scheduler) = self.schedulers.get(&node) else { return };
+        match verb {
+            Verb::Start(launch) => scheduler.ensure(part, launch),
+            Verb::Stop => scheduler.cancel(part, Cancel::Gently),
+            Verb::Kill => scheduler.cancel(part, Cancel::Now),
+            Verb::Withdraw => scheduler.cancel(part, Cancel::IfNotStarted),
+            Verb::Release => scheduler.release(part),
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! Streams a run's output from its spools: attempt after attempt, and for a sweep member after member.
+//!
+//! A spool is whole before its end is recorded, and is read once more after that is seen. So the last byte always
+//! comes before the final state.
+
+mod changes;
+
+use std::{fs::File, io, sync::Arc};
+
+use axum::body::Body;
+use bytes::{Bytes, BytesMut};
+pub use changes::FileChanges;
+use changes::FileWatch;
+use futures_util::future::OptionFuture;
+use tokio::sync::mpsc;
+use towline_api::log::{self, Cursor, Format, Kind, LogQuery};
+use towline_core::{Run, RunId, run::Part, words::count};
+use towline_protocol::spool::{self, Position, Reader, Record};
+
+use crate::{
+    App,
+    error::{Error, Result, blocking},
+    view,
+    watches::Watch,
+};
+
+pub async fn stream(app: Arc<App>, id: RunId, query: LogQuery) -> Result<Body> {
+    let top = app.watches.watch(id, &app.store).await?;
+    let (rank, nodes) = (query.node.unwrap_or(0), top.run.summary.nodes);
+    if rank >= nodes {
+        return Err(Error::Invalid(format!("{} has {}, numbered from 0", top.run.label(), count(nodes, "node"))));
+    }
+    let cursor = query.cursor.as_deref().map(str::parse).transpose();
+    let cursor =
+        cursor.map_err(|()| Error::Invalid("the cursor is not one that this server gave".into()))?.unwrap_or_default();
+    let (sink, mut chunks) = mpsc::channel(2);
+    let mut streamer = Streamer {
+        app: app.clone(),
+        top,
+        told: None,
+        rank,
+        follow: query.follow.unwrap_or(false),
+        tail: query.tail,
+        format: query.format.unwrap_or_default(),
+        cursor,
+        skip: 0,
+        buffer: BytesMut::new(),
+        sink: sink.clone(),
+    };
+    tokio::spawn(async move {
+        let whole = tokio::select! {
+            result = streamer.stream() => result.is_ok(),
+            () = app.stopped() => false,
+            () = sink.closed() => return,
+        };
+        if !whole {
+            // Breaks the reply, so that a plain HTTP client does not take it for the whole log.
+            let _ = sink.send(Err(io::Error::other("the log was cut"))).await;
+        }
+    });
+    Ok(Body::from_stream(futures_util::stream::poll_fn(move |context| chunks.poll_recv(context))))
+}
+
+struct Streamer {
+    app: Arc<App>,
+    /// The run or sweep that was asked for, and the revision of it that the client has.
+    top: Watch,
+    told: Option<u64>,
+    rank: u32,
+    follow: bool,
+    tail: Option<u64>,
+    format: Format,
+    cursor: Cursor,
+    /// Bytes of the next frame that lie before the tail.
+    skip: usize,
+    buffer: BytesMut,
+    sink: mpsc::Sender<io::Result<Bytes>>,
+}
+
+struct Open {
+    spool: Arc<File>,
+    watch: Option<FileWatch>,
+}
+
+impl Streamer {
+    async fn stream(&mut self) -> Result<()> {
+        if self.top.run.members.is_none() {
+            self.stream_run(None).await?;
+        } else {
+            self.stream_members().await?;
+        }
+        self.put_run(Kind::End);
+        self.flush().await;
+        Ok(())
+    }
+
+    async fn stream_members(&mut self) -> Result<()> {
+        let (app, mut from) = (self.app.clone(), self.cursor.sequence);
+        while let Some(member) = app.store.next_member_to_read(self.top.run.id, from).await? {
+            from = member.sequence + 1;
+            self.stream_run(Some(app.watches.watch(member.id, &app.store).await?)).await?;
+        }
+        while self.follow && self.top.run.outcome.is_none() {
+            self.tell_run().await;
+            self.top.changed().await;
+        }
+        Ok(())
+    }
+
+    /// Streams the member, or without one the run itself.
+    async fn stream_run(&mut self, mut member: Option<Watch>) -> Result<()> {
+        let first = member.as_ref().unwrap_or(&self.top).run.clone();
+        let mut heading = None;
+        if self.cursor.sequence != first.sequence {
+            heading = member.is_some().then(|| first.label_with_params());
+            self.begin(&first).await?;
+        }
+        let mut open: Option<Open> = None;
+        loop {
+            if self.top.run.outcome.is_none() {
+                self.tell_run().await;
+            }
+            let run = member.as_ref().unwrap_or(&self.top).run.clone();
+            while let Some(attempt) = run.attempts.get(self.cursor.attempt.wrapping_sub(1) as usize) {
+                if open.is_none() && attempt.ranks[self.rank as usize].started_at.is_some() {
+                    let spool =
+                        self.app.store.logs.read(Part { run: run.id, attempt: attempt.number, rank: self.rank })?;
+                    let live = self.follow && attempt.outcome.is_none();
+                    open = spool.map(|spool| Open {
+                        watch: live.then(|| self.app.files.watch(&spool)),
+                        spool: Arc::new(spool),
+                    });
+                }
+                if let Some(open) = &open {
+                    self.pump(&open.spool, &mut heading).await?;
+                }
+                let Some(outcome) = attempt.outcome.as_ref().filter(|_| attempt.number < run.attempt_number()) else {
+                    break;
+                };
+                open = None;
+                self.cursor = Cursor { attempt: attempt.number + 1, offset: 0, ..self.cursor };
+                let note = format!(
+                    "{} attempt {} {}; attempt {} follows",
+                    run.name,
+                    attempt.number,
+                    outcome.summary(),
+                    attempt.number + 1
+                );
+                self.put(Kind::Note, note.as_bytes());
+            }
+            if !self.follow || run.outcome.is_some() {
+                return Ok(());
+            }
+            self.flush().await;
+            let file = open.as_mut().and_then(|open| open.watch.as_mut());
+            tokio::select! {
+                () = self.top.changed() => {}
+                Some(()) = OptionFuture::from(member.as_mut().map(Watch::changed)) => {}
+                Some(()) = OptionFuture::from(file.map(FileWatch::changed)) => {}
+            }
+        }
+    }
+
+    /// Puts the cursor at the run's first byte, or where its tail begins.
+    async fn begin(&mut self, run: &Run) -> Result<()> {
+        let (mut attempt, mut position) = (1, Position::default());
+        if let Some(mut wanted) = self.tail {
+            let (logs, id, rank, attempts) =
+                (self.app.store.logs.clone(), run.id, self.rank, run.attempts.len() as u32);
+            let search = blocking(move || {
+                for attempt in (1..=attempts).rev() {
+                    let Some(spool) = logs.read(Part { run: id, attempt, rank })? else { continue };
+                    let (position, found) = Reader(&spool).tail(wanted)?;
+                    wanted -= found;
+                    if wanted == 0 {
+                        return Ok((attempt, position));
+                    }
+                }
+                Ok((1, Position::default()))
+            });
+            (attempt, position) = search.await?;
+        }
+        self.cursor = Cursor { sequence: run.sequence, attempt, offset: position.offset };
+        self.skip = position.skip;
+        Ok(())
+    }
+
+    /// Sends what the spool holds now. Later output waits for the next call, so that a job that writes faster than
+    /// the client reads cannot keep changes of state from being told.
+    async fn pump(&mut self, spool: &Arc<File>, heading: &mut Option<String>) -> Result<()> {
+        let size = spool.metadata()?.len();
+        while self.cursor.offset < size {
+            let (spool, start) = (spool.clone(), self.cursor.offset);
+            let batch = blocking(move || Ok(Reader(&spool).batch(start)?)).await?;
+            if batch.end == start {
+                break;
+            }
+            for frame in batch.frames() {
+                let (kind, payload) = match (frame.kind, frame.record()) {
+                    (spool::Kind::Stdout, _) => (Kind::Stdout, frame.payload),
+                    (spool::Kind::Stderr, _) => (Kind::Stderr, frame.payload),
+                    (_, Some(Record::Step { name })) if self.top.run.members.is_none() => {
+                        self.cursor.offset = frame.span.end;
+                        self.put(Kind::Note, name.as_bytes());
+                        continue;
+                    }
+                    _ => continue,
+                };
+                if let Some(heading) = heading.take() {
+                    self.put(Kind::Note, heading.as_bytes());
+                }
+                self.cursor.offset = frame.span.end;
+                let skip = std::mem::take(&mut self.skip);
+                self.put(kind, &payload[skip..]);
+            }
+            self.cursor.offset = batch.end;
+            self.flush().await;
+        }
+        Ok(())
+    }
+
+    async fn tell_run(&mut self) {
+        if self.told.replace(self.top.run.revision) != self.told {
+            self.put_run(Kind::Run);
+            self.flush().await;
+        }
+    }
+
+    fn put_run(&mut self, kind: Kind) {
+        let run = view::run(&self.top.run, &self.app.store.logs.local);
+        self.put(kind, &serde_json::to_vec(&run).expect("a run is plain data"));
+    }
+
+    fn put(&mut self, kind: Kind, payload: &[u8]) {
+        match (self.format, kind) {
+            // A cursor cannot point into a frame, so none is given until the tail's first frame is out.
+            (Format::Frames, _) => log::encode(
+                kind,
+                if self.skip > 0 { Cursor::default() } else { self.cursor },
+                payload,
+                &mut self.buffer,
+            ),
+            (Format::Both | Format::Stdout, Kind::Stdout) | (Format::Both | Format::Stderr, Kind::Stderr) => {
+                self.buffer.extend_from_slice(payload)
+            }
+            _ => {}
+        }
+    }
+
+    async fn flush(&mut self) {
+        if !self.buffer.is_empty() {
+            let _ = self.sink.send(Ok(std::mem::take(&mut self.buffer).freeze())).await;
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! The HTTP API. The OpenAPI document is made from the same list that the router is.
+
+mod runs;
+mod submit;
+mod system;
+
+use std::sync::{Arc, LazyLock};
+
+use axum::{
+    Json, Router,
+    extract::{DefaultBodyLimit, FromRequestParts, Path, Query},
+    http::{StatusCode, Uri, header::CONTENT_TYPE, request::Parts},
+    middleware::map_response,
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use towline_api::{Failure, PREFIX, Scope, VERSION};
+use towline_core::{
+    Run,
+    job::DEFAULT_PROJECT,
+    words::{list, quoted},
+};
+use towline_store::Lookup;
+use utoipa::openapi::{Info, OpenApi};
+use utoipa_axum::{router::OpenApiRouter, routes};
+
+use crate::{
+    App,
+    error::{Error, Result},
+};
+
+/// A job file of the largest size, with room for its escapes and the caller's variables.
+const MAX_BODY: usize = 8 << 20;
+
+type Shared = axum::extract::State<Arc<App>>;
+
+fn documented() -> OpenApiRouter<Arc<App>> {
+    let api = OpenApiRouter::new()
+        .routes(routes!(runs::list, submit::submit))
+        .routes(routes!(submit::plan))
+        .routes(routes!(runs::show, runs::remove))
+        .routes(routes!(runs::job))
+        .routes(routes!(runs::events))
+        .routes(routes!(runs::why))
+        .routes(routes!(runs::wait))
+        .routes(routes!(runs::logs))
+        .routes(routes!(runs::cancel))
+        .routes(routes!(runs::retry))
+        .routes(routes!(runs::cancel_many))
+        .routes(routes!(system::nodes))
+        .routes(routes!(system::server))
+        .routes(routes!(system::stop));
+    OpenApiRouter::new().nest(PREFIX, api).routes(routes!(system::health))
+}
+
+pub fn router(app: Arc<App>) -> Router {
+    static DOCUMENT: LazyLock<OpenApi> = LazyLock::new(|| {
+        let mut document = documented().into_openapi();
+        document.info = Info::new("Towline", VERSION);
+        document
+    });
+    let unknown = |uri: Uri| async move {
+        Error::NotFound(format!("Towline {VERSION} has no route {}; see {PREFIX}/openapi.json", uri.path()))
+    };
+    Router::from(documented())
+        .route(&format!("{PREFIX}/openapi.json"), get(|| async { Json(&*DOCUMENT) }))
+        .fallback(unknown)
+        .layer(DefaultBodyLimit::max(MAX_BODY))
+        .layer(map_response(as_failure))
+        .with_state(app)
+}
+
+/// The framework refuses a malformed request in plain text. This gives those the same body as all other refusals.
+async fn as_failure(response: Response) -> Response {
+    let status = response.status();
+    if !status.is_client_error() || response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/json")
+    {
+        return response;
+    }
+    let text = axum::body::to_bytes(response.into_body(), MAX_BODY).await.unwrap_or_default();
+    let message = match status {
+        StatusCode::PAYLOAD_TOO_LARGE => format!("the request is larger than {} MiB", MAX_BODY >> 20),
+        _ if text.is_empty() => status.to_string(),
+        _ => String::from_utf8_lossy(&text).into_owned(),
+    };
+    (status, Json(Failure { error: "invalid".into(), message })).into_response()
+}
+
+/// The run that the path names.
+struct Named(Run);
+
+impl FromRequestParts<Arc<App>> for Named {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        let Path(reference) =
+            Path::<String>::from_request_parts(parts, app).await.map_err(|error| Error::Invalid(error.body_text()))?;
+        let Query(scope) =
+            Query::<Scope>::try_from_uri(&parts.uri).map_err(|error| Error::Invalid(error.body_text()))?;
+        find(app, &reference, scope.project.as_deref()).await.map(Self)
+    }
+}
+
+async fn find(app: &App, reference: &str, project: Option<&str>) -> Result<Run> {
+    let project = project.unwrap_or(DEFAULT_PROJECT);
+    match app.store.find(reference, project).await? {
+        Lookup::Found(run) => Ok(*run),
+        Lookup::Ambiguous(runs) => Err(Error::Invalid(format!(
+            "{} could be {}; give more of the id",
+            quoted(reference),
+            list(runs.iter().map(Run::label), "or")
+        ))),
+        Lookup::Missing => {
+            let place =
+                if project == DEFAULT_PROJECT { String::new() } else { format!(" in project {}", quoted(project)) };
+            Err(Error::NotFound(format!("there is no run {}{place}; `towline ps --all` lists them", quoted(reference))))
+        }
+    }
+}

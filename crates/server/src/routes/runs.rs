@@ -1,0 +1,189 @@
+//! Routes about runs that exist.
+
+use std::{io::ErrorKind, time::Duration};
+
+use axum::{
+    Json,
+    extract::{Query, State},
+    http::header::CONTENT_TYPE,
+    response::IntoResponse,
+};
+use towline_api::{self as api, Cancellation, Event, Failure, Listing, PAGE, Patience, Scope, Why, log::LogQuery};
+use towline_core::{Job, Run, RunId, run::Stop};
+use towline_store::{Filter, Logs};
+use utoipa::IntoParams;
+
+use super::{Named, Shared, find};
+use crate::{
+    App,
+    controller::Change,
+    error::{Error, Result, blocking},
+    view,
+};
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Path)]
+#[expect(dead_code, reason = "it only documents what `Named` reads")]
+struct RunPath {
+    /// An id, a name, or the start of an id.
+    run: String,
+}
+
+fn shown(app: &App, run: &Run) -> api::Run {
+    view::run(run, &app.store.logs.local)
+}
+
+/// Lists runs and sweeps, oldest first.
+#[utoipa::path(get, path = "/runs", params(Listing), responses((status = OK, body = Vec<api::Run>), (status = "4XX", body = Failure)))]
+pub async fn list(State(app): Shared, Query(listing): Query<Listing>) -> Result<Json<Vec<api::Run>>> {
+    let parent = match &listing.parent {
+        Some(parent) => Some(find(&app, parent, listing.project.as_deref()).await?.id),
+        None => None,
+    };
+    let filter = Filter {
+        project: listing.project.filter(|_| parent.is_none()),
+        parent,
+        finished_too: listing.all.unwrap_or(false),
+        after: listing.after.unwrap_or(0),
+        limit: listing.limit.unwrap_or(PAGE).min(PAGE),
+    };
+    Ok(Json(app.store.list(&filter).await?.iter().map(|run| shown(&app, run)).collect()))
+}
+
+/// Shows a run.
+#[utoipa::path(get, path = "/runs/{run}", params(RunPath, Scope), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
+pub async fn show(State(app): Shared, Named(run): Named) -> Json<api::Run> {
+    Json(shown(&app, &run))
+}
+
+/// Gives the job that a run was made from, as a job file.
+#[utoipa::path(get, path = "/runs/{run}/job", params(RunPath, Scope), responses((status = OK, body = Object), (status = "4XX", body = Failure)))]
+pub async fn job(State(app): Shared, Named(run): Named) -> Result<Json<Job>> {
+    let job = app.store.job(run.submission()).await?;
+    job.map(Json).ok_or_else(|| Error::NotFound(format!("{} was removed", run.label())))
+}
+
+/// Lists what has happened to a run.
+#[utoipa::path(get, path = "/runs/{run}/events", params(RunPath, Scope), responses((status = OK, body = Vec<Event>), (status = "4XX", body = Failure)))]
+pub async fn events(Named(run): Named) -> Json<Vec<Event>> {
+    let events = run.events.into_iter();
+    Json(
+        events
+            .map(|event| Event {
+                at: event.at,
+                kind: event.kind.to_string(),
+                attempt: event.attempt,
+                message: event.message,
+            })
+            .collect(),
+    )
+}
+
+/// Says why a run waits or why it failed.
+#[utoipa::path(get, path = "/runs/{run}/why", params(RunPath, Scope), responses((status = OK, body = Why), (status = "4XX", body = Failure)))]
+pub async fn why(State(app): Shared, Named(run): Named) -> Result<Json<Why>> {
+    crate::why::explain(&app, run).await.map(Json)
+}
+
+/// Answers when the run has finished, the time is up, or the server stops.
+#[utoipa::path(get, path = "/runs/{run}/wait", params(RunPath, Scope, Patience), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
+pub async fn wait(State(app): Shared, Named(run): Named, Query(patience): Query<Patience>) -> Result<Json<api::Run>> {
+    let timeout = patience.timeout.map_or(Ok(Duration::MAX), Duration::try_from_secs_f64);
+    let timeout = timeout.map_err(|_| Error::Invalid("`timeout` must be a number of seconds".into()))?;
+    let mut watch = app.watches.watch(run.id, &app.store).await?;
+    let finished = async {
+        while watch.run.outcome.is_none() {
+            watch.changed().await;
+        }
+    };
+    tokio::select! {
+        _ = tokio::time::timeout(timeout, finished) => {}
+        () = app.stopped() => {}
+    }
+    Ok(Json(shown(&app, &watch.run)))
+}
+
+/// Streams a run's output. A sweep's members come one after another.
+#[utoipa::path(
+    get, path = "/runs/{run}/logs", params(RunPath, Scope, LogQuery),
+    responses((status = OK, content_type = "application/octet-stream"), (status = "4XX", body = Failure))
+)]
+pub async fn logs(State(app): Shared, Named(run): Named, Query(query): Query<LogQuery>) -> Result<impl IntoResponse> {
+    Ok(([(CONTENT_TYPE, "application/octet-stream")], crate::logs::stream(app, run.id, query).await?))
+}
+
+/// Cancels a run or a sweep. One that has finished stays as it is.
+#[utoipa::path(post, path = "/runs/{run}/cancel", params(RunPath, Scope), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
+pub async fn cancel(State(app): Shared, Named(run): Named) -> Result<Json<api::Run>> {
+    app.controller.change(Change::Cancel(vec![run.id], Stop::Cancel)).await?;
+    Ok(Json(shown(&app, &find(&app, run.id.as_str(), None).await?)))
+}
+
+/// Cancels several runs in one step, so that none starts in the room that another leaves.
+#[utoipa::path(
+    post, path = "/cancellations", params(Scope), request_body = Cancellation,
+    responses((status = OK, body = Vec<api::Run>), (status = "4XX", body = Failure))
+)]
+pub async fn cancel_many(
+    State(app): Shared,
+    Query(scope): Query<Scope>,
+    Json(request): Json<Cancellation>,
+) -> Result<Json<Vec<api::Run>>> {
+    let mut runs = Vec::new();
+    for reference in &request.runs {
+        runs.push(find(&app, reference, scope.project.as_deref()).await?);
+    }
+    if request.all {
+        runs.extend(app.store.list(&Filter { project: scope.project, limit: u32::MAX, ..Filter::default() }).await?);
+    }
+    runs.sort_by_key(|run| run.sequence);
+    runs.dedup_by_key(|run| run.id);
+    // The newest first, so that a run is cancelled before the one it waits for can fail it.
+    let ids: Vec<RunId> = runs.iter().rev().map(|run| run.id).collect();
+    app.controller.change(Change::Cancel(ids, if request.now { Stop::Kill } else { Stop::Cancel })).await?;
+    let mut cancelled = Vec::new();
+    for run in runs {
+        cancelled.push(shown(&app, &app.store.run(run.id).await?.unwrap_or(run)));
+    }
+    Ok(Json(cancelled))
+}
+
+/// Queues a failed or cancelled run again, or such members of a sweep. Checkpoints are kept.
+#[utoipa::path(post, path = "/runs/{run}/retry", params(RunPath, Scope), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
+pub async fn retry(State(app): Shared, Named(run): Named) -> Result<Json<api::Run>> {
+    app.controller.change(Change::Retry(run.id)).await?;
+    Ok(Json(shown(&app, &find(&app, run.id.as_str(), None).await?)))
+}
+
+/// Deletes a finished run or sweep with its logs, checkpoints and outputs.
+#[utoipa::path(delete, path = "/runs/{run}", params(RunPath, Scope), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
+pub async fn remove(State(app): Shared, Named(run): Named) -> Result<Json<api::Run>> {
+    if let Some(sweep) = run.parent {
+        return Err(Error::Conflict(format!(
+            "{} is a member of a sweep; remove the whole with `towline rm {sweep}`",
+            run.label()
+        )));
+    }
+    let mut runs = app
+        .store
+        .list(&Filter { parent: Some(run.id), finished_too: true, limit: u32::MAX, ..Filter::default() })
+        .await?;
+    runs.push(run.clone());
+    app.controller.change(Change::Remove(run.id)).await?;
+    let logs = app.store.logs.clone();
+    blocking(move || runs.iter().map(|run| remove_files(&logs, run)).fold(Ok(()), Result::and)).await?;
+    Ok(Json(shown(&app, &run)))
+}
+
+fn remove_files(logs: &Logs, run: &Run) -> Result<()> {
+    run.parts().try_for_each(|(part, _)| logs.remove(part))?;
+    for folder in [logs.local.checkpoint(run.id.as_str()), logs.local.output(run.id.as_str())] {
+        match std::fs::remove_dir_all(&folder) {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                return Err(Error::Internal(format!("the run is removed, but {} is left: {error}", folder.display())));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}

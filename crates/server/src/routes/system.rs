@@ -1,0 +1,50 @@
+//! Routes about the server and its nodes.
+
+use axum::{Json, extract::State, http::StatusCode};
+use towline_api::{Node, Server, VERSION};
+use towline_core::job::LOCAL_TARGET;
+
+use super::Shared;
+use crate::{error::Result, view};
+
+/// Says that the server is up.
+#[utoipa::path(get, path = "/healthz", responses((status = OK, body = String)))]
+pub async fn health() -> &'static str {
+    "ok\n"
+}
+
+/// Lists the machines, with what is free on each.
+#[utoipa::path(get, path = "/nodes", responses((status = OK, body = Vec<Node>)))]
+pub async fn nodes(State(app): Shared) -> Result<Json<Vec<Node>>> {
+    app.controller.knows_nodes().await?;
+    Ok(Json(app.controller.look(view::nodes).await?))
+}
+
+/// Describes the server.
+#[utoipa::path(get, path = "/server", responses((status = OK, body = Server)))]
+pub async fn server(State(app): Shared) -> Result<Json<Server>> {
+    let _ = tokio::time::timeout(std::time::Duration::from_secs(2), app.controller.knows_nodes()).await;
+    let look = app.controller.look(|board| {
+        let local = board.nodes().find(|node| node.id == LOCAL_TARGET && node.online);
+        (local.map(|node| node.agent_pid), board.unfinished().count())
+    });
+    let (agent_pid, unfinished_runs) = look.await?;
+    Ok(Json(Server {
+        pid: std::process::id(),
+        url: None,
+        version: VERSION.into(),
+        home: app.home.path().display().to_string(),
+        socket: app.home.socket().display().to_string(),
+        database: app.store.engine().into(),
+        started_at: app.started_at,
+        agent_pid,
+        unfinished_runs,
+    }))
+}
+
+/// Stops the server. Running jobs go on.
+#[utoipa::path(post, path = "/server/stop", responses((status = ACCEPTED)))]
+pub async fn stop(State(app): Shared) -> StatusCode {
+    app.stopping.send_replace(true);
+    StatusCode::ACCEPTED
+}

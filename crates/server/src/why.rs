@@ -1,0 +1,81 @@
+//! Gathers what is needed to say why a run waits or why it failed.
+
+use towline_api::Why;
+use towline_core::{
+    Run, State,
+    diagnosis::{Explanation, diagnose},
+    run::Part,
+};
+use towline_protocol::spool::Reader;
+
+use crate::{
+    App,
+    error::{Error, Result, blocking},
+    now,
+};
+
+/// How much of the end of the output is searched for a cause.
+const SEARCHED: usize = 128 << 10;
+
+pub async fn explain(app: &App, mut run: Run) -> Result<Why> {
+    let id = run.id;
+    let explanation = loop {
+        if run.outcome.is_some() {
+            break explain_finished(app, &run).await?;
+        }
+        app.controller.knows_nodes().await?;
+        let look = app.controller.look(move |board| board.explain(id, now()).zip(board.run(id).cloned()));
+        if let Some((explanation, current)) = look.await? {
+            run = current;
+            break explanation;
+        }
+        run = app.store.run(id).await?.ok_or_else(|| Error::NotFound(format!("run {id} was removed")))?;
+    };
+    Ok(Why {
+        id: id.to_string(),
+        state: run.state().to_string(),
+        name: run.name,
+        cause: explanation.cause.to_string(),
+        summary: explanation.summary,
+        details: explanation.details,
+        evidence: explanation.evidence,
+        next: explanation.next,
+        position: explanation.position,
+        blockers: explanation.blockers.iter().map(ToString::to_string).collect(),
+    })
+}
+
+/// A failed sweep is explained by its first failed member.
+async fn explain_finished(app: &App, run: &Run) -> Result<Explanation> {
+    let first = run
+        .members
+        .as_ref()
+        .and_then(|members| members.first_failure.as_ref())
+        .filter(|_| run.state() == State::Failed);
+    let member = match first {
+        Some((id, _)) => app.store.run(*id).await?.filter(|member| member.outcome.is_some()),
+        None => None,
+    };
+    let mut explanation = explain_one(app, member.as_ref().unwrap_or(run)).await?;
+    if let (Some(member), Some(outcome)) = (member, &run.outcome) {
+        explanation.summary =
+            format!("{}. The first was {}. {}", outcome.message, member.label_with_params(), explanation.summary);
+        explanation.details.push(format!("`towline retry {}` runs the failed members again", run.id));
+    }
+    Ok(explanation)
+}
+
+async fn explain_one(app: &App, run: &Run) -> Result<Explanation> {
+    let job = app.store.job(run.submission()).await?.unwrap_or_default();
+    let culprit = run
+        .attempts
+        .last()
+        .filter(|attempt| attempt.outcome == run.outcome)
+        .and_then(|attempt| Some(Part { run: run.id, attempt: attempt.number, rank: attempt.culprit()?.0 }));
+    let logs = app.store.logs.clone();
+    let output = blocking(move || {
+        let spool = culprit.map(|part| logs.read(part)).transpose()?.flatten();
+        Ok(spool.map(|spool| Reader(&spool).last_output(SEARCHED)).transpose()?.unwrap_or_default())
+    });
+    Ok(diagnose(run, run.outcome.as_ref().expect("it has finished"), &job, &output.await?))
+}

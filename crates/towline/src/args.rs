@@ -1,0 +1,202 @@
+//! The commands and their flags. The doc comments are the help.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use towline_core::Period;
+use towline_formats::Dialect;
+
+use crate::job_flags::JobFlags;
+
+/// One job file, any compute, nothing left running.
+#[derive(Parser)]
+#[command(
+    name = "towline",
+    version,
+    max_term_width = 110,
+    after_help = "RUN is a run's id, its name, or the start of its id.\n\nTry:  towline run -- echo hello"
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[arg(
+        long,
+        global = true,
+        value_name = "NAME",
+        help = "The project that runs are named and listed in [env: TOWLINE_PROJECT]"
+    )]
+    pub project: Option<String>,
+}
+
+impl Global {
+    pub fn project(&self) -> Option<String> {
+        self.project.clone().or_else(|| variable("TOWLINE_PROJECT"))
+    }
+}
+
+/// A variable that is set and not empty.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Submit a job and follow it; exits with the job's exit code
+    Run(Box<RunArgs>),
+    /// List the runs that are queued or going, or the members of a sweep
+    #[command(visible_alias = "ls")]
+    Ps {
+        /// List this sweep's members
+        sweep: Option<String>,
+        /// Finished runs too
+        #[arg(short, long)]
+        all: bool,
+    },
+    /// Show one run
+    Status { run: String },
+    /// Print a run's output
+    Logs(LogsArgs),
+    /// Say why a run waits or why it failed, and what to do
+    Why { run: String },
+    /// List what has happened to a run
+    Events { run: String },
+    /// Wait for runs to finish; exits with the first failing one's exit code
+    Wait {
+        #[arg(required = true, value_name = "RUN")]
+        runs: Vec<String>,
+        /// Give up after this long, with exit code 124. The runs go on
+        #[arg(long, value_name = "TIME")]
+        timeout: Option<Period>,
+    },
+    /// Stop runs: SIGTERM, then SIGKILL after the grace period
+    Cancel {
+        #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "RUN")]
+        runs: Vec<String>,
+        /// Every run that `towline ps` lists
+        #[arg(long)]
+        all: bool,
+        /// SIGKILL at once
+        #[arg(long)]
+        now: bool,
+    },
+    /// Queue a failed or cancelled run again; it keeps its checkpoints
+    Retry { run: String },
+    /// Delete finished runs with their logs, checkpoints and outputs
+    Rm {
+        #[arg(required = true, value_name = "RUN")]
+        runs: Vec<String>,
+    },
+    /// List the machines, and what is free on each
+    Nodes,
+    /// Check job files; needs no server
+    Validate {
+        #[arg(value_name = "FILE", default_value = DEFAULT_FILE)]
+        files: Vec<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print a job file in Towline's own form; needs no server
+    Convert {
+        #[arg(default_value = DEFAULT_FILE)]
+        file: PathBuf,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Print the JSON Schema of a job file
+    Schema,
+    /// Check this installation
+    Doctor,
+    /// Start, stop or inspect the server. Other commands start it when they need it
+    #[command(subcommand)]
+    Server(ServerCommand),
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// What the server runs on a node
+    #[command(hide = true)]
+    Node {
+        #[arg(long)]
+        folder: PathBuf,
+        #[arg(long)]
+        keep_logs_in: Option<PathBuf>,
+    },
+}
+
+pub const DEFAULT_FILE: &str = "towline.yaml";
+
+#[derive(Args)]
+pub struct Format {
+    /// Read the file as this dialect, whatever it looks like
+    #[arg(long = "format", value_name = "DIALECT")]
+    pub dialect: Option<Dialect>,
+}
+
+#[derive(Args)]
+#[command(override_usage = "towline run [OPTIONS] [FILE] [-- COMMAND...]")]
+pub struct RunArgs {
+    /// The job file, or - for standard input [default: towline.yaml, unless there is a command]
+    #[arg(value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// What to run, instead of the file's `run`. One quoted word is a shell script
+    #[arg(last = true)]
+    pub command: Vec<String>,
+    /// Print the run's id and return
+    #[arg(short, long)]
+    pub detach: bool,
+    /// Print what would run, and submit nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Ask nothing
+    #[arg(short, long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub job: JobFlags,
+}
+
+#[derive(Args)]
+pub struct LogsArgs {
+    pub run: String,
+    /// Go on until the run has finished
+    #[arg(short, long)]
+    pub follow: bool,
+    /// Only this node, by its rank
+    #[arg(long, value_name = "N")]
+    pub node: Option<u32>,
+    /// Only the last N lines
+    #[arg(short = 'n', long, value_name = "N")]
+    pub tail: Option<u64>,
+}
+
+#[derive(Subcommand)]
+pub enum ServerCommand {
+    /// Start the server
+    Start(StartArgs),
+    /// Stop the server. Running jobs go on, and queued ones wait for the next start
+    Stop,
+    /// Say whether the server runs; exits with 1 if it does not
+    Status,
+}
+
+#[derive(Args, Default)]
+pub struct StartArgs {
+    /// A postgres:// URL, or `sqlite`. It is remembered for later starts
+    #[arg(long, value_name = "URL", env = "TOWLINE_DATABASE", hide_env_values = true)]
+    pub database: Option<String>,
+    /// Stay in the foreground, and log to stderr
+    #[arg(long)]
+    pub foreground: bool,
+    /// Be the daemon of the command that started this one
+    #[arg(long, hide = true)]
+    pub detached: bool,
+}

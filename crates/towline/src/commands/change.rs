@@ -1,0 +1,72 @@
+//! `cancel`, `retry` and `rm`.
+
+use std::time::{Duration, Instant};
+
+use towline_api::{Cancellation, Run};
+
+use super::Exit;
+use crate::{connection::Connection, output};
+
+/// Most jobs end at once, and then `cancel` can say so. For slower ones it does not hold the prompt.
+const BRIEF_WAIT: Duration = Duration::from_secs(2);
+
+pub async fn cancel(connection: &Connection, cancellation: Cancellation, json: bool) -> Exit {
+    let mut runs = connection.call(async |client| client.cancel(&cancellation).await).await?;
+    let deadline = Instant::now() + BRIEF_WAIT;
+    for run in runs.iter_mut().filter(|run| !run.is_finished()) {
+        let left = deadline.saturating_duration_since(Instant::now()).as_secs_f64();
+        if let Ok(latest) = connection.client.wait(&run.id, Some(left)).await {
+            *run = latest;
+        }
+    }
+    let describe = |run: &Run| match run.state.as_str() {
+        "stopping" => format!("{}; `towline cancel --now {}` skips the grace period", output::standing(run), run.id),
+        "cancelled" => output::standing(run),
+        state => format!("{} had already {state}", run.label()),
+    };
+    if json {
+        output::json(&runs);
+    } else if runs.is_empty() {
+        output::say("nothing is queued or running");
+    } else {
+        runs.iter().map(describe).for_each(output::say);
+    }
+    Ok(0)
+}
+
+pub async fn retry(connection: &Connection, reference: &str, json: bool) -> Exit {
+    let run = connection.call_once(async |client| client.retry(reference).await).await?;
+    if json {
+        output::json(&run);
+    } else if run.is_finished() {
+        output::say(output::standing(&run));
+    } else {
+        output::say(format!("{}; follow it with `towline logs -f {}`", output::standing(&run), run.id));
+    }
+    Ok(0)
+}
+
+/// Goes on after one that cannot be removed. Names are looked up first, so one given twice does not take two runs.
+pub async fn remove(connection: &Connection, references: &[String], json: bool) -> Exit {
+    let (mut ids, mut removed, mut errors) = (Vec::new(), Vec::new(), Vec::new());
+    for reference in references {
+        match connection.call(async |client| client.run(reference).await).await {
+            Ok(run) if ids.contains(&run.id) => {}
+            Ok(run) => ids.push(run.id),
+            Err(error) => errors.push(error),
+        }
+    }
+    for id in ids {
+        match connection.call_once(async |client| client.remove(&id).await).await {
+            Ok(run) => removed.push(run),
+            Err(error) => errors.push(error),
+        }
+    }
+    if json {
+        output::json(&removed);
+    } else {
+        removed.iter().map(|run| format!("removed {}", run.label())).for_each(output::say);
+    }
+    errors.iter().for_each(output::error);
+    Ok((!errors.is_empty()).into())
+}

@@ -1,0 +1,74 @@
+//! One module for each verb, or for a few that belong together. Each returns its exit code.
+
+mod change;
+mod doctor;
+mod files;
+mod interrupts;
+mod logs;
+mod nodes;
+mod ps;
+mod run;
+mod server;
+mod status;
+mod wait;
+mod why;
+
+use tokio::runtime::Builder;
+use towline_node::agent::Settings;
+
+use crate::{
+    args::{Cli, Command, Global, ServerCommand},
+    connection::Connection,
+};
+
+pub type Exit = anyhow::Result<u8>;
+
+pub fn execute(Cli { command, global }: Cli) -> Exit {
+    match command {
+        Command::Validate { files, format } => Ok(files::validate(&files, format.dialect, global.json)),
+        Command::Convert { file, format } => files::convert(&file, format.dialect, global.json),
+        Command::Schema => Ok(files::schema()),
+        Command::Completions { shell } => Ok(files::completions(shell)),
+        // The agent forks, so it must not have a runtime's threads.
+        Command::Node { folder, keep_logs_in } => {
+            towline_node::agent::serve(Settings { folder: towline_node::NodeFolder(folder), keep_logs_in })?;
+            Ok(0)
+        }
+        Command::Server(ServerCommand::Start(start)) if start.foreground || start.detached => server::serve(&start),
+        command => {
+            let runtime = Builder::new_current_thread().enable_all().build()?;
+            let exit = runtime.block_on(with_server(command, &global));
+            runtime.shutdown_background();
+            exit
+        }
+    }
+}
+
+async fn with_server(command: Command, global: &Global) -> Exit {
+    let json = global.json;
+    let connect = || Connection::open(global);
+    match command {
+        Command::Run(args) => run::run(&args, global).await,
+        Command::Ps { sweep, all } => ps::ps(&connect().await?, sweep, all, global).await,
+        Command::Status { run } => status::status(&connect().await?, &run, json).await,
+        Command::Events { run } => status::events(&connect().await?, &run, json).await,
+        Command::Logs(args) => logs::logs(&connect().await?, &args, json).await,
+        Command::Why { run } => why::why(&connect().await?, &run, json).await,
+        Command::Wait { runs, timeout } => wait::wait(&connect().await?, &runs, timeout, json).await,
+        Command::Cancel { runs, all, now } => {
+            change::cancel(&connect().await?, towline_api::Cancellation { runs, all, now }, json).await
+        }
+        Command::Retry { run } => change::retry(&connect().await?, &run, json).await,
+        Command::Rm { runs } => change::remove(&connect().await?, &runs, json).await,
+        Command::Nodes => nodes::nodes(&connect().await?, json).await,
+        Command::Doctor => Ok(doctor::doctor(global).await),
+        Command::Server(command) => server::manage(&Connection::passive(global)?, command, json).await,
+        Command::Validate { .. }
+        | Command::Convert { .. }
+        | Command::Schema
+        | Command::Completions { .. }
+        | Command::Node { .. } => {
+            unreachable!("these need no server")
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! `ps`: one line for each run, and one for a whole sweep.
+
+use towline_api::{Listing, PAGE, Run};
+use towline_core::job::DEFAULT_PROJECT;
+
+use super::Exit;
+use crate::{
+    args::Global,
+    connection::Connection,
+    output::{self, plain},
+};
+
+const LONGEST_DETAIL: usize = 72;
+
+pub async fn ps(connection: &Connection, sweep: Option<String>, all: bool, global: &Global) -> Exit {
+    let mut listing =
+        Listing { all: Some(all || sweep.is_some()), project: global.project(), parent: sweep, ..Listing::default() };
+    let mut runs: Vec<Run> = Vec::new();
+    loop {
+        let page = connection.call(async |client| client.list(&listing).await).await?;
+        listing.after = page.last().filter(|_| page.len() == PAGE as usize).map(|run| run.sequence);
+        runs.extend(page);
+        if listing.after.is_none() {
+            break;
+        }
+    }
+    if global.json {
+        output::json(&runs);
+    } else if let (true, Some(sweep)) = (runs.is_empty(), &listing.parent) {
+        anyhow::bail!("`{sweep}` is not a sweep; see it with `towline status {sweep}`");
+    } else if runs.is_empty() {
+        output::say(if all {
+            "there are no runs; try `towline run -- echo hello`"
+        } else {
+            "nothing is queued or running; `towline ps --all` lists finished runs"
+        });
+    } else {
+        let projects = runs.iter().any(|run| run.project != DEFAULT_PROJECT);
+        let mut header = vec!["ID", "NAME", "STATE", "TARGET", "GPUS", "SUBMITTED", "RAN", "DETAIL"];
+        header.splice(2..2, projects.then_some("PROJECT"));
+        output::table(&header, runs.iter().map(|run| row(run, projects)).collect());
+    }
+    Ok(0)
+}
+
+fn row(run: &Run, with_project: bool) -> Vec<String> {
+    let gpus = match (run.gpus, run.nodes) {
+        (0, _) => "-".into(),
+        (gpus, 1) => gpus.to_string(),
+        (gpus, nodes) => format!("{nodes}x{gpus}"),
+    };
+    let mut row = vec![run.id.clone(), run.name.clone()];
+    row.extend(with_project.then(|| run.project.clone()));
+    let age = output::now().since(run.submitted_at);
+    let age = if age.0 < 1000 { "just now".into() } else { format!("{} ago", age.rounded()) };
+    row.extend([
+        output::state(&run.state),
+        run.target.clone(),
+        gpus,
+        age,
+        output::duration(run).unwrap_or("-".into()),
+        detail(run),
+    ]);
+    row
+}
+
+fn detail(run: &Run) -> String {
+    if let Some(counts) = &run.counts {
+        return output::progress(counts);
+    }
+    let params = run.params.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ");
+    let attempt = if run.attempt > 1 { format!("attempt {}", run.attempt) } else { String::new() };
+    let message = run.message.clone().filter(|_| !run.succeeded() && run.state != "cancelled").unwrap_or_default();
+    let parts: Vec<String> = [params, attempt, message].into_iter().filter(|part| !part.is_empty()).collect();
+    console::truncate_str(&plain(&parts.join("; ")), LONGEST_DETAIL, "…").into_owned()
+}

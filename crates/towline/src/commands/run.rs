@@ -1,0 +1,171 @@
+//! `run`: submit a job and follow it.
+
+use std::{io::IsTerminal, path::Path};
+
+use anyhow::bail;
+use indicatif::{ProgressBar, ProgressStyle};
+use towline_api::{
+    Plan, Run, Submit,
+    log::{Kind, LogQuery},
+};
+use towline_core::{RunId, words::count};
+
+use super::{Exit, interrupts::Interrupts, wait::exit_code};
+use crate::{
+    args::{Global, RunArgs},
+    connection::Connection,
+    follow::{self, Viewer, follow},
+    git,
+    job_flags::{Prepared, prepare},
+    output::{self, BOLD, DIM, paint, plain},
+};
+
+pub async fn run(args: &RunArgs, global: &Global) -> Exit {
+    if global.json && !args.detach && !args.dry_run {
+        bail!("stdout carries the job's output, so `--json` needs `--detach` or `--dry-run`");
+    }
+    let Prepared { job, environment } = prepare(args, global)?;
+    let connection = Connection::open(global).await?;
+    let id = RunId::from_random(fastrand::u64(..)).to_string();
+    let git = job.workdir.as_deref().and_then(|workdir| git::state(Path::new(workdir)));
+    let submit = Submit { id: Some(id.clone()), job: serde_json::value::to_raw_value(&job)?, environment, git };
+    if args.dry_run {
+        let plan = connection.call(async |client| client.plan(&submit).await).await?;
+        show_plan(&plan, global.json);
+        return Ok(0);
+    }
+    // Caught from before the submission, so that no signal leaves a job behind that nobody was told of.
+    let interrupts = (!args.detach).then(Interrupts::catch).transpose()?;
+    let submitted = connection.call(async |client| client.submit(&submit).await).await?;
+    submitted.notices.iter().for_each(output::warn);
+    let Some(interrupts) = interrupts else {
+        if global.json {
+            output::json(&submitted.run);
+        } else {
+            output::print(id);
+        }
+        return Ok(0);
+    };
+    let mut screen = Screen::new(&connection, &submitted.run, interrupts.handle(global.project(), &submitted.run));
+    let run = follow(&connection, &id, LogQuery { follow: Some(true), ..LogQuery::default() }, &mut screen).await?;
+    screen.conclude(&run).await;
+    Ok(exit_code(&run))
+}
+
+fn show_plan(plan: &Plan, json: bool) {
+    plan.notices.iter().for_each(output::warn);
+    plan.refusal.iter().for_each(|why| output::warn(format!("it would be refused: {why}")));
+    if json {
+        return output::json(plan);
+    }
+    let variables = plan.job["env"].as_object().into_iter().flatten().map(|(name, value)| {
+        (
+            " ",
+            Some(value.as_str().map_or(format!("{name} from the caller"), |value| format!("{name}={}", plain(value)))),
+        )
+    });
+    let facts = [
+        ("name", Some(plan.name.clone())),
+        ("target", Some(plan.targets.join(", "))),
+        ("resources", Some(plan.resources.clone())),
+        ("sweep", plan.job.get("sweep").map(|_| count(plan.runs, "run"))),
+        ("workdir", plan.job["workdir"].as_str().map(plain)),
+    ];
+    output::facts(
+        facts
+            .into_iter()
+            .chain(variables.enumerate().map(|(at, (name, value))| (if at == 0 { "env" } else { name }, value))),
+    );
+    for command in &plan.commands {
+        output::print(format!("\n{}\n{}", paint(DIM, format!("# {}", command.name)), command.script.trim_end()));
+    }
+}
+
+/// Puts Towline's own words between the job's output.
+struct Screen<'a> {
+    connection: &'a Connection,
+    /// Held by the question that Ctrl-C asks.
+    turn: std::sync::Arc<std::sync::Mutex<()>>,
+    bar: Option<ProgressBar>,
+    is_terminal: bool,
+    /// The job's last write to the place where Towline's words go left a line open.
+    mid_line: bool,
+    explained_wait: bool,
+}
+
+impl<'a> Screen<'a> {
+    fn new(connection: &'a Connection, run: &Run, turn: std::sync::Arc<std::sync::Mutex<()>>) -> Self {
+        let is_terminal = std::io::stderr().is_terminal();
+        let size = run.counts.map(|counts| format!(", a sweep of {}", count(counts.total, "run"))).unwrap_or_default();
+        output::say(format!("submitted {}{size}", paint(BOLD, run.label())));
+        let style = ProgressStyle::with_template("{bar:24} {wide_msg}").expect("the template is valid");
+        let bar = run.counts.filter(|_| is_terminal).map(|counts| ProgressBar::new(counts.total).with_style(style));
+        Self { connection, turn, bar, is_terminal, mid_line: false, explained_wait: false }
+    }
+
+    fn show(&self, show: impl FnOnce()) {
+        let _turn = self.turn.lock();
+        match &self.bar {
+            Some(bar) => bar.suspend(show),
+            None => show(),
+        }
+    }
+
+    fn say(&mut self, text: &str) {
+        let open = std::mem::take(&mut self.mid_line);
+        self.show(|| {
+            output::stderr(if open { "\n" } else { "" });
+            output::say(text);
+        });
+    }
+
+    async fn conclude(&mut self, run: &Run) {
+        self.bar.take().inspect(ProgressBar::finish_and_clear);
+        self.say(&output::standing(run));
+        if run.state == "failed"
+            && let Ok(why) = self.connection.client.why(&run.id).await
+        {
+            match why.next.filter(|_| why.cause != "exit_code" && run.counts.is_none()) {
+                // The summary's first sentence repeats the line above.
+                Some(next) => {
+                    let meaning =
+                        why.summary.split_once(". ").map(|(_, meaning)| format!("{meaning} ")).unwrap_or_default();
+                    self.say(&plain(&(meaning + &next)));
+                }
+                None => self.say(&format!("`towline why {}` says more", run.id)),
+            }
+        }
+    }
+}
+
+impl Viewer for Screen<'_> {
+    async fn output(&mut self, kind: Kind, bytes: &[u8]) {
+        if kind == Kind::Stderr || self.is_terminal && std::io::stdout().is_terminal() {
+            self.mid_line = bytes.last() != Some(&b'\n');
+            // A bar would draw over the open line, so it gives way to the job's own.
+            self.bar.take_if(|_| self.mid_line).inspect(ProgressBar::finish_and_clear);
+        }
+        self.show(|| follow::write(kind, bytes));
+    }
+
+    fn note(&mut self, text: &str) {
+        self.say(text);
+    }
+
+    async fn run(&mut self, run: &Run) {
+        if let Some((bar, counts)) = self.bar.as_ref().zip(run.counts) {
+            let _turn = self.turn.lock();
+            bar.set_message(output::counts(&counts));
+            bar.set_position(counts.finished());
+        }
+        if run.state == "queued" && !self.explained_wait {
+            self.explained_wait = true;
+            if let Some(why) = self.connection.client.why(&run.id).await.ok().filter(|why| why.state == "queued") {
+                let details = why.details.first().map(|detail| format!(" ({})", plain(detail))).unwrap_or_default();
+                self.say(&format!("{}{details}", plain(&why.summary)));
+            }
+        } else if run.state == "running" && std::mem::take(&mut self.explained_wait) {
+            self.say("started");
+        }
+    }
+}

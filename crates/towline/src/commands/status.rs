@@ -1,0 +1,82 @@
+//! `status` and `events`: one run in full.
+
+use std::path::Path;
+
+use towline_api::{Placement, Run};
+use towline_core::{job::Command, words::count};
+
+use super::Exit;
+use crate::{
+    connection::Connection,
+    output::{self, DIM, moment, paint, plain},
+};
+
+pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exit {
+    let run = connection.call(async |client| client.run(reference).await).await?;
+    if json {
+        output::json(&run);
+        return Ok(0);
+    }
+    let job = connection.call(async |client| client.job(&run.id).await).await?;
+    let command = serde_json::from_value::<Command>(job["run"].clone())
+        .ok()
+        .map(|command| command.to_shell().trim().replace('\n', " ↵ "));
+    let steps = job["steps"].as_object().map(|steps| steps.keys().cloned().collect::<Vec<_>>().join(", "));
+    let params = run.params.iter().map(|(name, value)| plain(&format!("{name}={value}"))).collect::<Vec<_>>().join(" ");
+    let in_use = |folder: &Option<String>| folder.clone().filter(|folder| Path::new(folder).exists());
+    output::facts([
+        ("name", Some(run.name.clone())),
+        ("id", Some(run.id.clone())),
+        ("description", run.description.as_deref().map(plain)),
+        ("state", Some(state(&run))),
+        ("members", run.counts.as_ref().map(output::progress)),
+        ("sweep", run.parent.as_ref().map(|sweep| format!("{sweep}, with {params}"))),
+        ("attempt", (run.attempt > 1).then(|| run.attempt.to_string())),
+        ("project", Some(run.project.clone())),
+        ("target", Some(run.target.clone())),
+        (
+            "placement",
+            (!run.placement.is_empty()).then(|| run.placement.iter().map(placement).collect::<Vec<_>>().join("; ")),
+        ),
+        ("priority", Some(run.priority.clone())),
+        ("run", command.map(|command| console::truncate_str(&plain(&command), 200, "…").into_owned())),
+        ("steps", steps),
+        ("workdir", job["workdir"].as_str().map(plain)),
+        ("git", run.git.as_ref().map(|git| format!("{}{}", git.commit, if git.dirty { " (dirty)" } else { "" }))),
+        ("submitted", Some(moment(run.submitted_at))),
+        ("started", run.started_at.map(moment)),
+        ("finished", run.finished_at.map(moment)),
+        ("ran", output::duration(&run)),
+        ("checkpoints", in_use(&run.checkpoint_dir)),
+        ("outputs", in_use(&run.output_dir)),
+    ]);
+    if ["queued", "failed"].contains(&run.state.as_str()) {
+        output::say(format!("`towline why {}` says more", run.id));
+    }
+    Ok(0)
+}
+
+fn state(run: &Run) -> String {
+    match run.message.as_deref().filter(|_| run.state != "cancelled") {
+        Some(message) => format!("{}: {}", output::state(&run.state), plain(message)),
+        None => output::state(&run.state),
+    }
+}
+
+fn placement(placement: &Placement) -> String {
+    let gpus = if placement.gpus.is_empty() { String::new() } else { format!("GPU {} and ", placement.gpus.join(",")) };
+    format!("{} with {gpus}{}", placement.node, count(placement.cpus, "CPU"))
+}
+
+pub async fn events(connection: &Connection, reference: &str, json: bool) -> Exit {
+    let events = connection.call(async |client| client.events(reference).await).await?;
+    if json {
+        output::json(&events);
+    } else {
+        let row = |event: &towline_api::Event| {
+            vec![paint(DIM, moment(event.at)), event.attempt.to_string(), event.kind.clone(), plain(&event.message)]
+        };
+        output::table(&["TIME", "ATTEMPT", "EVENT", "DETAIL"], events.iter().map(row).collect());
+    }
+    Ok(0)
+}

@@ -1,0 +1,56 @@
+//! `wait`, and the exit code that a run gives.
+
+use std::time::Duration;
+
+use towline_api::Run;
+use towline_core::Period;
+
+use super::Exit;
+use crate::{OWN_FAILURE, connection::Connection, output};
+
+/// As `timeout` has it.
+const TIMED_OUT: u8 = 124;
+const CANCELLED: u8 = 130;
+
+/// The job's own, unless that would hide that it did not succeed.
+pub fn exit_code(run: &Run) -> u8 {
+    match (run.exit_code, run.reason.as_deref()) {
+        _ if run.succeeded() => 0,
+        (Some(code @ 1..=255), _) => code as u8,
+        (_, Some("max_duration" | "idle_timeout")) => TIMED_OUT,
+        _ if run.state == "cancelled" => CANCELLED,
+        (Some(_), _) => 1,
+        (None, _) => OWN_FAILURE,
+    }
+}
+
+pub async fn wait(connection: &Connection, references: &[String], timeout: Option<Period>, json: bool) -> Exit {
+    let mut runs = Vec::new();
+    for reference in references {
+        runs.push(connection.call(async |client| client.run(reference).await).await?);
+    }
+    let all = async {
+        for run in &mut runs {
+            while !run.is_finished() {
+                match connection.client.wait(&run.id, None).await {
+                    Ok(latest) => *run = latest,
+                    Err(error) => connection.recover(error).await?,
+                }
+            }
+        }
+        anyhow::Ok(())
+    };
+    let in_time =
+        tokio::time::timeout(timeout.map_or(Duration::MAX, Duration::from), all).await.ok().transpose()?.is_some();
+    for run in runs.iter_mut().filter(|run| !run.is_finished()) {
+        if let Ok(latest) = connection.client.run(&run.id).await {
+            *run = latest;
+        }
+    }
+    if json {
+        output::json(&runs);
+    } else {
+        runs.iter().map(output::standing).for_each(output::say);
+    }
+    Ok(if in_time { runs.iter().map(exit_code).find(|code| *code != 0).unwrap_or(0) } else { TIMED_OUT })
+}

@@ -1,0 +1,277 @@
+//! Makes the job that `towline run` submits, from a file, flags and the caller's surroundings.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail};
+use clap::Args;
+use towline_core::{
+    BadValue, Bytes, Cpus, Job, Period,
+    job::{Command, GpuRequest, Priority, Runtime},
+    name::slug,
+    sweep::Axis,
+    words::quoted,
+};
+use towline_formats::{Draft, Source, env_file};
+
+use crate::{
+    args::{DEFAULT_FILE, Global, RunArgs, variable},
+    output,
+};
+
+#[derive(Args)]
+#[command(next_help_heading = "The job (these override the file)")]
+pub struct JobFlags {
+    /// Lowercase letters, digits and hyphens
+    #[arg(long)]
+    name: Option<String>,
+    /// Free text, shown by `status`
+    #[arg(long, value_name = "TEXT")]
+    description: Option<String>,
+    #[arg(long, value_delimiter = ',', value_name = "NAME", help = "Where to run [default: TOWLINE_TARGET, or local]")]
+    target: Vec<String>,
+    /// The folder to start in [default: the file's, or the current one]
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// A shell script that runs first
+    #[arg(long, value_name = "SCRIPT")]
+    setup: Option<String>,
+    /// shell, torchrun, deepspeed, accelerate or mpi
+    #[arg(long)]
+    runtime: Option<Runtime>,
+    /// Worker processes on each node [default: one for each GPU]
+    #[arg(long, value_name = "N")]
+    workers: Option<u32>,
+    /// GPUs on each node: 2, or H100:2
+    #[arg(long, value_name = "N")]
+    gpus: Option<GpuRequest>,
+    /// Machines, all started together
+    #[arg(long, value_name = "N")]
+    nodes: Option<u32>,
+    /// CPUs on each node: 8, or 0.5
+    #[arg(long, value_name = "N")]
+    cpus: Option<Cpus>,
+    /// Memory on each node: 64Gi
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Bytes>,
+    /// Free space that the workdir must have
+    #[arg(long, value_name = "SIZE")]
+    disk: Option<Bytes>,
+    /// high, medium or low
+    #[arg(long)]
+    priority: Option<Priority>,
+    /// Run the job again after a failure, this often
+    #[arg(long, value_name = "N")]
+    retries: Option<u32>,
+    /// Have torchrun restart its workers, this often
+    #[arg(long, value_name = "N")]
+    worker_retries: Option<u32>,
+    /// Set a variable. A name alone takes the caller's value
+    #[arg(short, long, value_name = "K=V")]
+    env: Vec<String>,
+    /// Set variables from a file. Their values are stored sealed
+    #[arg(long, value_name = "FILE")]
+    env_file: Vec<PathBuf>,
+    /// The longest that one attempt may take: 12h
+    #[arg(long, value_name = "TIME")]
+    max_duration: Option<Period>,
+    /// The longest that the job may go without output
+    #[arg(long, value_name = "TIME")]
+    idle_timeout: Option<Period>,
+    /// The time from SIGTERM to SIGKILL [default: 30s]
+    #[arg(long, value_name = "TIME")]
+    grace: Option<Period>,
+    /// Start only after this run has succeeded
+    #[arg(long, value_name = "RUN", value_delimiter = ',')]
+    after: Vec<String>,
+    /// One run for each value: K=a,b,c or K=1..1000
+    #[arg(long, value_name = "K=VALUES", value_parser = sweep_axis)]
+    sweep: Vec<(String, Axis)>,
+    /// The most runs of the sweep that go at once
+    #[arg(long, value_name = "N")]
+    max_parallel: Option<u32>,
+    #[arg(long, hide = true)]
+    image: Option<String>,
+    #[arg(long, hide = true)]
+    secret: Vec<String>,
+    #[arg(long, hide = true)]
+    max_cost: Option<String>,
+    #[arg(long, hide = true)]
+    max_price: Option<String>,
+}
+
+fn sweep_axis(text: &str) -> Result<(String, Axis), BadValue> {
+    let (name, values) = (text.split_once('=').filter(|(_, values)| !values.is_empty()))
+        .ok_or_else(|| BadValue("write a name and its values, as in LR=1e-4,3e-4 or SEED=1..5".into()))?;
+    let axis = if values.contains(',') {
+        Axis::Values(values.split(',').map(Into::into).collect())
+    } else {
+        Axis::from_scalar(values)?
+    };
+    Ok((name.into(), axis))
+}
+
+/// A checked job with an absolute workdir, and the variables that go with it.
+pub struct Prepared {
+    pub job: Job,
+    pub environment: BTreeMap<String, String>,
+}
+
+pub fn prepare(args: &RunArgs, global: &Global) -> anyhow::Result<Prepared> {
+    let file = job_file(args)?;
+    let source = file.as_deref().map(Source::open).transpose()?.unwrap_or_default();
+    let mut drafts =
+        if file.is_some() { towline_formats::read(&source, args.format.dialect)? } else { vec![Draft::default()] };
+    if drafts.len() > 1 {
+        bail!("{} holds {} jobs, and `run` takes one; give each a file of its own", source.name(), drafts.len());
+    }
+    let mut draft = drafts.remove(0);
+    let mut environment = caller_environment();
+    let job = &mut draft.job;
+    let mut overridden = args.job.apply(job, &mut environment)?;
+    if !args.command.is_empty() {
+        (job.run, job.steps) = (Some(command(&args.command)), [].into());
+        overridden.push("run".into());
+    }
+    overridden.extend(global.project.as_ref().map(|_| "project".into()));
+    job.project = global.project.clone().or(job.project.take()).or_else(|| global.project());
+    if job.target.is_empty() {
+        job.target.extend(variable("TOWLINE_TARGET").iter().flat_map(|targets| targets.split(',')).map(Into::into));
+    }
+    let file = file.filter(|file| file.is_file() && !file.starts_with("/dev"));
+    let workdir = workdir(job, file.as_deref(), args.job.workdir.as_deref())?;
+    job.name = job.name.take().or_else(|| name_from(file.as_deref()?));
+    job.workdir = Some(workdir);
+    Ok(Prepared { job: draft.check(&source, &overridden)?, environment })
+}
+
+fn job_file(args: &RunArgs) -> anyhow::Result<Option<PathBuf>> {
+    let is_program = |file: &Path| match file.extension() {
+        Some(extension) => extension == "py" || extension == "sh",
+        None => file != "-" && !file.exists(),
+    };
+    match args.files.as_slice() {
+        [] if !args.command.is_empty() => Ok(None),
+        [] => {
+            match [DEFAULT_FILE, "towline.yml", "towline.json"].iter().map(PathBuf::from).find(|file| file.exists()) {
+                None => bail!(
+                    "there is no {DEFAULT_FILE} here; name a job file, or give a command as in `towline run -- python train.py`"
+                ),
+                found => Ok(found),
+            }
+        }
+        [file] if !is_program(file) => Ok(Some(file.clone())),
+        words => {
+            let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
+            bail!(
+                "{} is not a job file; a command goes after two hyphens, as in `towline run -- python train.py`",
+                quoted(&words.join(" "))
+            )
+        }
+    }
+}
+
+/// One word with spaces or shell signs in it is a script, unless a program has that very name.
+fn command(words: &[String]) -> Command {
+    match words {
+        [script]
+            if script.contains(|c: char| c.is_whitespace() || "$;|&<>".contains(c)) && !Path::new(script).is_file() =>
+        {
+            Command::Script(script.clone())
+        }
+        _ => Command::Arguments(words.to_vec()),
+    }
+}
+
+fn workdir(job: &Job, file: Option<&Path>, flag: Option<&Path>) -> anyhow::Result<String> {
+    let written = Path::new(job.workdir.as_deref().unwrap_or("."));
+    let path = match (flag, written.strip_prefix("~").ok().zip(std::env::home_dir())) {
+        (Some(flag), _) => flag.to_owned(),
+        (None, Some((rest, home))) => home.join(rest),
+        (None, None) => file.and_then(Path::parent).unwrap_or(Path::new("")).join(written),
+    };
+    let whole = path.canonicalize().with_context(|| format!("the workdir {} cannot be used", path.display()))?;
+    whole
+        .into_os_string()
+        .into_string()
+        .ok()
+        .with_context(|| format!("the path of the workdir {} is not UTF-8; rename it", path.display()))
+}
+
+/// The file's stem, or for `towline.yaml` its folder's name.
+fn name_from(file: &Path) -> Option<String> {
+    let whole = file.canonicalize().ok()?;
+    let stem = file.file_stem().filter(|stem| !stem.eq_ignore_ascii_case("towline"));
+    Some(slug(&stem.or(whole.parent()?.file_name())?.to_string_lossy())).filter(|name| !name.is_empty())
+}
+
+fn caller_environment() -> BTreeMap<String, String> {
+    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        let pair = name.to_str().map(String::from).zip(value.into_string().ok());
+        if pair.is_none() {
+            output::warn(format!("the job will not get the variable {}, which is not UTF-8", name.display()));
+        }
+        pair
+    };
+    std::env::vars_os().filter_map(text).collect()
+}
+
+impl JobFlags {
+    /// Returns the keys that it set, with dots between their parts.
+    fn apply(&self, job: &mut Job, environment: &mut BTreeMap<String, String>) -> anyhow::Result<Vec<String>> {
+        let unbuilt = [
+            ("image", self.image.is_some()),
+            ("secret", !self.secret.is_empty()),
+            ("max-cost", self.max_cost.is_some()),
+            ("max-price", self.max_price.is_some()),
+        ];
+        if let Some((flag, _)) = unbuilt.iter().find(|(_, given)| *given) {
+            bail!("`--{flag}` is not supported by this version of Towline; leave it out to run without it");
+        }
+        let mut keys: Vec<String> = Vec::new();
+        macro_rules! set {
+            ($($flag:ident => $($key:ident).+),+ $(,)?) => {$(
+                if let Some(value) = self.$flag.clone() {
+                    job.$($key).+ = value.into();
+                    keys.push([$(stringify!($key)),+].join("."));
+                }
+            )+};
+        }
+        set!(
+            name => name, description => description, setup => setup, runtime => runtime, workers => workers,
+            priority => priority, retries => retries, worker_retries => worker_retries, max_parallel => max_parallel,
+            nodes => resources.nodes, cpus => resources.cpus, memory => resources.memory, disk => resources.disk,
+            max_duration => limits.max_duration, idle_timeout => limits.idle_timeout, grace => limits.grace,
+        );
+        if let Some(GpuRequest { count, model }) = self.gpus.clone() {
+            job.resources.gpus = count;
+            if model.is_some() || count == 0 {
+                job.resources.gpu_type = model.into_iter().collect();
+            }
+            keys.push("resources.gpus".into());
+        }
+        if !self.target.is_empty() {
+            job.target.clone_from(&self.target);
+        }
+        job.after.extend(self.after.iter().cloned());
+        job.sweep.0.extend(self.sweep.iter().cloned());
+        keys.extend(self.sweep.first().map(|_| "sweep".into()));
+        // Such files hold keys, so their values travel with the caller's variables, which are sealed.
+        for file in &self.env_file {
+            for (name, value) in env_file::read(&Source::open(file)?)? {
+                environment.extend(value.map(|value| (name.clone(), value)));
+                keys.push(format!("env.{name}"));
+                job.env.insert(name, None);
+            }
+        }
+        for pair in &self.env {
+            let (name, value) =
+                pair.split_once('=').map_or((pair.as_str(), None), |(name, value)| (name, Some(value.into())));
+            keys.push(format!("env.{name}"));
+            job.env.insert(name.into(), value);
+        }
+        Ok(keys)
+    }
+}

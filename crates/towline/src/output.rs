@@ -1,0 +1,151 @@
+//! All printing. Data goes to stdout and Towline's own words to stderr, in colour only on a terminal.
+
+use std::{
+    fmt::Display,
+    io::{ErrorKind, IsTerminal, Write},
+};
+
+use anstyle::{AnsiColor, Style};
+use serde::Serialize;
+use towline_api::{Counts, Run};
+use towline_core::Time;
+
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+pub const RED: Style = AnsiColor::Red.on_default();
+pub const GREEN: Style = AnsiColor::Green.on_default();
+pub const YELLOW: Style = AnsiColor::Yellow.on_default();
+
+pub fn paint(style: Style, text: impl Display) -> String {
+    format!("{style}{text}{style:#}")
+}
+
+pub fn print(text: impl Display) {
+    check_written(anstream::stdout().write_all(format!("{text}\n").as_bytes()));
+}
+
+/// Without looking for colour codes, which would take other control characters out too.
+pub fn print_exactly(bytes: &[u8]) {
+    let mut stdout = std::io::stdout().lock();
+    check_written(stdout.write_all(bytes).and_then(|()| stdout.flush()));
+}
+
+/// A reader that has had enough, such as `head`, ends the command as SIGPIPE would.
+fn check_written(result: std::io::Result<()>) {
+    match result {
+        Ok(()) => {}
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(141),
+        Err(failure) => {
+            error(&anyhow::anyhow!("cannot write the output: {failure}"));
+            std::process::exit(1);
+        }
+    }
+}
+
+pub fn json(value: &impl Serialize) {
+    print_exactly((serde_json::to_string_pretty(value).expect("replies are plain data") + "\n").as_bytes());
+}
+
+pub fn stderr(text: impl Display) {
+    let _ = anstream::stderr().write_all(text.to_string().as_bytes());
+}
+
+pub fn say(text: impl Display) {
+    stderr(format!("{} {text}\n", paint(DIM, "towline:")));
+}
+
+pub fn warn(text: impl Display) {
+    stderr(format!("{}: {text}\n", paint(YELLOW.bold(), "warning")));
+}
+
+pub fn error(error: &anyhow::Error) {
+    match error.downcast_ref::<towline_formats::Invalid>() {
+        Some(invalid) => stderr(invalid.styled() + "\n"),
+        None => stderr(format!("{}: {error:#}\n", paint(RED.bold(), "error"))),
+    }
+}
+
+/// Text from a job or a user, made unable to steer a terminal or to break a line.
+pub fn plain(text: &str) -> String {
+    text.trim_end().chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+/// Columns two spaces apart. Cells may hold colour codes.
+pub fn table(header: &[&str], rows: Vec<Vec<String>>) {
+    let header = (!header.is_empty()).then(|| header.iter().map(|title| paint(DIM, title)).collect());
+    let rows: Vec<Vec<String>> = header.into_iter().chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| console::measure_text_width(&row[column])).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells =
+            row.iter().zip(&widths).map(|(cell, width)| console::pad_str(cell, *width, console::Alignment::Left, None));
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    print(rows.iter().map(line).collect::<Vec<_>>().join("\n"));
+}
+
+/// One fact on each line, without those that have no value.
+pub fn facts(facts: impl IntoIterator<Item = (&'static str, Option<String>)>) {
+    table(&[], facts.into_iter().filter_map(|(name, value)| Some(vec![paint(DIM, name), value?])).collect());
+}
+
+pub fn state(state: &str) -> String {
+    let style = match state {
+        "succeeded" | "online" => GREEN,
+        "failed" | "offline" => RED,
+        "running" => AnsiColor::Cyan.on_default(),
+        "cancelled" => DIM,
+        _ => YELLOW,
+    };
+    paint(style, state)
+}
+
+pub fn now() -> Time {
+    std::time::SystemTime::now().into()
+}
+
+/// In the local time zone.
+pub fn moment(time: Time) -> String {
+    jiff::tz::TimeZone::system().to_datetime(time.timestamp()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
+/// How long it has run, or ran.
+pub fn duration(run: &Run) -> Option<String> {
+    Some(run.finished_at.unwrap_or_else(now).since(run.started_at?).rounded())
+}
+
+/// `3/10 done, 2 running, 1 failed`
+pub fn counts(counts: &Counts) -> String {
+    let parts = [
+        (counts.running, "running"),
+        (counts.queued, "queued"),
+        (counts.failed, "failed"),
+        (counts.cancelled, "cancelled"),
+    ];
+    let parts = parts.iter().filter(|(number, _)| *number > 0).map(|(number, state)| format!("{number} {state}"));
+    std::iter::once(format!("{}/{} done", counts.finished(), counts.total)).chain(parts).collect::<Vec<_>>().join(", ")
+}
+
+/// The counts, after a bar if stdout is a terminal.
+pub fn progress(of: &Counts) -> String {
+    const WIDTH: u64 = 16;
+    if !std::io::stdout().is_terminal() {
+        return counts(of);
+    }
+    let done = of.finished() * WIDTH / of.total.max(1);
+    let bad = ((of.failed + of.cancelled) * WIDTH).div_ceil(of.total.max(1)).min(done);
+    let cells = |style, cell: &str, number: u64| paint(style, cell.repeat(number as usize));
+    format!("{}{}{} {}", cells(GREEN, "█", done - bad), cells(RED, "█", bad), cells(DIM, "░", WIDTH - done), counts(of))
+}
+
+/// One line on how a run stands or ended.
+pub fn standing(run: &Run) -> String {
+    let message = plain(run.message.as_deref().unwrap_or_default());
+    let took = duration(run).map(|took| format!(" after {took}")).unwrap_or_default();
+    match run.state.as_str() {
+        "succeeded" if run.counts.is_none() => format!("{} {}{took}", run.label(), state(&run.state)),
+        "cancelled" => format!("{} was {message}", run.label()),
+        _ if run.is_finished() => format!("{} {}{took}: {message}", run.label(), state(&run.state)),
+        _ => format!("{} is {}", run.label(), state(&run.state)),
+    }
+}
