@@ -1,0 +1,110 @@
+#!/usr/bin/env python3
+"""Measures Towline beside its peers, prints Markdown tables, and fails if Towline misses a goal.
+
+Usage, as root:  measure.py PEERS_DIR [SUBJECT ...]      after install-peers.sh and cargo build --release
+
+Each subject gets an empty home, a clean environment, two CPUs, and network (loopback only), PID, mount and UTS
+namespaces of its own. Its processes end with its PID namespace.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from probe import Figures, run
+from subjects import SUBJECTS, SWEEPS
+
+RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
+COLUMNS = {
+    "one_ms": "one job, ms",
+    "sweep_1000": "1,000 jobs, per s",
+    "sweep_10000": "10,000 jobs, per s",
+    "list_ms": "list, ms",
+    "cold_ms": "cold start, ms",
+    "idle_mib": "idle memory, MiB",
+    "wakeups": "idle wake-ups per s",
+}
+
+
+def measure_inside(name: str) -> None:
+    if os.getpid() != 1 or [interface for _, interface in socket.if_nameindex()] != ["lo"]:
+        sys.exit("refusing to run outside a private PID namespace and a loopback-only network")
+    run("ip", "link", "set", "lo", "up")
+    socket.sethostname("localhost")
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    Path("figures.json").write_text(json.dumps(SUBJECTS[name]()))
+    os._exit(0)
+
+
+def measure(name: str, programs: Path) -> Figures:
+    python = programs / "python" if (programs / "python").exists() else Path(sys.executable)
+    with tempfile.TemporaryDirectory(prefix="bench-") as home:
+        env = dict.fromkeys(["HOME", "TMPDIR", "XDG_RUNTIME_DIR"], home) | {
+            "USER": "bench",
+            "LANG": "C.UTF-8",
+            "PATH": f"{programs}:/usr/sbin:/usr/bin:/sbin:/bin",
+            "DO_NOT_TRACK": "1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_GCE_CHECK": "true",
+        }
+        isolated = ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        command = [*isolated, str(python), str(Path(__file__).resolve()), "--inside", name]
+        subprocess.run(command, env=env, cwd=home, stdin=subprocess.DEVNULL, stdout=sys.stderr, timeout=900, check=True)
+        figures: Figures = json.loads(Path(home, "figures.json").read_text())
+        return figures
+
+
+def shown(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if value >= 100 or value == 0 else f"{value:.3g}"
+
+
+def goals(rows: dict[str, Figures]) -> list[tuple[str, float, float, bool]]:
+    """For each goal whose peer was measured: its name, Towline's figure, the bound, and whether it is met."""
+    ours = rows.get("towline", {})
+    at_most = [("idle memory, MiB", "idle_mib", 40.0), ("idle wake-ups per s", "wakeups", 0.0)]
+    at_least = [(f"{size:,} jobs, share of xargs", f"share_{size}", 0.6) for size in SWEEPS]
+    if theirs := rows.get("hyperqueue"):
+        at_most.append(("one job, ms: half of HyperQueue", "one_ms", theirs["one_ms"] / 2))
+        at_most.append(("cold start, ms: HyperQueue", "cold_ms", theirs["cold_ms"]))
+        at_least += [(f"{size:,} jobs, per s: HyperQueue", f"sweep_{size}", theirs[f"sweep_{size}"]) for size in SWEEPS]
+    if theirs := rows.get("pueue"):
+        at_most.append(("list, ms: twice pueue", "list_ms", theirs["list_ms"] * 2))
+    met = [(name, ours[key], bound, ours[key] <= bound) for name, key, bound in at_most if key in ours]
+    return met + [(name, ours[key], bound, ours[key] >= bound) for name, key, bound in at_least if key in ours]
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(row) + " |")
+    print()
+
+
+def main(arguments: list[str]) -> int:
+    if not arguments or not Path(arguments[0]).is_dir() or set(arguments[1:]) - set(SUBJECTS):
+        sys.exit(f"{__doc__}\nSubjects: {' '.join(SUBJECTS)}")
+    rows: dict[str, Figures] = {}
+    for name in arguments[1:] or SUBJECTS:
+        programs = RELEASE if name.startswith("towline") else Path(arguments[0], name, "bin").resolve()
+        if programs.is_dir():
+            rows[name] = measure(name, programs)
+        else:
+            print(f"{name} is not installed", file=sys.stderr)
+    table = [[name, *(shown(row.get(key)) for key in COLUMNS)] for name, row in rows.items()]
+    print_table(["", *COLUMNS.values()], table)
+    results = goals(rows)
+    table = [[name, shown(ours), shown(bound), "met" if met else "MISSED"] for name, ours, bound, met in results]
+    print_table(["goal", "Towline", "bound", ""], table)
+    for row in rows.values():
+        for key in sorted(row.keys() - COLUMNS.keys()):
+            print(f"{key}: {shown(row[key])}")
+    return 0 if all(met for *_, met in results) else 1
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--inside"]:
+        measure_inside(sys.argv[2])
+    sys.exit(main(sys.argv[1:]))
