@@ -3,8 +3,9 @@
 
 use std::{
     ffi::CStr,
+    fs::File,
     io,
-    os::fd::{FromRawFd, OwnedFd},
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
     panic::{AssertUnwindSafe, catch_unwind},
     time::Instant,
 };
@@ -15,6 +16,7 @@ use nix::{
     sys::{
         signal::{SigHandler, SigSet, Signal, signal},
         signalfd::{SfdFlags, SignalFd},
+        socket::{ControlMessageOwned, MsgFlags, recvmsg},
     },
     unistd::{ForkResult, Pid},
 };
@@ -71,6 +73,16 @@ pub fn watch_process(pid: Pid) -> Option<OwnedFd> {
     let fd = unsafe { libc::syscall(libc::SYS_pidfd_open, pid.as_raw(), 0) };
     // SAFETY: the descriptor is new, and nothing else owns it.
     (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}
+
+/// Fills the buffer from a Unix socket, and returns the file that came with those bytes.
+pub fn receive_file(socket: BorrowedFd<'_>, buffer: &mut [u8]) -> Option<File> {
+    let mut space = nix::cmsg_space!(i32);
+    let (mut buffers, flags) = ([io::IoSliceMut::new(buffer)], MsgFlags::MSG_CMSG_CLOEXEC | MsgFlags::MSG_WAITALL);
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), flags).ok()?;
+    let ControlMessageOwned::ScmRights(files) = message.cmsgs().ok()?.next()? else { return None };
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Some(unsafe { File::from_raw_fd(*files.first()?) })
 }
 
 /// Closes what a shell left open above stderr, so that a daemon holds no pipe of its first caller.

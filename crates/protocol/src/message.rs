@@ -1,7 +1,5 @@
 //! The messages between server and agent: one JSON object on each line, over any byte stream.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
 /// From the server to an agent. A `key` names one task; repeating an order does no harm.
@@ -65,6 +63,11 @@ pub struct Gpu {
     pub memory: Option<u64>,
 }
 
+/// Marks every process of a task, so that an agent can find them if the runner dies.
+pub const MARKER: &str = "TOWLINE_TASK";
+/// The variables that the runner sets.
+pub const NODE_VARIABLES: [&str; 4] = [MARKER, "PWD", "TOWLINE_CHECKPOINT_DIR", "TOWLINE_OUTPUT_DIR"];
+
 /// One node's part of one attempt.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Task {
@@ -74,6 +77,7 @@ pub struct Task {
     /// Tasks of one lane run one at a time, in the order they came.
     pub lane: u64,
     pub workdir: String,
+    /// Without [`NODE_VARIABLES`].
     pub env: Variables,
     /// `MASTER_PORT`. Without it the node picks a free one.
     pub port: Option<u16>,
@@ -82,13 +86,27 @@ pub struct Task {
     pub limits: Limits,
 }
 
-/// Values may be secret, so they are never printed.
+/// `NAME=value` entries, each ended by a NUL. One block, since every page that a forked runner touches is copied,
+/// and a map's many small strings lie on many pages. Values may be secret, so they are never printed.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Variables(pub BTreeMap<String, String>);
+pub struct Variables(pub String);
+
+impl Variables {
+    /// The name must be new. What no program could be given is left out.
+    pub fn add(&mut self, name: &str, value: &str) {
+        if !name.contains(['\0', '=']) && !value.contains('\0') {
+            self.0.extend([name, "=", value, "\0"]);
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    }
+}
 
 impl std::fmt::Debug for Variables {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_list().entries(self.0.keys()).finish()
+        f.write_str("Variables(..)")
     }
 }
 

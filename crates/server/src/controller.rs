@@ -23,6 +23,7 @@ use crate::{
 
 /// The most messages of each kind in one turn, so that neither kind holds up the other.
 const TURN: usize = 1024;
+const BUSY_SPELL: usize = 1000;
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// Longer than an agent waits for `nvidia-smi`.
 const FIRST_CONTACT: Duration = Duration::from_secs(45);
@@ -84,6 +85,8 @@ pub struct Controller {
     schedulers: HashMap<String, Box<dyn Scheduler>>,
     connections: HashMap<ConnectionId, String>,
     last_sequence: u64,
+    /// Runs written since memory was last given back.
+    written: usize,
     /// What waits for the next commit.
     submissions: Vec<Arc<Submission>>,
     replies: Vec<oneshot::Sender<Result<()>>>,
@@ -107,6 +110,7 @@ impl Controller {
             schedulers: HashMap::new(),
             connections: HashMap::new(),
             last_sequence: 0,
+            written: 0,
             submissions: Vec::new(),
             replies: Vec::new(),
         };
@@ -286,6 +290,7 @@ impl Controller {
             self.store.commit(&submissions, &changes.runs).await.map_err(Error::from)
         };
         let failed = result.is_err();
+        self.written += changes.runs.len();
         if !failed {
             changes.actions.into_iter().for_each(|action| self.act(action));
             self.watches.publish(changes.runs);
@@ -295,6 +300,9 @@ impl Controller {
         }
         if failed {
             self.start_over().await;
+        } else if self.written > BUSY_SPELL && self.board.shrink_if_small() {
+            self.written = 0;
+            give_memory_back();
         }
     }
 
@@ -324,5 +332,15 @@ impl Controller {
             Verb::Withdraw => scheduler.cancel(part, Cancel::IfNotStarted),
             Verb::Release => scheduler.release(part),
         }
+    }
+}
+
+/// glibc keeps what a large sweep has freed, unless it is asked.
+fn give_memory_back() {
+    #[cfg(target_env = "gnu")]
+    #[expect(unsafe_code)]
+    // SAFETY: it takes an integer, and may be called from any thread.
+    unsafe {
+        nix::libc::malloc_trim(0);
     }
 }

@@ -123,12 +123,7 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
     /// What the server runs on a node
     #[command(hide = true)]
-    Node {
-        #[arg(long)]
-        folder: PathBuf,
-        #[arg(long)]
-        keep_logs_in: Option<PathBuf>,
-    },
+    Node { arguments: Vec<String> },
 }
 
 pub const DEFAULT_FILE: &str = "towline.yaml";

@@ -7,6 +7,7 @@ mod daemon;
 mod follow;
 mod git;
 mod job_flags;
+mod node_program;
 mod output;
 
 use std::process::ExitCode;

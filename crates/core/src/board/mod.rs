@@ -182,6 +182,15 @@ impl Board {
         Changes { runs, actions: std::mem::take(&mut self.actions) }
     }
 
+    /// Lets go of the room that many runs took, and says whether so few are left.
+    pub fn shrink_if_small(&mut self) -> bool {
+        let is_small = self.runs.len() < 64;
+        if is_small {
+            self.runs.shrink_to_fit();
+        }
+        is_small
+    }
+
     /// The only way that a run changes, so that the indexes and its sweep always follow.
     fn update(&mut self, id: RunId, now: Time, change: impl FnOnce(&mut Run, &Submission)) {
         let run = self.runs.get_mut(&id).expect("only runs on the board are updated");

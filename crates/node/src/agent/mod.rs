@@ -29,6 +29,7 @@ use towline_protocol::{
 };
 
 use crate::{
+    handover::Line,
     inventory,
     runner::{self, Inheritance},
     system::{self, CommandLine, Reaped},
@@ -94,14 +95,13 @@ struct Live {
 }
 
 enum Runner {
-    Child,
+    /// Without its line once it may get no further task.
+    Child(Option<Line>),
     /// Forked by an earlier agent, and watched through this file where the kernel has such.
     Adopted(Option<OwnedFd>),
     /// It died without an exit record. The task ends once its processes are gone. Its session identifies them
     /// only if it died just now: later the number may be another's.
-    Dead {
-        just_now: bool,
-    },
+    Dead { just_now: bool },
 }
 
 struct Agent {
@@ -127,16 +127,21 @@ impl Agent {
             }
             let mut files = vec![stdin.as_fd(), self.inheritance.signals.as_fd(), self.inheritance.progress.as_fd()];
             let mut recheck = None;
-            for live in self.live.values() {
+            let mut watched = Vec::new();
+            for (key, live) in &self.live {
                 match &live.runner {
-                    Runner::Child => {}
-                    Runner::Adopted(Some(watch)) => files.push(watch.as_fd()),
+                    Runner::Child(None) => {}
+                    Runner::Child(Some(line)) => watched.push((key, line.as_fd())),
+                    Runner::Adopted(Some(watch)) => watched.push((key, watch.as_fd())),
                     Runner::Adopted(None) | Runner::Dead { .. } => recheck = Some(Instant::now() + RECHECK),
                 }
             }
+            files.extend(watched.iter().map(|(_, file)| *file));
             let mut files: Vec<PollFd<'_>> = files.into_iter().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
             let _ = poll(&mut files, system::until([self.send_at, recheck].into_iter().flatten().min()));
             let ready: Vec<bool> = files.iter().map(|file| file.any().unwrap_or(false)).collect();
+            let stirred = watched.iter().zip(&ready[3..]).filter(|(_, ready)| **ready);
+            let stirred: Vec<String> = stirred.map(|((key, _), _)| (*key).clone()).collect();
 
             if ready[0] {
                 let Some(lines) = read_lines(stdin.as_fd(), &mut orders)? else { return Ok(()) };
@@ -148,10 +153,13 @@ impl Agent {
                 self.outbox.extend(read_lines(self.inheritance.progress.as_fd(), &mut progress)?.unwrap_or_default());
                 self.send_at = Some(Instant::now());
             }
+            for key in &stirred {
+                self.hear_runner(key);
+            }
             if ready[1] && !self.take_signals() {
                 return Ok(());
             }
-            if recheck.is_some() || ready[3..].contains(&true) {
+            if recheck.is_some() || stirred.iter().any(|key| self.live.contains_key(key)) {
                 self.recheck();
             }
         }
@@ -163,7 +171,7 @@ impl Agent {
                 if !self.live.contains_key(&task.key) && !self.ended.contains_key(&task.key) {
                     let lane = task.lane;
                     self.waiting.entry(lane).or_default().push_back(*task);
-                    self.advance(lane);
+                    self.advance(lane, None);
                 }
             }
             Order::Stop { key } => self.stop(key, Some(Signal::SIGTERM)),
@@ -188,21 +196,35 @@ impl Agent {
             self.waiting.entry(lane).or_default().remove(at);
             self.report(&Report::Withdrawn { key }, None);
         } else if let Some((live, signal)) = self.live.get(&key).zip(signal)
-            && (matches!(live.runner, Runner::Child) || self.runner_lives(&key))
+            && (matches!(live.runner, Runner::Child(_)) || self.runner_lives(&key))
         {
             let _ = kill(Pid::from_raw(live.started.pid), signal);
+            // If the task has just ended, the signal is still pending, and must not meet the next one.
+            if let Some(Live { runner: Runner::Child(line), .. }) = self.live.get_mut(&key) {
+                *line = None;
+            }
         }
     }
 
-    /// Starts the lane's next task, if the lane is free.
-    fn advance(&mut self, lane: u64) {
+    /// A runner that has died instead is dealt with when it is reaped.
+    fn hear_runner(&mut self, key: &str) {
+        if let Some(Live { runner: Runner::Child(line), .. }) = self.live.get_mut(key) {
+            line.take_if(|line| !line.is_asking());
+            if line.is_some() {
+                self.runner_ended(key.into());
+            }
+        }
+    }
+
+    /// Starts the lane's next task, if the lane is free. `idle` is the runner of its last.
+    fn advance(&mut self, lane: u64, mut idle: Option<Live>) {
         while !self.live.values().any(|live| live.started.lane == lane) {
             let Some(task) = self.waiting.get_mut(&lane).and_then(VecDeque::pop_front) else {
                 self.waiting.remove(&lane);
                 return;
             };
             let key = task.key.clone();
-            if let Err(error) = self.launch(task) {
+            if let Err(error) = self.launch(task, idle.take()) {
                 let detail = format!(
                     "could not start, since no runner could be made in {}: {error}",
                     self.inheritance.folder.0.display()
@@ -213,7 +235,7 @@ impl Agent {
     }
 
     /// The spool is made before the fork and never overwritten, which is what makes a task run only once.
-    fn launch(&mut self, task: Task) -> io::Result<()> {
+    fn launch(&mut self, task: Task, idle: Option<Live>) -> io::Result<()> {
         let key = task.key.clone();
         let others = || self.live.values().map(|live| &live.started);
         let mut started = Started {
@@ -225,10 +247,27 @@ impl Agent {
         };
         let spool = File::create_new(self.spool_path(&key))?;
         spool.lock()?;
-        started.pid = system::fork(|| runner::run(task, &started, spool, &self.inheritance))?.as_raw();
+        let reused = idle.and_then(|idle| match idle.runner {
+            Runner::Child(Some(mut line)) => line.give(&task, &started, &spool).ok().map(|()| (idle.started.pid, line)),
+            _ => None,
+        });
+        let line;
+        (started.pid, line) = reused.map_or_else(|| self.fork((task, started.clone(), spool)), Ok)?;
         self.report(&Report::Started { key: key.clone(), at: started.at, port: started.port }, Some(started.lane));
-        self.live.insert(key, Live { started, runner: Runner::Child });
+        self.live.insert(key, Live { started, runner: Runner::Child(Some(line)) });
         Ok(())
+    }
+
+    fn fork(&mut self, first: (Task, Started, File)) -> io::Result<(i32, Line)> {
+        let (ours, theirs) = Line::pair()?;
+        let mut ours = Some(ours);
+        let pid = system::fork(|| {
+            // A line closes only when no process holds the agent's end.
+            ours = None;
+            self.live.clear();
+            runner::serve(first, theirs, &self.inheritance);
+        })?;
+        Ok((pid.as_raw(), ours.expect("only the child drops it")))
     }
 
     /// Returns false if the agent was told to end.
@@ -242,7 +281,7 @@ impl Agent {
             let runner = self
                 .live
                 .iter()
-                .find(|(_, live)| matches!(live.runner, Runner::Child) && live.started.pid == pid.as_raw());
+                .find(|(_, live)| matches!(live.runner, Runner::Child(_)) && live.started.pid == pid.as_raw());
             if let Some((key, _)) = runner {
                 self.runner_ended(key.clone());
             }
@@ -260,7 +299,7 @@ impl Agent {
     fn finish(&mut self, key: String, exit: Exit) {
         if let Some(live) = self.live.remove(&key) {
             self.report_end(key, exit, live.started.lane);
-            self.advance(live.started.lane);
+            self.advance(live.started.lane, Some(live));
         }
     }
 

@@ -19,12 +19,12 @@ use nix::{
 };
 use towline_protocol::{
     folder::NodeFolder,
-    message::{Cause, Exit, Report},
+    message::{Cause, Exit, MARKER, Report},
     spool::{Reader, Record, Started, Writer},
 };
 
 use super::{Agent, Live, Runner};
-use crate::{process::Processes, runner::MARKER, system};
+use crate::{process::Processes, system};
 
 /// Makes this the folder's only agent. An earlier one has lost its connection without noticing, and is killed.
 /// The lock is of the kind that a fork does not inherit.

@@ -1,11 +1,12 @@
 //! The runner: owns one task's whole process tree, spools its output, enforces its limits and records its end.
 
+mod folders;
 mod memory;
 mod spawn;
 mod stopping;
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io::{self, Read, Write},
     os::{fd::AsFd, unix::process::ExitStatusExt},
     process::ExitStatus,
@@ -21,16 +22,16 @@ use nix::{
 };
 use towline_protocol::{
     folder::NodeFolder,
-    message::{self, Cause, Command, Exit, Report, Task},
+    message::{self, Cause, Command, Exit, NODE_VARIABLES, Report, Task},
     now,
     spool::{Kind, Record, Started, Writer},
 };
 
-use self::{memory::MemoryWatch, spawn::Spawner, stopping::Stopping};
-use crate::system::{self, CommandLine, Reaped};
-
-/// Marks every process of a task, so that an agent can find them if the runner dies.
-pub const MARKER: &str = "TOWLINE_TASK";
+use self::{folders::Folders, memory::MemoryWatch, spawn::Spawner, stopping::Stopping};
+use crate::{
+    handover::Line,
+    system::{self, CommandLine, Reaped},
+};
 
 /// What a finished job leaves behind gets this long to end by itself, as `tee` does once its input closes.
 const LINGER: Duration = Duration::from_secs(1);
@@ -49,26 +50,32 @@ pub struct Inheritance {
     pub command_line: Option<CommandLine>,
 }
 
-/// Runs the task to its end. The spool must be locked, so that agents can tell that the runner lives.
-pub fn run(task: Task, started: &Started, spool: File, inherited: &Inheritance) {
+/// Runs the task, and those that the agent hands over after it. Each spool comes locked, and is let go when its task
+/// has ended: that is how agents tell that a runner lives.
+pub fn serve(first: (Task, Started, File), mut line: Line, inherited: &Inheritance) {
+    if detach(inherited).is_err() {
+        return;
+    }
+    for (task, started, spool) in std::iter::once(first).chain(std::iter::from_fn(|| line.ask_for_more())) {
+        run(task, &started, spool, inherited);
+    }
+}
+
+fn run(task: Task, started: &Started, spool: File, inherited: &Inheritance) {
     let mut spool = Writer::new(spool);
     let began = Instant::now();
-    let detached = detach(&task.key, inherited);
+    if let Some(command_line) = inherited.command_line {
+        command_line.replace(&format!("towline-runner {}", task.key));
+    }
     spool.record(&Record::Started(Started { pid: Pid::this().as_raw(), ..started.clone() }));
     if spool.flush().is_err() {
         return;
     }
-    let folders = [inherited.folder.checkpoint(&task.run), inherited.folder.output(&task.run)];
-    let prepared = detached
-        .map_err(start_failed("its runner could not be set up"))
-        .and_then(|()| prepare(&task, started, &folders));
-    let exit = prepared
+    let folders = Folders::of(&task, &inherited.folder);
+    let exit = prepare(&task, started, &folders)
         .and_then(|()| Runner::new(task, started.port, &folders, &mut spool, inherited))
         .map_or_else(|exit| *exit, Runner::supervise);
-    for folder in folders {
-        // Succeeds only if the job left it empty.
-        let _ = fs::remove_dir(folder);
-    }
+    folders.tidy(began.elapsed() < WORTH_SYNCING);
     spool.record(&Record::Exit(exit));
     while spool.flush().is_err() {
         std::thread::sleep(DISK_FULL_PAUSE);
@@ -79,11 +86,8 @@ pub fn run(task: Task, started: &Started, spool: File, inherited: &Inheritance) 
 }
 
 /// Lets go of the agent's connection and session, and adopts every orphan of the job.
-fn detach(key: &str, inherited: &Inheritance) -> io::Result<()> {
+fn detach(inherited: &Inheritance) -> io::Result<()> {
     system::name_process(c"towline-runner");
-    if let Some(command_line) = inherited.command_line {
-        command_line.replace(&format!("towline-runner {key}"));
-    }
     unistd::dup2_stdin(&inherited.null)?;
     unistd::dup2_stdout(&inherited.null)?;
     unistd::dup2_stderr(&inherited.null)?;
@@ -95,7 +99,7 @@ fn start_failed(what: &str) -> impl Fn(io::Error) -> Box<Exit> {
     move |error| Box::new(Exit::because(Cause::StartFailed, format!("could not start, since {what}: {error}")))
 }
 
-fn prepare(task: &Task, started: &Started, folders: &[std::path::PathBuf]) -> Result<(), Box<Exit>> {
+fn prepare(task: &Task, started: &Started, folders: &Folders) -> Result<(), Box<Exit>> {
     std::env::set_current_dir(&task.workdir)
         .map_err(start_failed(&format!("its workdir {} cannot be entered", task.workdir)))?;
     if let Some(wanted) = task.limits.disk {
@@ -110,9 +114,7 @@ fn prepare(task: &Task, started: &Started, folders: &[std::path::PathBuf]) -> Re
             return Err(Box::new(Exit::because(Cause::NoDisk, detail)));
         }
     }
-    for folder in folders {
-        fs::create_dir_all(folder).map_err(start_failed(&format!("{} cannot be made", folder.display())))?;
-    }
+    folders.make().map_err(start_failed("its checkpoint and output folders cannot be made"))?;
     let mut cores = CpuSet::new();
     if !started.cores.is_empty() && started.cores.iter().all(|core| cores.set(*core).is_ok()) {
         let _ = sched_setaffinity(Pid::from_raw(0), &cores);
@@ -145,7 +147,7 @@ impl<'a> Runner<'a> {
     fn new(
         mut task: Task,
         port: u16,
-        folders: &[std::path::PathBuf; 2],
+        folders: &Folders,
         spool: &'a mut Writer,
         inherited: &'a Inheritance,
     ) -> Result<Self, Box<Exit>> {
@@ -156,13 +158,19 @@ impl<'a> Runner<'a> {
         };
         let no_pipe = start_failed("no pipe can be made");
         let ((stdout, stdout_end), (stderr, stderr_end)) = (pipe().map_err(&no_pipe)?, pipe().map_err(&no_pipe)?);
-        let mut env = std::mem::take(&mut task.env).0;
-        let port = env.entry("MASTER_PORT".into()).or_insert_with(|| port.to_string()).clone();
-        env.entry("PET_MASTER_PORT".into()).or_insert(port);
-        env.insert(MARKER.into(), task.key.clone());
-        env.insert("PWD".into(), task.workdir.clone());
-        env.insert("TOWLINE_CHECKPOINT_DIR".into(), folders[0].to_string_lossy().into());
-        env.insert("TOWLINE_OUTPUT_DIR".into(), folders[1].to_string_lossy().into());
+        let mut env = std::mem::take(&mut task.env);
+        let port = env.get("MASTER_PORT").map_or_else(|| port.to_string(), Into::into);
+        for (name, value) in [("MASTER_PORT", port.as_str()), ("PET_MASTER_PORT", &port), ("PATH", spawn::DEFAULT_PATH)]
+        {
+            if env.get(name).is_none() {
+                env.add(name, value);
+            }
+        }
+        let values =
+            [&*task.key, &task.workdir, &folders.checkpoint.to_string_lossy(), &folders.output.to_string_lossy()];
+        for (name, value) in NODE_VARIABLES.into_iter().zip(values) {
+            env.add(name, value);
+        }
         let began = Instant::now();
         Ok(Self {
             spawner: Spawner::new(env, [stdout_end, stderr_end]),

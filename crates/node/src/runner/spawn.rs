@@ -1,8 +1,7 @@
 //! Starts a task's processes, and carries what `setup` exports over to the steps.
 
 use std::{
-    collections::BTreeMap,
-    ffi::{CString, OsStr},
+    ffi::{CStr, CString, OsStr},
     fs::File,
     io::{self, Read},
     os::{
@@ -21,9 +20,9 @@ use nix::{
     },
     unistd::{AccessFlags, Pid, access},
 };
-use towline_protocol::message::Command;
+use towline_protocol::message::{Command, Variables};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A command that could not be started, with the exit code that a shell would give.
 pub struct Failure {
@@ -32,16 +31,18 @@ pub struct Failure {
 }
 
 pub struct Spawner {
-    /// `NAME=value` entries.
-    env: Vec<CString>,
+    /// `NAME=value` entries, each ended by a NUL.
+    env: Vec<u8>,
     outputs: [OwnedFd; 2],
 }
 
 impl Spawner {
-    pub fn new(mut env: BTreeMap<String, String>, outputs: [OwnedFd; 2]) -> Self {
-        env.entry("PATH".into()).or_insert_with(|| DEFAULT_PATH.into());
-        let env = env.into_iter().filter_map(|(name, value)| CString::new([name, value].join("=")).ok()).collect();
-        Self { env, outputs }
+    pub fn new(env: Variables, outputs: [OwnedFd; 2]) -> Self {
+        Self { env: env.0.into_bytes(), outputs }
+    }
+
+    fn entries(&self) -> impl Iterator<Item = &CStr> {
+        self.env.split_inclusive(|byte| *byte == 0).filter_map(|entry| CStr::from_bytes_with_nul(entry).ok())
     }
 
     /// Takes the variables that `setup` ended with. If it replaced its shell by `exec`, there are none.
@@ -50,7 +51,7 @@ impl Spawner {
         if exports.0.read_to_end(&mut all).is_ok_and(|length| length > 0) {
             let pwd = format!("PWD={workdir}");
             let kept = all.split(|byte| *byte == 0).filter(|entry| !entry.is_empty() && !entry.starts_with(b"PWD="));
-            self.env = kept.chain([pwd.as_bytes()]).filter_map(|entry| CString::new(entry).ok()).collect();
+            self.env = kept.chain([pwd.as_bytes()]).flat_map(|entry| entry.iter().chain(&[0])).copied().collect();
         }
     }
 
@@ -87,7 +88,7 @@ impl Spawner {
         if program.contains('/') {
             return Some(program.into());
         }
-        let path = self.env.iter().find_map(|entry| entry.as_bytes().strip_prefix(b"PATH=")).unwrap_or_default();
+        let path = self.entries().find_map(|entry| entry.to_bytes().strip_prefix(b"PATH=")).unwrap_or_default();
         let usual = if matches!(program, "bash" | "sh") { DEFAULT_PATH } else { "" };
         std::env::split_paths(OsStr::from_bytes(path))
             .chain(usual.split_terminator(':').map(PathBuf::from))
@@ -110,7 +111,7 @@ impl Spawner {
                 | PosixSpawnFlags::POSIX_SPAWN_SETSIGMASK
                 | PosixSpawnFlags::POSIX_SPAWN_SETSIGDEF,
         )?;
-        posix_spawn(path, &files, &attributes, &arguments, &self.env)
+        posix_spawn(path, &files, &attributes, &arguments, &self.entries().collect::<Vec<_>>())
     }
 }
 

@@ -49,7 +49,7 @@ pub fn task(part: Part, launch: &Launch) -> Task {
         run: part.run.to_string(),
         lane: launch.lane,
         workdir: job.workdir.clone().unwrap_or_default(),
-        env: wire::Variables(variables(part, launch)),
+        env: variables(part, launch),
         port: launch.port,
         setup: job.setup.clone(),
         steps: launch::steps(job).map(step).collect(),
@@ -65,21 +65,26 @@ pub fn task(part: Part, launch: &Launch) -> Task {
 }
 
 /// Later ones win: the caller's, Towline's, the job's, the sweep's.
-fn variables(part: Part, launch: &Launch) -> BTreeMap<String, String> {
+fn variables(part: Part, launch: &Launch) -> wire::Variables {
     let (job, caller) = (&launch.submission.job, &launch.submission.environment.0);
-    let mut all = caller.clone();
-    // A caller that is itself a job has these, and they are not this run's.
-    all.retain(|name, _| !name.starts_with("PET_") && name != "MASTER_PORT");
-    all.entry("PYTHONUNBUFFERED".into()).or_insert_with(|| "1".into());
     let (addresses, gpus) = (&launch.addresses, &launch.claim.gpus);
     let position =
         Position { run: part.run, name: &launch.name, attempt: part.attempt, rank: part.rank, addresses, gpus };
-    all.extend(launch::variables(job, &position).into_iter().map(|(name, value)| (name.into(), value)));
+    let own = launch::variables(job, &position);
+    // A caller that is itself a job has these, and they are not this run's.
+    let inherited = caller.iter().filter(|(name, _)| !name.starts_with("PET_") && *name != "MASTER_PORT");
+    let mut all = BTreeMap::from([("PYTHONUNBUFFERED", "1")]);
+    all.extend(inherited.map(|(name, value)| (name.as_str(), value.as_str())));
+    all.extend(own.iter().map(|(name, value)| (*name, value.as_str())));
     all.extend(
-        job.env.iter().filter_map(|(name, value)| Some((name.clone(), value.as_ref().or(caller.get(name))?.clone()))),
+        job.env.iter().filter_map(|(name, value)| Some((name.as_str(), value.as_ref().or(caller.get(name))?.as_str()))),
     );
-    all.extend(launch.params.clone());
-    all
+    all.extend(launch.params.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    let mut variables = wire::Variables::default();
+    for (name, value) in all.into_iter().filter(|(name, _)| !wire::NODE_VARIABLES.contains(name)) {
+        variables.add(name, value);
+    }
+    variables
 }
 
 pub fn report(report: wire::Report) -> Option<(Part, Report)> {

@@ -14,7 +14,6 @@ mod wait;
 mod why;
 
 use tokio::runtime::Builder;
-use towline_node::agent::Settings;
 
 use crate::{
     args::{Cli, Command, Global, ServerCommand},
@@ -30,10 +29,7 @@ pub fn execute(Cli { command, global }: Cli) -> Exit {
         Command::Schema => Ok(files::schema()),
         Command::Completions { shell } => Ok(files::completions(shell)),
         // The agent forks, so it must not have a runtime's threads.
-        Command::Node { folder, keep_logs_in } => {
-            towline_node::agent::serve(Settings { folder: towline_node::NodeFolder(folder), keep_logs_in })?;
-            Ok(0)
-        }
+        Command::Node { arguments } => Ok(towline_node::main(&arguments)),
         Command::Server(ServerCommand::Start(start)) if start.foreground || start.detached => server::serve(&start),
         command => {
             let runtime = Builder::new_current_thread().enable_all().build()?;

@@ -3,7 +3,6 @@
 use std::{
     fs::{self, File},
     io::Write,
-    os::unix::process::CommandExt,
     path::Path,
     process::Command,
 };
@@ -18,7 +17,7 @@ use super::Exit;
 use crate::{
     args::{ServerCommand, StartArgs, variable},
     connection::Connection,
-    daemon::{self, OWN_PROGRAM, READY},
+    daemon::{self, READY},
     output,
 };
 
@@ -149,8 +148,8 @@ fn run_server(start: &StartArgs) -> anyhow::Result<()> {
 }
 
 fn agent(folder: &Path, logs: &Path) -> Command {
-    let mut command = Command::new(OWN_PROGRAM);
-    command.arg0("towline-agent").arg("node").arg("--folder").arg(folder).arg("--keep-logs-in").arg(logs);
+    let mut command = crate::node_program::command();
+    command.arg("agent").arg(folder).arg(logs);
     command.env_remove("TOWLINE_DATABASE");
     command
 }

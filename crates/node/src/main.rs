@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    towline_node::main(&std::env::args().skip(1).collect::<Vec<_>>()).into()
+}

@@ -1,0 +1,48 @@
+//! A task's checkpoint and output folders.
+//!
+//! Making and deleting a folder costs more than a short task does, so an empty one is passed on to the next.
+
+use std::{fs, io, os::unix::fs::MetadataExt, path::PathBuf};
+
+use towline_protocol::{folder::NodeFolder, message::Task};
+
+/// Lanes share this many pairs of spare folders.
+const SPARES: u64 = 64;
+
+pub struct Folders {
+    pub checkpoint: PathBuf,
+    pub output: PathBuf,
+    spare: String,
+}
+
+impl Folders {
+    pub fn of(task: &Task, node: &NodeFolder) -> Self {
+        Self {
+            checkpoint: node.checkpoint(&task.run),
+            output: node.output(&task.run),
+            spare: format!(".spare-{}", task.lane % SPARES),
+        }
+    }
+
+    /// A folder that an earlier attempt filled stays, since a rename replaces only an empty one.
+    pub fn make(&self) -> io::Result<()> {
+        for folder in [&self.checkpoint, &self.output] {
+            fs::rename(folder.with_file_name(&self.spare), folder).or_else(|_| fs::create_dir_all(folder))?;
+        }
+        Ok(())
+    }
+
+    /// Takes away those that the job left empty.
+    pub fn tidy(&self, keep_as_spare: bool) {
+        for folder in [&self.checkpoint, &self.output] {
+            let is_usable =
+                || fs::symlink_metadata(folder).is_ok_and(|folder| folder.is_dir() && folder.mode() & 0o700 == 0o700);
+            let is_empty = || fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_none());
+            let _ = if keep_as_spare && is_usable() && is_empty() {
+                fs::rename(folder, folder.with_file_name(&self.spare))
+            } else {
+                fs::remove_dir(folder)
+            };
+        }
+    }
+}
