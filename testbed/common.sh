@@ -12,6 +12,15 @@ apt_install() ( # without starting the packages' services
   DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 install --no-install-recommends "$@"
 )
 
+# These three want D, the testbed's folder, where NAME.pid holds a server's process id.
+await() {
+  for _ in {1..300}; do "$@" &>/dev/null && return; sleep 0.2; done
+  echo "timed out: $*; logs in $D" >&2
+  return 1
+}
+alive() { [ -f "$D/$1.pid" ] && grep -qsF "$TESTBED_DIR" "/proc/$(<"$D/$1.pid")/cmdline"; }
+gone() { ! alive "$1"; }
+
 dispatch() {
   case ${1:-} in
     install | up | down | check) "$1" ;;

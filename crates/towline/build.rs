@@ -7,7 +7,7 @@ use std::{
 };
 
 fn main() {
-    for input in ["../node", "../protocol", "../../Cargo.lock", "../../Cargo.toml"] {
+    for input in ["../files", "../node", "../protocol", "../../Cargo.lock", "../../Cargo.toml"] {
         println!("cargo::rerun-if-changed={input}");
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));

@@ -113,6 +113,13 @@ impl Home {
         }
     }
 
+    /// The same, for what must survive a power cut.
+    pub fn write_durably(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+        self.write(name, contents)?;
+        File::open(self.path.join(name))?.sync_all()?;
+        self.folder.sync_all()
+    }
+
     /// Replaces a private file in one step.
     pub fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
         let draft = self.path.join(format!("{name}.{}", std::process::id()));

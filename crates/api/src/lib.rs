@@ -3,13 +3,17 @@
 //! States and reasons are plain text here, and unknown fields are passed over, so that a client keeps working with
 //! a later server.
 
+pub mod bridge;
 mod client;
+mod fleet;
 mod home;
 pub mod log;
 mod runs;
 mod system;
+pub mod tls;
 
-pub use client::{Client, ClientError, LogStream};
+pub use client::{Client, ClientError, LogStream, Socket};
+pub use fleet::*;
 pub use home::{Daemon, Home};
 pub use runs::*;
 pub use system::*;

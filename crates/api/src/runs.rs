@@ -51,8 +51,14 @@ pub struct Run {
     pub params: IndexMap<String, String>,
     /// A sweep's members by state.
     pub counts: Option<Counts>,
+    /// On rank 0's node.
     pub checkpoint_dir: Option<String>,
+    /// On the server, or in the target's artifact store.
     pub output_dir: Option<String>,
+    /// Its nodes that are out of contact. The job may well be going on there.
+    pub out_of_contact: Vec<String>,
+    /// What went wrong with its outputs or its checkpoint.
+    pub warnings: Vec<String>,
     /// Grows with each run that is submitted. Listings are paged by it.
     pub sequence: u64,
 }
@@ -80,6 +86,8 @@ pub struct Placement {
     pub gpus: Vec<String>,
     pub cpus: f64,
     pub memory_bytes: u64,
+    /// Where shipped code was unpacked. It stays if the job left files in it.
+    pub workdir: Option<String>,
 }
 
 /// The repository of the workdir when the job was submitted.
@@ -118,7 +126,10 @@ pub struct Submit {
     /// The caller's variables, which the job inherits on `local`. They are stored sealed and never returned.
     #[serde(default)]
     pub environment: BTreeMap<String, String>,
+    /// For a job with `git`, this commit is checked out in place of its `ref`.
     pub git: Option<Git>,
+    /// The id of the workdir's snapshot. Without one, a job on another machine starts in an empty folder.
+    pub snapshot: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -138,6 +149,8 @@ pub struct Plan {
     pub targets: Vec<String>,
     pub runs: u64,
     pub resources: String,
+    /// On the first target.
+    pub image: Option<String>,
     #[schema(value_type = Object)]
     pub job: serde_json::Value,
     /// What each node would run, in order.
@@ -193,6 +206,8 @@ pub struct Cancellation {
     pub all: bool,
     /// SIGKILL without a grace period.
     pub now: bool,
+    /// Do not wait for word from nodes that are out of contact.
+    pub force: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
@@ -225,4 +240,56 @@ pub const PAGE: u32 = 1000;
 pub struct Patience {
     /// Answer after this many seconds even if the run has not finished.
     pub timeout: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Rank {
+    /// The node's rank. Default: 0.
+    pub node: Option<u32>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct OutputPath {
+    pub path: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Upload {
+    pub id: String,
+    /// Places in the manifest, once that is sorted by path.
+    pub missing: Vec<usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Collected {
+    pub freed_bytes: u64,
+}
+
+/// What a run used on one node at one moment.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Usage {
+    pub id: String,
+    pub name: String,
+    pub attempt: u32,
+    pub rank: u32,
+    pub node: String,
+    #[schema(value_type = String, format = DateTime)]
+    pub at: Time,
+    /// Cores' worth.
+    pub cpus: f64,
+    pub memory_bytes: u64,
+    pub gpus: Vec<GpuUsage>,
+}
+
+/// The figures are null where the node has no `nvidia-smi`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct GpuUsage {
+    pub id: String,
+    pub percent: Option<f64>,
+    pub memory_bytes: Option<u64>,
+    pub total_memory_bytes: Option<u64>,
 }

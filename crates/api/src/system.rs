@@ -10,6 +10,8 @@ pub struct Server {
     pub pid: u32,
     /// Null unless it listens on a port.
     pub url: Option<String>,
+    /// Of its TLS certificate: the first 32 digits of the SHA-256.
+    pub fingerprint: Option<String>,
     pub version: String,
     pub home: String,
     pub socket: String,
@@ -29,8 +31,17 @@ pub struct Node {
     pub name: String,
     pub target: String,
     pub hostname: String,
-    /// `online` or `offline`.
+    /// `online`, `offline`, `draining` or `drained`.
     pub state: String,
+    pub online: bool,
+    pub drained: bool,
+    /// When it last connected or disconnected.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub last_seen: Option<Time>,
+    /// Why it is offline.
+    pub trouble: Option<String>,
+    /// Its agent's.
+    pub version: String,
     pub cpus: f64,
     pub free_cpus: f64,
     pub memory_bytes: u64,
@@ -57,7 +68,7 @@ pub struct Gpu {
 /// The body of every reply with a status of 400 or more.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Failure {
-    /// `invalid`, `not_found`, `conflict`, `unavailable` or `internal`.
+    /// `invalid`, `unauthorized`, `forbidden`, `not_found`, `conflict`, `missing_snapshot`, `unavailable` or `internal`.
     pub error: String,
     /// What is wrong, and the cure.
     pub message: String,

@@ -4,8 +4,10 @@ use crate::{
     BadValue, Job,
     job::{Command, Runtime},
     launch,
-    name::{check_name, check_variable},
+    name::{check_name, check_secret_name, check_variable},
     sweep::{Axis, MAX_SWEEP},
+    target::Settings,
+    words::quoted,
 };
 
 /// Linux refuses a single argument or variable of 128 KiB.
@@ -80,6 +82,15 @@ impl Problems {
     }
 }
 
+pub fn check_image(image: &str) -> Result<(), BadValue> {
+    let plain = (1..=500).contains(&image.len())
+        && !image.starts_with('-')
+        && image.bytes().all(|byte| byte.is_ascii_graphic());
+    plain
+        .then_some(())
+        .ok_or_else(|| BadValue(format!("{} is not an image; write one such as python:3.12", quoted(image))))
+}
+
 impl Job {
     /// Every rule that the job breaks.
     pub fn problems(&self) -> Vec<Problem> {
@@ -88,7 +99,31 @@ impl Job {
         self.check_commands(&mut problems);
         self.check_variables(&mut problems);
         self.check_amounts(&mut problems);
+        self.check_files(&mut problems);
         problems.0
+    }
+
+    pub fn image_on<'a>(&'a self, target: &'a Settings) -> Option<&'a str> {
+        self.image.as_deref().or(target.image.as_deref())
+    }
+
+    /// Refuses what only a container can give, if the job has none on this target.
+    pub fn check_on(&self, target: &Settings) -> Result<(), BadValue> {
+        let needs_image = [
+            (
+                self.mounts.iter().any(|mount| mount.source() != mount.path || mount.read_only),
+                "a mount with `from` or `read_only`",
+            ),
+            (self.resources.shm.is_some(), "`resources.shm`"),
+            (self.image_pull_secret.is_some(), "`image_pull_secret`"),
+        ];
+        match needs_image.iter().find(|(is_set, _)| *is_set && self.image_on(target).is_none()) {
+            Some((_, what)) => Err(BadValue(format!(
+                "{what} needs a container, and the job has none on `{}`; set `image`",
+                target.name
+            ))),
+            None => Ok(()),
+        }
     }
 
     fn check_labels(&self, problems: &mut Problems) {
@@ -139,6 +174,16 @@ impl Job {
             problems.variable(&["env", name]);
             problems.text(&["env", name], value.as_deref().unwrap_or_default());
         }
+        for name in &self.secrets {
+            problems.variable(&["secrets", name]);
+            let once = !self.env.contains_key(name) && !self.sweep.0.contains_key(name);
+            problems.unless(
+                once,
+                &["secrets"],
+                format!("`{name}` is a secret and also a plain variable; keep one of them"),
+            );
+        }
+        problems.result(&["image_pull_secret"], self.image_pull_secret.as_deref().map_or(Ok(()), check_secret_name));
         for (name, axis) in &self.sweep.0 {
             let path = ["sweep", name];
             problems.variable(&path);
@@ -167,6 +212,48 @@ impl Job {
         }
     }
 
+    fn check_files(&self, problems: &mut Problems) {
+        problems.result(&["image"], self.image.as_deref().map_or(Ok(()), check_image));
+        if let Some(git) = &self.git {
+            problems.unless(self.workdir.is_none(), &["workdir"], "`git` and `workdir` are both set; keep one of them");
+            for (key, text) in [("url", git.url.as_str()), ("ref", git.reference.as_deref().unwrap_or("HEAD"))] {
+                let plain =
+                    !text.is_empty() && text.len() < 2000 && !text.starts_with('-') && !text.contains(char::is_control);
+                problems.unless(
+                    plain,
+                    &["git", key],
+                    format!("`git` needs a `{key}`; write it as `git clone` and `git checkout` take it"),
+                );
+            }
+            let login = git.url.split_once("://").and_then(|(_, rest)| rest.split('/').next()?.rsplit_once('@'));
+            let message =
+                "this URL holds a password, which would be stored and shown; set the secret GIT_TOKEN instead";
+            problems.unless(login.is_none_or(|(login, _)| !login.contains(':')), &["git", "url"], message);
+        }
+        for (place, mount) in self.mounts.iter().enumerate() {
+            for path in [&mount.path, mount.source()] {
+                let whole = path.starts_with('/') && !path.contains([':', ',', '\0']);
+                problems.unless(
+                    whole,
+                    &["mounts"],
+                    format!("{} cannot be mounted; write a whole path, without colons or commas", quoted(path)),
+                );
+            }
+            let once = self.mounts[..place].iter().take(100).all(|other| other.path != mount.path);
+            problems.unless(once, &["mounts"], format!("{} is mounted twice; take one out", quoted(&mount.path)));
+        }
+        for output in &self.outputs {
+            let inside = !output.is_empty()
+                && !output.starts_with(['/', '~', '$'])
+                && !output.split('/').any(|name| name == "..");
+            let message = format!(
+                "the output {} is not in the workdir; write a relative path, or have the job write to $TOWLINE_OUTPUT_DIR",
+                quoted(output)
+            );
+            problems.unless(inside, &["outputs"], message);
+        }
+    }
+
     fn check_amounts(&self, problems: &mut Problems) {
         let resources = &self.resources;
         problems.within(&["resources", "nodes"], resources.nodes, 1, MAX_NODES);
@@ -174,6 +261,8 @@ impl Job {
         problems.within(&["workers"], self.workers.unwrap_or(1), 1, MAX_WORKERS);
         problems.within(&["retries"], self.retries, 0, MAX_RETRIES);
         problems.within(&["worker_retries"], self.worker_retries, 0, MAX_RETRIES);
+        let message = "`runtime: mpi` runs on one node; for several, use torchrun, deepspeed or accelerate";
+        problems.unless(self.runtime != Runtime::Mpi || resources.nodes == 1, &["runtime"], message);
         let path = ["resources", "gpu_type"];
         let counted = resources.gpu_type.is_empty() || resources.gpus > 0;
         problems.unless(counted, &path, "a GPU type is set, but no GPU is asked for; add `gpus: 1`");
@@ -182,6 +271,7 @@ impl Job {
         for (path, amount) in [
             (["resources", "cpus"], resources.cpus.map(|cpus| cpus.0)),
             (["resources", "memory"], resources.memory.map(|memory| memory.0)),
+            (["resources", "shm"], resources.shm.map(|shm| shm.0)),
             (["limits", "max_duration"], self.limits.max_duration.map(|period| period.0)),
             (["limits", "idle_timeout"], self.limits.idle_timeout.map(|period| period.0)),
         ] {

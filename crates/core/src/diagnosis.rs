@@ -31,6 +31,9 @@ keywords! {
         DiskFull = "disk_full",
         SetupFailed = "setup_failed",
         StartFailed = "start_failed",
+        ImagePull = "image_pull",
+        MissingSecret = "missing_secret",
+        Rendezvous = "rendezvous",
         MaxDuration = "max_duration",
         IdleTimeout = "idle_timeout",
         NodeLost = "node_lost",
@@ -89,18 +92,20 @@ pub fn diagnose(run: &Run, outcome: &Outcome, job: &Job, output: &[u8]) -> Expla
         let evidence = lines[at.saturating_sub(2)..=at].to_vec();
         return Explanation { evidence, ..Explanation::new(sign.cause, format!("{what} {meaning}")) }.next(advice);
     }
-    let (cause, meaning, advice) = from_exit(outcome, job, &retry);
+    let (cause, meaning, advice) = from_exit(outcome, worker_signal(&lines), job, &retry);
     let mut explanation = Explanation::new(cause, format!("{what} {meaning}").trim_end().into()).next(advice);
     explanation.evidence = telling_lines(&lines).to_vec();
     explanation.blockers.clone_from(&run.waits_for);
     explanation
 }
 
-fn from_exit(outcome: &Outcome, job: &Job, retry: &str) -> (Cause, String, String) {
+fn from_exit(outcome: &Outcome, worker_signal: Option<i32>, job: &Job, retry: &str) -> (Cause, String, String) {
     // A shell reports a child's death by signal N as exit code 128 + N.
-    let signal = outcome.exit_code.map(|code| code - 128);
+    let signal = worker_signal.or(outcome.exit_code.map(|code| code - 128));
     let by_shell = |name: &str| {
-        if outcome.signal.is_none() {
+        if worker_signal.is_some() {
+            format!("A worker got {name}. ")
+        } else if outcome.signal.is_none() {
             format!("That is a shell's way to say that its command got {name}. ")
         } else {
             String::new()
@@ -119,8 +124,10 @@ fn from_exit(outcome: &Outcome, job: &Job, retry: &str) -> (Cause, String, Strin
         ),
         Some(Reason::OutOfMemory) => (Cause::OutOfMemory, "", less_memory(job)),
         Some(Reason::Dependency) => (Cause::Dependency, "", format!("Find out why with `towline why`, retry that run, then {retry}.")),
-        Some(Reason::NoCapacity) => (Cause::NoCapacity, "", format!("Free some space or lower `resources.disk`, then {retry}.")),
+        Some(Reason::NoCapacity) => (Cause::NoCapacity, "", format!("Free some space and {retry}; or submit it with a lower `resources.disk`.")),
         Some(Reason::NodeLost) => (Cause::NodeLost, "", format!("Go on from its checkpoint with {retry}. With `retries` that happens by itself.")),
+        Some(Reason::ImagePull) => (Cause::ImagePull, "", "Check the image's name and tag. For a private registry, set `image_pull_secret`.".into()),
+        Some(Reason::MissingSecret) => (Cause::MissingSecret, "", format!("Set it, then {retry}.")),
         Some(Reason::StartFailed) => (Cause::StartFailed, "", format!("Mend that, then {retry}.")),
         Some(Reason::SetupFailed) => (Cause::SetupFailed, "The job itself never began.", "Mend `setup`. It runs in `bash -e`, so the first command that fails ends it.".into()),
         _ => {
@@ -137,6 +144,13 @@ fn from_exit(outcome: &Outcome, job: &Job, retry: &str) -> (Cause, String, Strin
         }
     };
     (cause, meaning.into(), advice)
+}
+
+/// The signal that ended the worker which torchrun names as the root cause.
+fn worker_signal(lines: &[String]) -> Option<i32> {
+    let root_cause = &lines[lines.iter().rposition(|line| line.starts_with("Root Cause"))?..];
+    let code = root_cause.iter().find_map(|line| line.trim().strip_prefix("exitcode"))?;
+    code.trim_start_matches([' ', ':']).strip_prefix('-')?.split(' ').next()?.parse().ok()
 }
 
 fn less_memory(job: &Job) -> String {
@@ -234,6 +248,15 @@ const SIGNS: &[Sign] = &[
         },
     },
     Sign {
+        cause: Cause::Rendezvous,
+        marks: &["client socket has timed out", "client socket has failed to connect", "waiting for clients"],
+        exit_code: None,
+        explain: |_, _| {
+            let advice = "Open the ports from 20000 up between the nodes, or name their network with `towline targets update T --network CIDR`.";
+            ("Its nodes did not reach each other at MASTER_ADDR and MASTER_PORT.".into(), advice.into())
+        },
+    },
+    Sign {
         cause: Cause::CommandNotFound,
         marks: &["not found", "No such file or directory"],
         exit_code: Some(127),
@@ -318,8 +341,12 @@ mod tests {
     use crate::{Submission, Time, submission::Environment};
 
     fn explained(code: i32, output: &str) -> Explanation {
-        let submission =
-            Submission { id: RunId::from_random(1), job: Job::default(), environment: Environment::default() };
+        let submission = Submission {
+            id: RunId::from_random(1),
+            job: Job::default(),
+            environment: Environment::default(),
+            code: crate::submission::Code::default(),
+        };
         let run = submission.runs(1, None, Time(0), || unreachable!()).remove(0);
         let outcome = Outcome {
             exit_code: Some(code),

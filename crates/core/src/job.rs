@@ -33,9 +33,18 @@ pub struct Job {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "OneOrMore")]
     pub target: Vec<String>,
+    /// A container image. Default: the target's, or else the host itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// The secret that holds the registry's `user:password`, or a Docker `config.json`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image_pull_secret: Option<String>,
     /// The folder that the job starts in, relative to this file. Default: the file's folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workdir: Option<String>,
+    /// Instead of `workdir`: a repository that each node checks out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub git: Option<Git>,
     /// A shell script that runs first. What it exports holds in `run` and in every step.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub setup: Option<String>,
@@ -55,6 +64,10 @@ pub struct Job {
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     #[schemars(with = "IndexMap<String, Option<Scalar>>")]
     pub env: IndexMap<String, Option<String>>,
+    /// Secrets to give to the job as variables: its project's, or else the target's.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMore")]
+    pub secrets: Vec<String>,
     /// What the job needs on each node.
     #[serde(skip_serializing_if = "is_default")]
     pub resources: Resources,
@@ -69,6 +82,13 @@ pub struct Job {
     pub worker_retries: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub limits: Limits,
+    /// Folders of the node that the container sees.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
+    /// Files, folders and patterns in the workdir that are collected when the run ends, also when it fails.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMore")]
+    pub outputs: Vec<String>,
     /// Runs that must succeed first, by name or id.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "OneOrMore")]
@@ -90,6 +110,10 @@ impl Job {
     pub fn name(&self) -> String {
         let from_command = || Some(slug(self.run.as_ref()?.subject()?)).filter(|name| !name.is_empty());
         self.name.clone().or_else(from_command).unwrap_or_else(|| "job".into())
+    }
+
+    pub fn declared_secrets(&self) -> impl Iterator<Item = &String> {
+        self.secrets.iter().chain(&self.image_pull_secret)
     }
 
     pub fn workers(&self) -> u32 {
@@ -186,11 +210,77 @@ pub struct Resources {
     /// Free space that the workdir must have when the job starts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub disk: Option<Bytes>,
+    /// The size of a container's /dev/shm. Default: `memory`, or else half of the node's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shm: Option<Bytes>,
+    /// InfiniBand devices: how many the node must have, or `auto` for any that it has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ib: Option<InfiniBand>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum InfiniBand {
+    Auto,
+    Devices(u32),
+}
+
+impl FromStr for InfiniBand {
+    type Err = BadValue;
+
+    fn from_str(text: &str) -> Result<Self, BadValue> {
+        if text.trim().eq_ignore_ascii_case("auto") {
+            return Ok(Self::Auto);
+        }
+        text.trim()
+            .parse()
+            .map(Self::Devices)
+            .map_err(|_| BadValue(format!("{} is not a number of devices; write one, or `auto`", quoted(text))))
+    }
+}
+
+impl std::fmt::Display for InfiniBand {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Devices(number) => number.fmt(f),
+        }
+    }
+}
+
+crate::serde_as_text!(InfiniBand);
+crate::schema_as!(InfiniBand, {"type": ["integer", "string"], "examples": ["auto", 8]});
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields, inline)]
+pub struct Git {
+    pub url: String,
+    /// A branch, a tag or a commit. Default: the repository's main branch.
+    #[serde(rename = "ref", default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<Scalar>")]
+    pub reference: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields, inline)]
+pub struct Mount {
+    /// Where the job sees it.
+    pub path: String,
+    /// Where it is on the node. Default: `path`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub read_only: bool,
+}
+
+impl Mount {
+    pub fn source(&self) -> &str {
+        self.from.as_deref().unwrap_or(&self.path)
+    }
 }
 
 impl Default for Resources {
     fn default() -> Self {
-        Self { nodes: 1, gpus: 0, gpu_type: Vec::new(), cpus: None, memory: None, disk: None }
+        Self { nodes: 1, gpus: 0, gpu_type: Vec::new(), cpus: None, memory: None, disk: None, shm: None, ib: None }
     }
 }
 

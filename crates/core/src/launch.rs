@@ -72,7 +72,10 @@ pub fn command(job: &Job, run: &Command) -> Result<Command, BadValue> {
         Runtime::Accelerate => accelerate,
         Runtime::Mpi => mpirun,
     };
-    Ok(Command::Script(launcher(job, &Program::read(job.runtime, &run.to_shell())?)))
+    let line = run.to_shell();
+    let program = Program::read(job.runtime, &line)?;
+    let path = program.python_folder.map(|folder| format!("PATH={folder}:$PATH\n")).unwrap_or_default();
+    Ok(Command::Script(path + &launcher(job, &program)))
 }
 
 /// What a launcher is to start, as shell text.
@@ -82,6 +85,8 @@ struct Program<'a> {
     /// Without a leading `python`, `-u` and `-m`.
     script: &'a str,
     is_module: bool,
+    /// Of a leading `.venv/bin/python`: the launcher is to come from there too.
+    python_folder: Option<&'a str>,
 }
 
 impl<'a> Program<'a> {
@@ -104,8 +109,11 @@ impl<'a> Program<'a> {
                 "move other commands to `setup` and variables to `env`, and end a continued line with a backslash",
             );
         }
-        let is_python =
-            first.strip_prefix("python").is_some_and(|version| version.chars().all(|c| c.is_ascii_digit() || c == '.'));
+        let (folder, name) = first.rsplit_once('/').filter(|_| !first.contains(['"', '\''])).unzip();
+        let is_python = name
+            .unwrap_or(first)
+            .strip_prefix("python")
+            .is_some_and(|version| version.chars().all(|c| c.is_ascii_digit() || c == '.'));
         if !is_python {
             script = whole;
         } else if let ("-u", rest) = first_word(script) {
@@ -118,7 +126,7 @@ impl<'a> Program<'a> {
         if runtime != Runtime::Mpi && (script.is_empty() || is_python && script.starts_with('-')) {
             return refuse("after `python`, name a script or use `-m MODULE`");
         }
-        Ok(Self { whole, script, is_module })
+        Ok(Self { whole, script, is_module, python_folder: folder.filter(|_| is_python) })
     }
 
     fn has_extension(&self, extension: &str) -> bool {
@@ -250,6 +258,12 @@ mod tests {
                  --master_port=\"$MASTER_PORT\" --max_restarts=0 train.py --lr \"$LR\""
             );
         }
+    }
+
+    #[test]
+    fn a_python_with_a_path_brings_its_own_launcher() {
+        let line = line(Runtime::Torchrun, 1, 1, ".venv/bin/python train.py").unwrap();
+        assert!(line.starts_with("PATH=.venv/bin:$PATH\ntorchrun ") && line.ends_with("=0 train.py"), "{line}");
     }
 
     #[test]

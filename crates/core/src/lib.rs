@@ -7,12 +7,14 @@ pub mod gpu;
 pub mod job;
 pub mod launch;
 pub mod name;
+pub mod network;
 pub mod node;
 pub mod placement;
 pub mod quantity;
 pub mod run;
 pub mod submission;
 pub mod sweep;
+pub mod target;
 pub mod time;
 pub mod words;
 

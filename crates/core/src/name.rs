@@ -90,6 +90,15 @@ pub fn check_variable(name: &str) -> Result<(), BadValue> {
     )))
 }
 
+/// A variable's name, or for a registry's login also one with hyphens and dots. The name is not shown, since a
+/// mistake may have put a value in its place.
+pub fn check_secret_name(name: &str) -> Result<(), BadValue> {
+    let valid = name.len() <= 200 && check_variable(&name.replace(['-', '.'], "_")).is_ok();
+    valid.then_some(()).ok_or_else(|| {
+        BadValue("a secret's name is not valid; use letters, digits and underscores, and no digit first".into())
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

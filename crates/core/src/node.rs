@@ -3,20 +3,31 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bytes, Cpus,
+    Bytes, Cpus, Period, Time,
     gpu::Gpu,
     job::Resources,
+    network::Reach,
     words::{count, list},
 };
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// One that has never connected has no CPUs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Node {
     /// Unique among all targets.
     pub id: String,
     pub target: String,
-    pub hostname: String,
-    /// Where other nodes reach it.
-    pub address: String,
+    /// What `ssh` is given to reach it.
+    pub host: Option<String>,
+    pub drained: bool,
+    /// When it last connected or disconnected.
+    pub last_seen: Option<Time>,
+    /// The lease that its runners keep to.
+    pub lease: Option<Period>,
+    pub reach: Reach,
+    /// Where it keeps its work, and its agent's version.
+    pub folder: String,
+    pub version: String,
     pub cpus: Cpus,
     pub memory: Bytes,
     pub gpus: Vec<Gpu>,
@@ -59,6 +70,9 @@ pub struct Claim {
     pub cpus: Cpus,
     pub memory: Bytes,
     pub gpus: Vec<String>,
+    /// The node's folder. Empty on `local`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub folder: String,
 }
 
 impl Claim {

@@ -53,7 +53,7 @@ impl Room<'_> {
         let mut gpus: Vec<&Gpu> = self.gpus.iter().copied().filter(|gpu| gpu.is_any_of(&request.gpu_type)).collect();
         gpus.sort_by_key(|gpu| preferred.is_some_and(|room| !room.gpus.contains(gpu)));
         let gpus = gpus.get(..request.gpus as usize)?.iter().map(|gpu| gpu.id.clone()).collect();
-        Some(Claim { node: self.node.id.clone(), cpus, memory, gpus })
+        Some(Claim { node: self.node.id.clone(), cpus, memory, gpus, folder: self.node.folder.clone() })
     }
 }
 

@@ -17,6 +17,19 @@ pub struct Submission {
     pub id: RunId,
     pub job: Job,
     pub environment: Environment,
+    pub code: Code,
+}
+
+/// Where the job's code is to be had.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Code {
+    /// The workdir is on the server's own machine, so `local` uses it where it is.
+    pub in_place: bool,
+    /// The id of the workdir's snapshot.
+    pub snapshot: Option<String>,
+    /// What `git.ref` stood for, so that every node and attempt gets the same.
+    pub commit: Option<String>,
 }
 
 /// The caller's variables. They may hold keys, so they are stored sealed and never printed.

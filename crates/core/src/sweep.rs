@@ -83,7 +83,7 @@ impl Axis {
         }
     }
 
-    fn value(&self, index: u64) -> String {
+    pub fn value(&self, index: u64) -> String {
         match self {
             Self::Range(range) => format!("{:01$}", range.first.wrapping_add_unsigned(index), range.width),
             Self::Values(values) => values[index as usize].clone(),

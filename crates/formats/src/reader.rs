@@ -72,10 +72,16 @@ impl Reader {
         })
     }
 
-    /// A list, whose brackets may be left out around a single item.
+    pub fn yes_or_no(&mut self, node: &Node) -> Option<bool> {
+        self.parsed_with(node, |text| match text.trim().to_lowercase().as_str() {
+            "true" | "yes" | "on" => Ok(true),
+            "false" | "no" | "off" => Ok(false),
+            _ => Err(BadValue(format!("{} is neither true nor false; write one of those", quoted(text)))),
+        })
+    }
+
     pub fn texts(&mut self, node: &Node) -> Vec<String> {
-        let items = if let Value::List(items) = &node.value { items } else { std::slice::from_ref(node) };
-        items.iter().filter_map(|item| self.text(item)).collect()
+        node.items().iter().filter_map(|item| self.text(item)).collect()
     }
 
     /// A map with any keys.

@@ -40,6 +40,11 @@ pub struct Entry {
 }
 
 impl Node {
+    /// A list, whose brackets may be left out around a single item.
+    pub fn items(&self) -> &[Self] {
+        if let Value::List(items) = &self.value { items } else { std::slice::from_ref(self) }
+    }
+
     /// The place of the deepest key of `path` that exists.
     pub fn locate(&self, path: &[String]) -> Span {
         let (mut node, mut span) = (self, self.span.start..self.span.start + 1);

@@ -13,7 +13,7 @@ use std::{
 };
 
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
-use towline_protocol::{message::Task, spool::Started};
+use towline_protocol::{spool::Started, task::Task};
 
 pub struct Line(UnixStream);
 

@@ -64,6 +64,8 @@ pub fn survey() -> Result<Machine, String> {
         memory: memory(),
         gpus,
         notices,
+        interfaces: crate::network::interfaces(),
+        address: env::var("TOWLINE_ADDRESS").ok().filter(|address| !address.is_empty()),
     })
 }
 
@@ -154,7 +156,7 @@ fn amd_cards(json: &str) -> Option<Vec<Card>> {
 }
 
 /// What a tool prints, or None if it is not installed.
-fn ask(tool: &str, arguments: &[&str]) -> Result<Option<String>, String> {
+pub(crate) fn ask(tool: &str, arguments: &[&str]) -> Result<Option<String>, String> {
     let failed = |how: String| format!("no GPUs are offered, since {tool} {how}");
     let mut child = match Command::new(tool).args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).spawn() {
         Ok(child) => child,

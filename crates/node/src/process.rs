@@ -14,6 +14,9 @@ pub struct Process {
     pub session: Pid,
     /// Ended, and only waiting to be reaped.
     pub is_zombie: bool,
+    /// In clock ticks: when it began, and the CPU time of it and of the children that it has reaped.
+    pub began: u64,
+    pub cpu_time: u64,
     resident_pages: u64,
 }
 
@@ -30,6 +33,8 @@ impl Process {
             session: pid_at(3)?,
             // A process whose first thread has ended shows as a zombie while the others go on.
             is_zombie: fields[0] == "Z" && *fields.get(17)? == "1",
+            began: fields.get(19)?.parse().ok()?,
+            cpu_time: fields.get(11..15)?.iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum(),
             resident_pages: fields.get(21)?.parse().ok()?,
         })
     }
@@ -113,6 +118,18 @@ impl Processes {
             next += 1;
         }
         roots
+    }
+
+    /// Kills all below this process, which must be a subreaper, until none is left.
+    pub fn kill_own_descendants() {
+        loop {
+            let mut tree = Self::scan().descendants(Pid::this());
+            tree.retain(|process| !process.is_zombie && kill(process.pid, Signal::SIGKILL).is_ok());
+            if tree.is_empty() {
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
     }
 
     pub fn descendants(&self, ancestor: Pid) -> Vec<Process> {

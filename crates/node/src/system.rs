@@ -21,6 +21,8 @@ use nix::{
     unistd::{ForkResult, Pid},
 };
 
+use towline_protocol::terminal::Size;
+
 /// Tells a runner to kill its job without a grace period.
 pub const KILL_NOW: Signal = Signal::SIGUSR1;
 
@@ -136,4 +138,29 @@ pub fn until(deadline: Option<Instant>) -> PollTimeout {
         let millis = deadline.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
         PollTimeout::try_from(millis).unwrap_or(PollTimeout::MAX)
     })
+}
+
+pub fn terminal_size(terminal: BorrowedFd<'_>) -> Option<Size> {
+    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: the call writes one `winsize` to a valid place.
+    let found = unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCGWINSZ, &raw mut size) } == 0;
+    found.then_some(Size { rows: size.ws_row, columns: size.ws_col })
+}
+
+pub fn resize_terminal(terminal: BorrowedFd<'_>, size: Size) {
+    let size = libc::winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: the call reads one `winsize` from a valid place.
+    unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSWINSZ, &raw const size) };
+}
+
+/// Makes the command's stdin its controlling terminal, so that Ctrl-C and job control work.
+pub fn take_terminal(command: &mut std::process::Command) {
+    let take = || {
+        nix::unistd::setsid()?;
+        // SAFETY: the call takes integers.
+        nix::errno::Errno::result(unsafe { libc::ioctl(0, libc::TIOCSCTTY, 0) })?;
+        Ok(())
+    };
+    // SAFETY: between fork and exec it makes two system calls, and takes no lock.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, take) };
 }

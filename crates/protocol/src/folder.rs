@@ -11,6 +11,25 @@ impl NodeFolder {
         self.0.join("spool")
     }
 
+    pub fn snapshots(&self) -> PathBuf {
+        self.0.join("snapshots")
+    }
+
+    /// Shipped workdirs, named by their task's key.
+    pub fn workdirs(&self) -> PathBuf {
+        self.0.join("work")
+    }
+
+    /// How to enter and to remove a running task's container.
+    pub fn container(&self, key: &str) -> PathBuf {
+        self.0.join("containers").join(key)
+    }
+
+    /// Holds the time until which tasks may run, if there is one.
+    pub fn lease(&self) -> PathBuf {
+        self.0.join("lease")
+    }
+
     pub fn checkpoint(&self, run: &str) -> PathBuf {
         self.0.join("checkpoints").join(run)
     }

@@ -5,7 +5,10 @@
 
 pub mod folder;
 pub mod message;
+pub mod service;
 pub mod spool;
+pub mod task;
+pub mod terminal;
 
 /// Raised only for a change that the other side cannot ignore.
 pub const VERSION: u32 = 1;

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::task::Task;
+
 /// From the server to an agent. A `key` names one task; repeating an order does no harm.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -18,6 +20,15 @@ pub enum Order {
     Withdraw {
         key: String,
     },
+    /// Sends a held task's spool from this offset on. A new task's is sent from its start, unasked.
+    Ship {
+        key: String,
+        from: u64,
+    },
+    /// Asks for a `Pong`. Past `lease_until`, by the node's clock, every runner kills its job.
+    Ping {
+        lease_until: Option<i64>,
+    },
     /// The server has recorded the task's end.
     Release {
         key: String,
@@ -28,12 +39,40 @@ pub enum Order {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Report {
-    Hello(Hello),
-    Started { key: String, at: i64, port: u16 },
-    Step { key: String, at: i64, name: String },
-    Stopping { key: String, at: i64, why: String },
-    Ended { key: String, exit: Exit },
-    Withdrawn { key: String },
+    Hello(Box<Hello>),
+    Pong {
+        at: i64,
+    },
+    /// This many bytes of the task's spool follow the line. All of it comes before `Ended`.
+    Log {
+        key: String,
+        offset: u64,
+        length: usize,
+    },
+    /// The agent got SIGTERM, so the machine may be about to go.
+    Leaving,
+    Started {
+        key: String,
+        at: i64,
+        port: u16,
+    },
+    Step {
+        key: String,
+        at: i64,
+        name: String,
+    },
+    Stopping {
+        key: String,
+        at: i64,
+        why: String,
+    },
+    Ended {
+        key: String,
+        exit: Exit,
+    },
+    Withdrawn {
+        key: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,6 +80,8 @@ pub struct Hello {
     pub protocol: u32,
     pub version: String,
     pub pid: u32,
+    pub at: i64,
+    pub folder: String,
     pub machine: Machine,
     /// Every task that was started here and has not been released.
     pub holding: Vec<String>,
@@ -53,6 +94,17 @@ pub struct Machine {
     pub memory: u64,
     pub gpus: Vec<Gpu>,
     pub notices: Vec<String>,
+    /// The one with the default route first.
+    pub interfaces: Vec<Interface>,
+    /// Where other nodes reach it, if its admin has said so.
+    pub address: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    /// As in `10.0.0.5/24`.
+    pub address: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,78 +115,8 @@ pub struct Gpu {
     pub memory: Option<u64>,
 }
 
-/// Marks every process of a task, so that an agent can find them if the runner dies.
-pub const MARKER: &str = "TOWLINE_TASK";
-/// The variables that the runner sets.
-pub const NODE_VARIABLES: [&str; 4] = [MARKER, "PWD", "TOWLINE_CHECKPOINT_DIR", "TOWLINE_OUTPUT_DIR"];
-
-/// One node's part of one attempt.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Task {
-    pub key: String,
-    /// Tasks of one run share its checkpoint and output folders.
-    pub run: String,
-    /// Tasks of one lane run one at a time, in the order they came.
-    pub lane: u64,
-    pub workdir: String,
-    /// Without [`NODE_VARIABLES`].
-    pub env: Variables,
-    /// `MASTER_PORT`. Without it the node picks a free one.
-    pub port: Option<u16>,
-    pub setup: Option<String>,
-    pub steps: Vec<Step>,
-    pub limits: Limits,
-}
-
-/// `NAME=value` entries, each ended by a NUL. One block, since every page that a forked runner touches is copied,
-/// and a map's many small strings lie on many pages. Values may be secret, so they are never printed.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Variables(pub String);
-
-impl Variables {
-    /// The name must be new. What no program could be given is left out.
-    pub fn add(&mut self, name: &str, value: &str) {
-        if !name.contains(['\0', '=']) && !value.contains('\0') {
-            self.0.extend([name, "=", value, "\0"]);
-        }
-    }
-
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
-    }
-}
-
-impl std::fmt::Debug for Variables {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Variables(..)")
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Step {
-    /// None for a job's one command.
-    pub name: Option<String>,
-    pub command: Command,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Command {
-    Script(String),
-    Arguments(Vec<String>),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Limits {
-    pub max_duration_ms: Option<u64>,
-    pub idle_timeout_ms: Option<u64>,
-    pub grace_ms: u64,
-    pub millicpus: Option<u64>,
-    pub memory: Option<u64>,
-    pub disk: Option<u64>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Exit {
     pub at: i64,
     /// 128 + N after signal N. None if no process ended.
@@ -145,6 +127,11 @@ pub struct Exit {
     /// The step that was running last.
     pub step: Option<String>,
     pub log_bytes: u64,
+    /// What went wrong after the job, and changes nothing about its result.
+    pub warning: Option<String>,
+    /// Whether the run has such a folder on the node. Set by the agent.
+    pub has_checkpoint: bool,
+    pub has_outputs: bool,
 }
 
 impl Exit {
@@ -164,9 +151,15 @@ pub enum Cause {
     NoDisk,
     SetupFailed,
     StartFailed,
+    ImagePull,
     /// Its runner died without writing an exit record.
     Lost,
 }
+
+/// The most bytes of a spool that follow one `Log` report.
+pub const LOG_CHUNK: usize = 256 << 10;
+/// Begins the name of a step that comes before anything of the job's own.
+pub const PREPARING: &str = "preparing: ";
 
 /// Appends a message as one line.
 pub fn encode(message: &impl Serialize, line: &mut Vec<u8>) {

@@ -28,6 +28,10 @@ pub enum Record {
     Step {
         name: String,
     },
+    /// Towline's own words, such as how a pull is getting on.
+    Note {
+        text: String,
+    },
     /// Always last.
     Exit(Exit),
 }
@@ -41,24 +45,32 @@ pub struct Started {
     pub port: u16,
     /// The cores that the task is held to, if it asked for a number of them.
     pub cores: Vec<usize>,
+    #[serde(default)]
+    pub gpus: Vec<String>,
 }
 
 pub struct Writer {
     file: File,
-    written: u64,
+    /// None for a pipe, which has no blocks.
+    written: Option<u64>,
     pending: Vec<u8>,
 }
 
 impl Writer {
     pub fn new(file: File) -> Self {
-        Self { file, written: 0, pending: Vec::new() }
+        Self { file, written: Some(0), pending: Vec::new() }
+    }
+
+    /// Writes frames for [`take_frame`].
+    pub fn to_pipe(file: File) -> Self {
+        Self { file, written: None, pending: Vec::new() }
     }
 
     /// Goes on after the last whole frame of a spool whose writer died.
     pub fn resume(file: File) -> io::Result<Self> {
         let written = Reader(&file).last_batch()?.end;
         file.set_len(written)?;
-        Ok(Self { file, written, pending: Vec::new() })
+        Ok(Self { file, written: Some(written), pending: Vec::new() })
     }
 
     pub fn output(&mut self, kind: Kind, mut bytes: &[u8]) {
@@ -78,8 +90,13 @@ impl Writer {
 
     /// After an error, such as a full disk, nothing is lost: call it again.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.file.write_all_at(&self.pending, self.written)?;
-        self.written += self.pending.len() as u64;
+        if let Some(written) = &mut self.written {
+            self.file.write_all_at(&self.pending, *written)?;
+            *written += self.pending.len() as u64;
+        } else {
+            // If its reader has gone, there is nobody to keep them for.
+            let _ = io::Write::write_all(&mut self.file, &self.pending);
+        }
         self.pending.clear();
         Ok(())
     }
@@ -94,7 +111,8 @@ impl Writer {
 
     /// Moves to the next block unless `least` bytes of payload fit in this one. Returns how many do.
     fn make_room(&mut self, least: usize) -> usize {
-        let left = (BLOCK - (self.written + self.pending.len() as u64) % BLOCK) as usize;
+        let Some(written) = self.written else { return BLOCK as usize };
+        let left = (BLOCK - (written + self.pending.len() as u64) % BLOCK) as usize;
         if left >= HEADER + least {
             return left - HEADER;
         }
@@ -234,6 +252,14 @@ impl Reader<'_> {
     fn last_batch(self) -> io::Result<Batch> {
         self.batch(self.blocks()?.end.saturating_sub(1) * BLOCK)
     }
+}
+
+/// Takes the first frame out of what has come through a pipe, if it is whole.
+pub fn take_frame<'a>(bytes: &mut &'a [u8]) -> Option<Frame<'a>> {
+    let (kind, payload) = frame_at(bytes, 0)?;
+    let frame = Frame { kind, span: 0..payload.end as u64, payload: &bytes[payload.clone()] };
+    *bytes = &bytes[payload.end..];
+    Some(frame)
 }
 
 fn frame_at(bytes: &[u8], at: usize) -> Option<(Kind, Range<usize>)> {

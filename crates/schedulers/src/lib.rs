@@ -32,7 +32,7 @@ pub enum Cancel {
 pub type ConnectionId = u64;
 
 pub enum Observation {
-    Connected { connection: ConnectionId, node: Node, holding: HashSet<Part>, scheduler: Box<dyn Scheduler> },
+    Connected { connection: ConnectionId, node: Box<Node>, holding: HashSet<Part>, scheduler: Box<dyn Scheduler> },
     Reported { connection: ConnectionId, part: Part, report: Report },
     Disconnected { connection: ConnectionId },
 }

@@ -2,14 +2,24 @@
 //!
 //! Each turn takes all that has come in, decides, commits once, and only then replies and gives orders.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use tokio::sync::{mpsc, oneshot, watch};
+use futures_util::future::OptionFuture;
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::{Instant, sleep_until},
+};
 use towline_core::{
-    Run, RunId, State, Submission,
+    Reason, Run, RunId, State, Submission,
     board::{Action, Board, Verb},
+    job::LOCAL_TARGET,
+    node::Node,
     placement::Request as Need,
-    run::Stop,
+    run::{Outcome, Stop},
     submission::GitState,
 };
 use towline_schedulers::{Cancel, ConnectionId, Observation, Scheduler};
@@ -23,16 +33,33 @@ use crate::{
 
 /// The most messages of each kind in one turn, so that neither kind holds up the other.
 const TURN: usize = 1024;
+/// Past a lease: the time for a runner to notice, and to kill.
+const LEASE_MARGIN: Duration = Duration::from_secs(3);
 const BUSY_SPELL: usize = 1000;
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// Longer than an agent waits for `nvidia-smi`.
 const FIRST_CONTACT: Duration = Duration::from_secs(45);
 
 pub enum Change {
-    Submit { submission: Arc<Submission>, git: Option<GitState>, after: Vec<RunId> },
+    Submit {
+        submission: Arc<Submission>,
+        git: Option<GitState>,
+        after: Vec<RunId>,
+        missing_secret: Option<String>,
+    },
     Cancel(Vec<RunId>, Stop),
     Retry(RunId),
     Remove(RunId),
+    /// Takes the run's parts on offline nodes as lost. With `must`, there have to be some.
+    GiveUp {
+        run: RunId,
+        must: bool,
+    },
+    CancelOnlyFor(String),
+    AddNode(Box<Node>),
+    Drain(String, bool),
+    /// With force, also those that have runs.
+    RemoveNodes(Vec<String>, bool),
 }
 
 enum Request {
@@ -43,6 +70,8 @@ enum Request {
 pub struct Handle {
     requests: mpsc::Sender<Request>,
     contact: watch::Receiver<bool>,
+    /// The nodes that are connected.
+    pub online: watch::Receiver<HashSet<String>>,
 }
 
 impl Handle {
@@ -70,6 +99,11 @@ impl Handle {
     }
 }
 
+/// Counted from now, which is no earlier than the node's last word.
+fn lease_end(node: &Node) -> Option<(String, Instant)> {
+    Some((node.id.clone(), Instant::now() + Duration::from(node.lease?) + LEASE_MARGIN))
+}
+
 fn stopping() -> Error {
     Error::Unavailable("the server is stopping".into())
 }
@@ -81,6 +115,9 @@ pub struct Controller {
     requests: mpsc::Receiver<Request>,
     observations: mpsc::UnboundedReceiver<Observation>,
     contact: watch::Sender<bool>,
+    online: watch::Sender<HashSet<String>>,
+    /// For offline nodes with a lease: when their runners have surely killed their jobs.
+    lease_ends: HashMap<String, Instant>,
     /// By node, and the node of each current connection.
     schedulers: HashMap<String, Box<dyn Scheduler>>,
     connections: HashMap<ConnectionId, String>,
@@ -107,6 +144,8 @@ impl Controller {
             requests,
             observations,
             contact,
+            online: watch::Sender::default(),
+            lease_ends: HashMap::new(),
             schedulers: HashMap::new(),
             connections: HashMap::new(),
             last_sequence: 0,
@@ -115,7 +154,8 @@ impl Controller {
             replies: Vec::new(),
         };
         controller.reload().await?;
-        Ok((controller, Handle { requests: sender, contact: contact_made }))
+        let online = controller.online.subscribe();
+        Ok((controller, Handle { requests: sender, contact: contact_made, online }))
     }
 
     async fn reload(&mut self) -> towline_store::Result<()> {
@@ -123,8 +163,9 @@ impl Controller {
         for (submission, runs) in self.store.unfinished().await? {
             board.restore(Arc::new(submission), runs);
         }
-        for node in self.board.nodes() {
-            board.know_node(node.clone());
+        for node in self.store.nodes().await? {
+            self.lease_ends.extend(lease_end(&node));
+            board.know_node(node);
         }
         self.last_sequence = self.last_sequence.max(self.store.last_sequence().await?);
         self.board = board;
@@ -137,12 +178,20 @@ impl Controller {
             tokio::select! {
                 Some(request) = self.requests.recv() => requests.push(request),
                 Some(observation) = self.observations.recv() => observations.push(observation),
+                Some(()) = OptionFuture::from(self.lease_ends.values().min().map(|end| sleep_until(*end))) => {}
                 else => return,
             }
             requests.extend(std::iter::from_fn(|| self.requests.try_recv().ok()).take(TURN));
             observations.extend(std::iter::from_fn(|| self.observations.try_recv().ok()).take(TURN));
             for observation in observations {
                 self.observe(observation);
+            }
+            for (node, _) in self.lease_ends.extract_if(|_, end| *end <= Instant::now()) {
+                self.board.give_up_node(
+                    &node,
+                    "was lost: its node was out of contact for longer than the target's lease",
+                    now(),
+                );
             }
             let mut looks = Vec::new();
             for request in requests {
@@ -163,12 +212,16 @@ impl Controller {
 
     fn observe(&mut self, observation: Observation) {
         match observation {
+            // It was removed while it was connecting.
+            Observation::Connected { node, .. } if self.board.node(&node.id).is_none() => {}
             Observation::Connected { connection, node, holding, scheduler } => {
+                self.lease_ends.remove(&node.id);
+                self.online.send_modify(|online| _ = online.insert(node.id.clone()));
+                self.contact.send_modify(|made| *made |= node.id == LOCAL_TARGET);
                 self.connections.retain(|_, other| *other != node.id);
                 self.connections.insert(connection, node.id.clone());
                 self.schedulers.insert(node.id.clone(), scheduler);
-                self.board.node_connected(node, &holding, now());
-                self.contact.send_replace(true);
+                self.board.node_connected(*node, &holding, now());
             }
             Observation::Reported { connection, part, report } => {
                 if let Some(node) = self.connections.get(&connection) {
@@ -176,39 +229,81 @@ impl Controller {
                 }
             }
             Observation::Disconnected { connection } => {
-                if let Some(node) = self.connections.remove(&connection) {
-                    self.schedulers.remove(&node);
-                    self.board.node_disconnected(&node);
+                if let Some(node) = self.connections.get(&connection).cloned() {
+                    self.disconnect(&node);
                 }
             }
         }
+    }
+
+    fn disconnect(&mut self, node: &str) {
+        self.connections.retain(|_, other| other != node);
+        self.schedulers.remove(node);
+        self.online.send_modify(|online| _ = online.remove(node));
+        self.lease_ends.extend(self.board.node(node).and_then(lease_end));
+        self.board.node_disconnected(node, now());
+    }
+
+    fn remove_nodes(&mut self, nodes: &[String], force: bool) -> Result<()> {
+        if let Some((run, claim)) = self.board.holders().find(|(_, claim)| !force && nodes.contains(&claim.node)) {
+            let (run, node) = (run.label(), &claim.node);
+            return Err(Error::Conflict(format!(
+                "{run} is on {node}; drain the node and wait, or add `--force` to take its runs as lost"
+            )));
+        }
+        for node in nodes {
+            self.disconnect(node);
+            self.lease_ends.remove(node);
+            self.board.remove_node(node, now());
+        }
+        Ok(())
     }
 
     async fn apply(&mut self, change: Change) -> Result<()> {
         match change {
-            Change::Submit { submission, git, after } => self.submit(submission, git, &after).await,
-            Change::Cancel(runs, stop) => {
-                for id in runs {
-                    self.board.cancel(id, stop, now());
-                }
-                Ok(())
+            Change::Submit { submission, git, after, missing_secret } => {
+                return self.submit(submission, git, &after, missing_secret).await;
             }
+            Change::Cancel(runs, stop) => runs.into_iter().for_each(|id| self.board.cancel(id, stop, now())),
+            Change::CancelOnlyFor(target) => {
+                let runs: Vec<RunId> = self.board.only_for(&target).map(|run| run.id).collect();
+                for id in runs {
+                    self.board.cancel(id, Stop::Cancel, now());
+                }
+            }
+            Change::GiveUp { run, must } => {
+                if !self.board.give_up_run(run, now()) && must {
+                    return Err(Error::Conflict(format!(
+                        "{run} is on no node that is out of contact, so there is nothing to force"
+                    )));
+                }
+            }
+            Change::AddNode(node) => self.board.add_node(*node),
+            Change::Drain(node, drained) => self.board.drain(&node, drained),
+            Change::RemoveNodes(nodes, force) => self.remove_nodes(&nodes, force)?,
             // These two work from the store, so it must be up to date.
             Change::Retry(id) => {
                 self.commit().await;
-                self.retry(id).await
+                self.retry(id).await?;
             }
             Change::Remove(id) => {
                 self.commit().await;
-                match self.board.run(id) {
-                    Some(run) => Err(Error::Conflict(format!("{} is {}; cancel it first", run.label(), run.state()))),
-                    None => Ok(self.store.remove(id).await?),
+                if let Some(run) = self.board.run(id) {
+                    return Err(Error::Conflict(format!("{} is {}; cancel it first", run.label(), run.state())));
                 }
+                self.store.remove(id).await?;
             }
         }
+        Ok(())
     }
 
-    async fn submit(&mut self, submission: Arc<Submission>, git: Option<GitState>, after: &[RunId]) -> Result<()> {
+    async fn submit(
+        &mut self,
+        submission: Arc<Submission>,
+        git: Option<GitState>,
+        after: &[RunId],
+        missing_secret: Option<String>,
+    ) -> Result<()> {
         let id = submission.id;
         if self.submissions.iter().any(|pending| pending.id == id) {
             self.commit().await;
@@ -229,6 +324,9 @@ impl Controller {
         self.last_sequence += runs.len() as u64;
         self.submissions.push(submission.clone());
         self.board.submit(submission, runs, &after, now());
+        if let Some(why) = missing_secret {
+            self.board.refuse(id, &Outcome::failed(now(), Reason::MissingSecret, why));
+        }
         Ok(())
     }
 
@@ -264,6 +362,12 @@ impl Controller {
         }
         let submission = self.store.submission(top.id).await?.ok_or_else(gone)?;
         let after = self.current(&top.waits_for).await?;
+        if let Some(removed) = top.waits_for.iter().find(|id| after.iter().all(|run| run.id != **id)) {
+            return Err(Error::Conflict(format!(
+                "{} waited for {removed}, which was removed; submit it again with `towline run`",
+                top.label()
+            )));
+        }
         self.board.retry(&Arc::new(submission), top, again, &after, now());
         Ok(())
     }
@@ -284,10 +388,10 @@ impl Controller {
         self.board.dispatch(now());
         let changes = self.board.take_changes();
         let submissions = std::mem::take(&mut self.submissions);
-        let result = if changes.runs.is_empty() {
+        let result = if changes.runs.is_empty() && changes.nodes.is_empty() {
             Ok(())
         } else {
-            self.store.commit(&submissions, &changes.runs).await.map_err(Error::from)
+            self.store.commit(&submissions, &changes.runs, &changes.nodes).await.map_err(Error::from)
         };
         let failed = result.is_err();
         self.written += changes.runs.len();
@@ -311,9 +415,10 @@ impl Controller {
     async fn start_over(&mut self) {
         self.schedulers.clear();
         self.connections.clear();
+        self.online.send_replace(HashSet::new());
         while let Err(error) = self.reload().await {
             let error = Error::from(error);
-            let pause = tokio::time::Instant::now() + AFTER_FAILURE;
+            let pause = Instant::now() + AFTER_FAILURE;
             while let Ok(Some(request)) = tokio::time::timeout_at(pause, self.requests.recv()).await {
                 match request {
                     Request::Change(_, reply) => drop(reply.send(Err(error.clone()))),
@@ -336,7 +441,7 @@ impl Controller {
 }
 
 /// glibc keeps what a large sweep has freed, unless it is asked.
-fn give_memory_back() {
+pub fn give_memory_back() {
     #[cfg(target_env = "gnu")]
     #[expect(unsafe_code)]
     // SAFETY: it takes an integer, and may be called from any thread.

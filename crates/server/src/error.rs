@@ -7,14 +7,26 @@ use axum::{
 };
 use towline_api::Failure;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{self:?}")]
 pub enum Error {
     Invalid(String),
+    Unauthorized(String),
+    Forbidden(String),
+    /// The client is to upload it, and to try again.
+    MissingSnapshot,
     NotFound(String),
     Conflict(String),
     /// Worth trying again.
     Unavailable(String),
     Internal(String),
+}
+
+impl Error {
+    /// For something that a request's body names, where the route itself was found.
+    pub fn into_invalid(self) -> Self {
+        if let Self::NotFound(message) = self { Self::Invalid(message) } else { self }
+    }
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -23,6 +35,12 @@ impl From<towline_store::Error> for Error {
     fn from(error: towline_store::Error) -> Self {
         tracing::error!("{error}");
         Self::Internal(error.to_string())
+    }
+}
+
+impl From<towline_core::BadValue> for Error {
+    fn from(error: towline_core::BadValue) -> Self {
+        Self::Invalid(error.0)
     }
 }
 
@@ -37,6 +55,11 @@ impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let (status, error, message) = match self {
             Self::Invalid(message) => (StatusCode::BAD_REQUEST, "invalid", message),
+            Self::Unauthorized(message) => (StatusCode::UNAUTHORIZED, "unauthorized", message),
+            Self::Forbidden(message) => (StatusCode::FORBIDDEN, "forbidden", message),
+            Self::MissingSnapshot => {
+                (StatusCode::CONFLICT, "missing_snapshot", "the snapshot is not here; upload it first".into())
+            }
             Self::NotFound(message) => (StatusCode::NOT_FOUND, "not_found", message),
             Self::Conflict(message) => (StatusCode::CONFLICT, "conflict", message),
             Self::Unavailable(message) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable", message),

@@ -1,7 +1,10 @@
 //! The server: routes in front, one controller behind them, and the store under both.
 
+mod auth;
 mod controller;
 mod error;
+mod fleet;
+mod listen;
 mod logs;
 mod routes;
 mod view;
@@ -10,26 +13,30 @@ mod why;
 
 use std::{
     fs::{self, File, Permissions},
-    os::unix::fs::PermissionsExt,
-    path::Path,
-    process::Command,
+    net::SocketAddr,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     sync::Arc,
     time::Duration,
 };
 
 use anyhow::{Context, bail};
+pub use auth::ADMIN_TOKEN;
+pub use fleet::NodeProgram;
+pub use listen::Listen;
 use tokio::{
     net::UnixListener,
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
+    task::JoinSet,
 };
 use towline_api::{Daemon, Home};
 use towline_core::Time;
-use towline_schedulers::agents::local;
 use towline_store::Store;
 pub use towline_store::redact_url;
 
-use crate::{controller::Controller, logs::FileChanges, watches::Watches};
+use crate::{
+    controller::Controller, fleet::Fleet, listen::Port, logs::FileChanges, routes::Undialled, watches::Watches,
+};
 
 /// How long requests that are under way get to finish when the server stops.
 const DRAIN: Duration = Duration::from_secs(2);
@@ -39,8 +46,8 @@ pub struct Config {
     /// A PostgreSQL URL. Without it the database is SQLite.
     pub database: Option<String>,
     pub daemon: Daemon,
-    /// The command that runs an agent, given its folder and the folder for finished logs.
-    pub agent: fn(&Path, &Path) -> Command,
+    pub listen: Option<Listen>,
+    pub node_program: NodeProgram,
 }
 
 /// What every route has.
@@ -48,6 +55,10 @@ struct App {
     home: Home,
     store: Arc<Store>,
     controller: controller::Handle,
+    fleet: Fleet,
+    undialled: Undialled,
+    url: Option<String>,
+    fingerprint: Option<String>,
     watches: Arc<Watches>,
     files: FileChanges,
     stopping: watch::Sender<bool>,
@@ -64,49 +75,70 @@ fn now() -> Time {
     std::time::SystemTime::now().into()
 }
 
-/// Serves until it is told to stop, and calls `ready` once it answers. Running jobs go on without it.
-pub async fn serve(config: Config, ready: impl FnOnce()) -> anyhow::Result<()> {
-    let Config { home, database, daemon, agent } = config;
-    let _lock = take_home(&home).await?;
+/// Serves until it is told to stop, and calls `ready` with its port once it answers. Running jobs go on without it.
+pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> anyhow::Result<()> {
+    let Config { home, database, daemon, listen, node_program } = config;
+    let lock = take_home(&home).await?;
+    let port = match &listen {
+        Some(listen) => Some(Port::open(listen, &home, &daemon.hostname).await?),
+        None => None,
+    };
     let store = Arc::new(Store::open(home.path(), database.as_deref()).await?);
     let watches = Arc::new(Watches::default());
     let (observer, observations) = mpsc::unbounded_channel();
-    let local_agent = tokio::spawn(local::keep_running(agent(&store.logs.local.0, &store.logs.kept), observer));
+    let fleet = Fleet::load(store.clone(), observer, node_program, listen.is_none_or(|listen| listen.local)).await?;
     let (controller, handle) = Controller::load(store.clone(), watches.clone(), observations).await?;
+    store.nodes().await?.iter().for_each(|node| fleet.reach(node));
     let mut controller = tokio::spawn(controller.run());
 
-    let listener = listen(&home).with_context(|| format!("cannot listen on {}", home.socket().display()))?;
+    let socket = open_socket(&home).with_context(|| format!("cannot listen on {}", home.socket().display()))?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    home.set_daemon(Some(&daemon))?;
-    let stopping = watch::Sender::new(false);
     let app = Arc::new(App {
         home,
         store,
         controller: handle,
+        fleet,
+        undialled: Undialled::default(),
+        url: port.as_ref().map(|port| port.url.clone()),
+        fingerprint: port.as_ref().and_then(|port| port.fingerprint.clone()),
         watches,
         files: FileChanges::start(),
-        stopping,
+        stopping: watch::Sender::new(false),
         started_at: now(),
     });
-    let draining = app.clone();
-    let serving = axum::serve(listener, routes::router(app.clone()))
-        .with_graceful_shutdown(async move { draining.stopped().await });
-    let serving = tokio::spawn(serving.into_future());
-    tracing::info!("Towline {} is serving {}", daemon.version, app.home.path().display());
-    ready();
+    let stopped = |app: Arc<App>| async move { app.stopped().await };
+    let (router, address, mut serving) =
+        (routes::router(app.clone()), port.as_ref().map(|port| port.address), JoinSet::new());
+    if let Some(port) = port {
+        auth::write_admin_token(&app).await?;
+        let guarded = router.clone().layer(axum::middleware::from_fn_with_state(app.clone(), auth::require_token));
+        serving.spawn(axum::serve(port, guarded).with_graceful_shutdown(stopped(app.clone())).into_future());
+    }
+    serving.spawn(axum::serve(socket, router).with_graceful_shutdown(stopped(app.clone())).into_future());
+    app.home.set_daemon(Some(&daemon))?;
+    tracing::info!(
+        "Towline {} is serving {}",
+        daemon.version,
+        app.url.clone().unwrap_or(app.home.path().display().to_string())
+    );
+    ready(address);
 
     tokio::select! {
         () = app.stopped() => {}
+        () = app.files.deleted(&lock) => tracing::warn!("the home folder was deleted"),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
         ended = &mut controller => bail!("the controller ended: {ended:?}"),
     }
     app.stopping.send_replace(true);
-    let _ = fs::remove_file(app.home.socket());
-    let _ = app.home.set_daemon(None);
-    let _ = tokio::time::timeout(DRAIN, serving).await;
-    local_agent.abort();
+    // If the home was deleted, these may be another server's by now.
+    if lock.metadata()?.nlink() > 0 {
+        let _ = fs::remove_file(app.home.socket());
+        let _ = app.home.set_daemon(None);
+    }
+    let _ = tokio::time::timeout(DRAIN, serving.join_all()).await;
     controller.abort();
+    app.fleet.disconnect_all();
     let _ = tokio::time::timeout(DRAIN, app.store.close()).await;
     tracing::info!("stopped");
     Ok(())
@@ -125,7 +157,7 @@ async fn take_home(home: &Home) -> anyhow::Result<File> {
     bail!("another server{holder} is using {}; stop it, or set TOWLINE_HOME to another folder", home.path().display())
 }
 
-fn listen(home: &Home) -> std::io::Result<UnixListener> {
+fn open_socket(home: &Home) -> std::io::Result<UnixListener> {
     let _ = fs::remove_file(home.socket());
     let listener = UnixListener::bind(home.short_socket())?;
     fs::set_permissions(home.socket(), Permissions::from_mode(0o600))?;

@@ -1,14 +1,31 @@
 //! The model as the API shows it.
 
 use towline_api as api;
-use towline_core::{Cpus, Reason, Run, State, board::Board, job::Kind};
+use towline_core::{
+    Cpus, Reason, Run, State,
+    board::Board,
+    job::{Kind, LOCAL_TARGET},
+    run::Rank,
+    words::list,
+};
 use towline_protocol::folder::NodeFolder;
 
-pub fn run(run: &Run, folder: &NodeFolder) -> api::Run {
+use crate::App;
+
+pub fn run(run: &Run, app: &App) -> api::Run {
     let outcome = run.outcome.as_ref();
-    let (reason, message) = standing(run);
+    let ranks = run.live_attempt().into_iter().flat_map(|attempt| &attempt.ranks).filter(|rank| rank.end.is_none());
+    let is_silent = |node: &String| node != LOCAL_TARGET && !app.controller.online.borrow().contains(node);
+    let out_of_contact: Vec<String> = ranks.map(|rank| rank.claim.node.clone()).filter(is_silent).collect();
+    let (reason, mut message) = standing(run);
+    if !out_of_contact.is_empty() {
+        message = Some(format!("out of contact with {}", list(&out_of_contact, "and")));
+    }
+    let remote =
+        |rank: &Rank| Some(NodeFolder(rank.claim.folder.clone().into())).filter(|_| !rank.claim.folder.is_empty());
     let attempt = run.attempts.last().filter(|_| run.state() != State::Queued);
-    let placement = attempt.iter().flat_map(|attempt| &attempt.ranks).map(|rank| api::Placement {
+    let placement = attempt.iter().flat_map(|attempt| attempt.parts(run.id)).map(|(part, rank)| api::Placement {
+        workdir: remote(rank).map(|node| node.workdirs().join(part.to_string()).to_string_lossy().into()),
         node: rank.claim.node.clone(),
         gpus: rank.claim.gpus.clone(),
         cpus: rank.claim.cpus.as_f64(),
@@ -49,10 +66,29 @@ pub fn run(run: &Run, folder: &NodeFolder) -> api::Run {
             failed: counts.failed,
             cancelled: counts.cancelled,
         }),
-        checkpoint_dir: own(folder.checkpoint(run.id.as_str())),
-        output_dir: own(folder.output(run.id.as_str())),
+        checkpoint_dir: own(attempt
+            .and_then(|attempt| remote(&attempt.ranks[0]))
+            .unwrap_or(app.store.files.local.clone())
+            .checkpoint(run.id.as_str())),
+        output_dir: attempt.and_then(|attempt| attempt.ranks[0].end.as_ref()?.artifacts.clone()).or(own(app
+            .store
+            .files
+            .local
+            .output(run.id.as_str()))),
+        out_of_contact,
+        warnings: warnings(run),
         sequence: run.sequence,
     }
+}
+
+/// Those of its last attempt. Nodes other than the first need not have the outputs, so only its word on that counts.
+pub fn warnings(run: &Run) -> Vec<String> {
+    let ranks = run.attempts.last().into_iter().flat_map(|attempt| &attempt.ranks).enumerate();
+    let troubles = ranks.filter_map(|(number, rank)| Some((number, rank.end.as_ref()?.warning.as_ref()?)));
+    let each = troubles.flat_map(|(number, warning)| {
+        warning.split("; ").filter(move |one| number == 0 || !one.ends_with(" was not found"))
+    });
+    each.map(Into::into).collect()
 }
 
 fn standing(run: &Run) -> (Option<Reason>, Option<String>) {
@@ -79,8 +115,19 @@ pub fn nodes(board: &Board) -> Vec<api::Node> {
         api::Node {
             name: node.id.clone(),
             target: node.target.clone(),
-            hostname: node.hostname.clone(),
-            state: if node.online { "online" } else { "offline" }.into(),
+            hostname: node.reach.hostname.clone(),
+            state: match (node.online, node.drained) {
+                (false, _) => "offline",
+                (true, false) => "online",
+                (true, true) if holders.is_empty() => "drained",
+                (true, true) => "draining",
+            }
+            .into(),
+            online: node.online,
+            drained: node.drained,
+            last_seen: node.last_seen,
+            trouble: None,
+            version: node.version.clone(),
             cpus: node.cpus.as_f64(),
             free_cpus: Cpus(room.cpus.max(0) as u64).as_f64(),
             memory_bytes: node.memory.0,

@@ -72,10 +72,19 @@ async fn explain_one(app: &App, run: &Run) -> Result<Explanation> {
         .last()
         .filter(|attempt| attempt.outcome == run.outcome)
         .and_then(|attempt| Some(Part { run: run.id, attempt: attempt.number, rank: attempt.culprit()?.0 }));
-    let logs = app.store.logs.clone();
+    let logs = app.store.files.clone();
     let output = blocking(move || {
-        let spool = culprit.map(|part| logs.read(part)).transpose()?.flatten();
+        let spool = culprit.map(|part| logs.read_log(part)).transpose()?.flatten();
         Ok(spool.map(|spool| Reader(&spool).last_output(SEARCHED)).transpose()?.unwrap_or_default())
     });
-    Ok(diagnose(run, run.outcome.as_ref().expect("it has finished"), &job, &output.await?))
+    let mut explanation = diagnose(run, run.outcome.as_ref().expect("it has finished"), &job, &output.await?);
+    if let Some((part, rank)) = run.parts().find(|(part, _)| Some(*part) == culprit && run.summary.nodes > 1) {
+        let (number, node) = (part.rank, &rank.claim.node);
+        explanation.details.push(format!(
+            "node {number} ({node}) was the first to fail; `towline logs --node {number} {}` shows its output",
+            run.id
+        ));
+    }
+    explanation.details.extend(crate::view::warnings(run));
+    Ok(explanation)
 }

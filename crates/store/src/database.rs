@@ -15,7 +15,8 @@ use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use crate::{Error, Result};
 
 /// A released migration never changes: its checksum is in every user's database.
-const MIGRATIONS: &[(&str, &str)] = &[("runs", include_str!("../migrations/1-runs.sql"))];
+const MIGRATIONS: &[(&str, &str)] =
+    &[("runs", include_str!("../migrations/1-runs.sql")), ("fleet", include_str!("../migrations/2-fleet.sql"))];
 
 /// The PostgreSQL advisory lock that marks a database's one server: "towline" in ASCII.
 const SERVER_LOCK: &str = "SELECT pg_advisory_lock(32773647720672869)";
@@ -81,7 +82,9 @@ impl Database {
         let mut connection = (connecting.await.map_err(|_| unreachable_database(&self.url, &"it did not answer"))?)
             .map_err(|error| unreachable_database(&self.url, &error))?;
         let setup = match self.engine {
-            Engine::Sqlite { shared_disk: false } => "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL",
+            Engine::Sqlite { shared_disk: false } => {
+                "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608"
+            }
             // A write-ahead log needs shared memory, which network file systems do not give.
             Engine::Sqlite { shared_disk: true } => "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL",
             // Long enough for the session of a server that was just killed to end.

@@ -1,15 +1,22 @@
 //! All that Towline keeps: the database with its migrations, logs, and sealed values. All SQL is here.
 
+mod artifacts;
 mod database;
-mod logs;
+mod files;
+mod fleet;
 mod runs;
 mod seal;
+mod secrets;
+mod usage;
 
 use std::{io, path::Path};
 
+pub use artifacts::Artifacts;
 pub use database::redact_url;
-pub use logs::Logs;
+pub use files::Files;
+pub use fleet::{Holder, Token};
 pub use runs::{Filter, Lookup};
+pub use secrets::Scope;
 
 use crate::{database::Database, seal::Sealer};
 
@@ -20,6 +27,8 @@ pub enum Error {
     Refused(String),
     #[error("the database failed: {0}")]
     Database(sqlx::Error),
+    #[error("the disk with Towline's home folder is full; free some space there (`towline doctor` names it)")]
+    DiskFull,
     #[error("a stored record cannot be read: {0}")]
     Record(serde_json::Error),
     #[error("cannot use {path}: {error}")]
@@ -34,7 +43,8 @@ impl Error {
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        Self::Database(error)
+        let is_full = error.as_database_error().is_some_and(|error| error.code().is_some_and(|code| code == "13"));
+        if is_full { Self::DiskFull } else { Self::Database(error) }
     }
 }
 
@@ -49,15 +59,27 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Store {
     database: Database,
     sealer: Sealer,
-    pub logs: Logs,
+    pub files: Files,
 }
 
 impl Store {
     /// Opens the state in `home` and brings it up to date. Without a URL the database is a SQLite file there.
     pub async fn open(home: &Path, url: Option<&str>) -> Result<Self> {
+        let files = Files::open(home)?;
+        files.keep_reserve();
         let database = Database::open(home, url).await?;
         let sealer = Sealer::open(home, &database).await?;
-        Ok(Self { database, sealer, logs: Logs::open(home)? })
+        Ok(Self { database, sealer, files })
+    }
+
+    /// Names this database among others, as on a machine that several servers use.
+    pub async fn installation(&self) -> Result<String> {
+        const NAME: &str = "installation";
+        if let Some(id) = self.database.setting(NAME).await? {
+            return Ok(id);
+        }
+        let id = towline_core::RunId::from_random(fastrand::u64(..)).to_string();
+        self.database.add_setting(NAME, &id).await.map(|()| id)
     }
 
     /// `sqlite` or `postgresql`.

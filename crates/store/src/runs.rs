@@ -1,14 +1,20 @@
 //! Submissions and their runs.
 
-use std::{collections::HashMap, fmt::Write, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt::Write,
+    sync::Arc,
+};
 
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
-use towline_core::{Job, Run, RunId, Submission};
+use towline_core::{Job, Run, RunId, Submission, node::Node, submission::Code};
 
-use crate::{Result, Store};
+use crate::{Error, Result, Store, fleet::write_node};
 
 /// Rows go in groups of a power of two up to this, so that a few prepared statements serve every commit.
 const MOST_ROWS: usize = 32;
+/// A shorter one is too likely a mistyped name.
+const SHORTEST_PREFIX: usize = 4;
 const COLUMNS: usize = 8;
 
 #[derive(Clone, Debug, Default)]
@@ -30,18 +36,39 @@ pub enum Lookup {
 }
 
 impl Store {
-    /// Writes new submissions and changed runs: all of them, durably, or none.
-    pub async fn commit(&self, submissions: &[Arc<Submission>], mut runs: &[Run]) -> Result<()> {
+    /// Writes new submissions, and changed runs and nodes: all of them, durably, or none.
+    pub async fn commit(
+        &self,
+        submissions: &[Arc<Submission>],
+        runs: &[Run],
+        nodes: &[(String, Option<Node>)],
+    ) -> Result<()> {
+        match self.try_commit(submissions, runs, nodes).await {
+            Err(Error::DiskFull) if self.files.free_reserve() => self.try_commit(submissions, runs, nodes).await,
+            result => result,
+        }
+    }
+
+    async fn try_commit(
+        &self,
+        submissions: &[Arc<Submission>],
+        mut runs: &[Run],
+        nodes: &[(String, Option<Node>)],
+    ) -> Result<()> {
         let mut writer = self.database.writer().await?;
         let mut transaction = writer.begin().await?;
         for submission in submissions {
             let id = submission.id.as_str();
-            sqlx::query("INSERT INTO submissions (id, job, sealed_environment) VALUES ($1, $2, $3)")
+            sqlx::query("INSERT INTO submissions (id, job, sealed_environment, code) VALUES ($1, $2, $3, $4)")
                 .bind(id)
                 .bind(serde_json::to_string(&submission.job)?)
                 .bind(self.sealer.seal(id, &serde_json::to_vec(&submission.environment)?))
+                .bind(serde_json::to_string(&submission.code)?)
                 .execute(&mut *transaction)
                 .await?;
+        }
+        for (id, node) in nodes {
+            write_node(&mut transaction, id, node.as_ref()).await?;
         }
         while !runs.is_empty() {
             let (group, rest) = runs.split_at(MOST_ROWS.min(1 << runs.len().ilog2()));
@@ -53,9 +80,12 @@ impl Store {
 
     /// Deletes a submission with all its runs.
     pub async fn remove(&self, id: RunId) -> Result<()> {
+        self.files.keep_reserve();
         let mut writer = self.database.writer().await?;
         let mut transaction = writer.begin().await?;
         for statement in [
+            "DELETE FROM usage WHERE run = $1",
+            "DELETE FROM usage WHERE run IN (SELECT id FROM runs WHERE parent = $1)",
             "DELETE FROM runs WHERE parent = $1",
             "DELETE FROM runs WHERE id = $1",
             "DELETE FROM submissions WHERE id = $1",
@@ -66,11 +96,12 @@ impl Store {
     }
 
     pub async fn submission(&self, id: RunId) -> Result<Option<Submission>> {
-        let query = sqlx::query_as("SELECT job, sealed_environment FROM submissions WHERE id = $1").bind(id.as_str());
-        let row: Option<(String, Vec<u8>)> = query.fetch_optional(&self.database.readers).await?;
-        let Some((job, sealed)) = row else { return Ok(None) };
+        let query =
+            sqlx::query_as("SELECT job, sealed_environment, code FROM submissions WHERE id = $1").bind(id.as_str());
+        let row: Option<(String, Vec<u8>, String)> = query.fetch_optional(&self.database.readers).await?;
+        let Some((job, sealed, code)) = row else { return Ok(None) };
         let environment = serde_json::from_slice(&self.sealer.unseal(id.as_str(), &sealed)?)?;
-        Ok(Some(Submission { id, job: serde_json::from_str(&job)?, environment }))
+        Ok(Some(Submission { id, job: serde_json::from_str(&job)?, environment, code: serde_json::from_str(&code)? }))
     }
 
     pub async fn job(&self, submission: RunId) -> Result<Option<Job>> {
@@ -92,6 +123,18 @@ impl Store {
             }
         }
         Ok(all)
+    }
+
+    /// The snapshots that any run may still need, for a retry.
+    pub async fn snapshots_in_use(&self) -> Result<HashSet<String>> {
+        let codes: Vec<String> =
+            sqlx::query_scalar("SELECT DISTINCT code FROM submissions").fetch_all(&self.database.readers).await?;
+        codes
+            .iter()
+            .filter_map(|code| {
+                serde_json::from_str::<Code>(code).map(|code| code.snapshot).map_err(Error::from).transpose()
+            })
+            .collect()
     }
 
     pub async fn last_sequence(&self) -> Result<u64> {
@@ -117,6 +160,7 @@ impl Store {
             let named = "SELECT record FROM runs WHERE name = $1 AND project = $2 ORDER BY sequence DESC LIMIT 1";
             found = self.select(sqlx::query_scalar(named).bind(&reference).bind(project)).await?;
         }
+        let is_guess = found.is_empty() && reference.len() < SHORTEST_PREFIX;
         if found.is_empty() {
             // The lower bound lets the index serve, and LIKE holds in every collation.
             let begun = "SELECT record FROM runs WHERE id >= $1 AND id LIKE $2 ORDER BY id LIMIT 6";
@@ -124,7 +168,7 @@ impl Store {
         }
         Ok(match found.len() {
             0 => Lookup::Missing,
-            1 => Lookup::Found(Box::new(found.remove(0))),
+            1 if !is_guess => Lookup::Found(Box::new(found.remove(0))),
             _ => Lookup::Ambiguous(found),
         })
     }

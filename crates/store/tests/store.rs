@@ -8,7 +8,7 @@ use towline_core::{
     Job, Run, RunId, State, Submission, Time,
     job::Command,
     run::Outcome,
-    submission::Environment,
+    submission::{Code, Environment},
     sweep::{Axis, Sweep},
 };
 use towline_store::{Filter, Lookup, Store};
@@ -68,23 +68,23 @@ fn submission(id: &str, name: &str, sequence: u64, members: u32) -> (Arc<Submiss
     let run = Some(Command::Script("echo '$1' é".into()));
     let job = Job { name: Some(name.into()), run, sweep: Sweep(axis.into_iter().collect()), ..Job::default() };
     let environment = Environment([("KEY".into(), "hunter2-hunter2".into())].into());
-    let submission = Submission { id: id.parse().unwrap(), job, environment };
+    let submission = Submission { id: id.parse().unwrap(), job, environment, code: Code::default() };
     let runs = submission.runs(sequence, None, Time(5), || RunId::from_random(fastrand::u64(..)));
     (Arc::new(submission), runs)
 }
 
 async fn add(store: &Store, id: &str, name: &str, sequence: u64, members: u32) -> Vec<Run> {
     let (submission, runs) = submission(id, name, sequence, members);
-    store.commit(&[submission], &runs).await.unwrap();
+    store.commit(&[submission], &runs, &[]).await.unwrap();
     runs
 }
 
 async fn what_is_committed_is_there_after_reopening(place: Place) {
     let store = place.open().await.unwrap();
     let (sweep, mut runs) = submission("aaaaaaaaaa", "sweep", 1, 70);
-    store.commit(std::slice::from_ref(&sweep), &runs).await.unwrap();
+    store.commit(std::slice::from_ref(&sweep), &runs, &[]).await.unwrap();
     runs[1].outcome = Some(Outcome::cancelled(Time(9), "on request"));
-    store.commit(&[], &runs[1..2]).await.unwrap();
+    store.commit(&[], &runs[1..2], &[]).await.unwrap();
     store.close().await;
 
     let store = place.open().await.unwrap();
@@ -104,7 +104,7 @@ async fn a_failed_commit_leaves_nothing(place: Place) {
     let old = add(&store, "aaaaaaaaaa", "old", 1, 0).await;
     let (sweep, mut runs) = submission("bbbbbbbbbb", "new", 2, 40);
     runs[40].id = old[0].id;
-    assert!(store.commit(std::slice::from_ref(&sweep), &runs).await.is_err());
+    assert!(store.commit(std::slice::from_ref(&sweep), &runs, &[]).await.is_err());
     assert_eq!(store.submission(sweep.id).await.unwrap(), None);
     assert_eq!(store.run(old[0].id).await.unwrap().as_ref(), old.first());
     add(&store, "cccccccccc", "next", 2, 0).await;
@@ -114,7 +114,7 @@ async fn runs_are_found_by_id_name_and_prefix(place: Place) {
     let store = place.open().await.unwrap();
     let old = add(&store, "abcdefghjk", "train", 1, 0).await.remove(0);
     let new = add(&store, "abxxxxxxxx", "train", 2, 0).await.remove(0);
-    for (reference, run) in [("abcdefghjk", &old), ("abc", &old), ("train", &new), ("TRAIN", &new)] {
+    for (reference, run) in [("abcdefghjk", &old), ("abcd", &old), ("train", &new), ("TRAIN", &new)] {
         assert_eq!(
             store.find(reference, "default").await.unwrap(),
             Lookup::Found(Box::new(run.clone())),
@@ -132,7 +132,7 @@ async fn listings_page_and_removal_takes_the_members(place: Place) {
     let sweep = add(&store, "aaaaaaaaaa", "sweep", 1, 5).await;
     let mut done = add(&store, "bbbbbbbbbb", "done", 7, 0).await;
     done[0].outcome = Some(Outcome::cancelled(Time(9), "on request"));
-    store.commit(&[], &done).await.unwrap();
+    store.commit(&[], &done, &[]).await.unwrap();
     let live = Filter { limit: 2, ..Filter::default() };
     assert_eq!(store.list(&live).await.unwrap(), sweep[..1]);
     assert_eq!(store.list(&Filter { project: Some("other".into()), ..live.clone() }).await.unwrap(), []);

@@ -1,8 +1,9 @@
-//! Calls to the server that ride out its absence, its death and its replacement.
+//! Which server a command talks to, and calls to it that ride out its absence, its death and its replacement.
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::bail;
+use anyhow::{anyhow, bail};
+use serde::{Deserialize, Serialize};
 use towline_api::{Client, ClientError, Home};
 
 use crate::{
@@ -11,27 +12,80 @@ use crate::{
 };
 
 const TRIES: u32 = 5;
-const WHILE_STOPPED: Duration = Duration::from_millis(200);
+const WHILE_AWAY: Duration = Duration::from_millis(200);
+
+/// A server on a port, and the token for it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Login {
+    pub server: String,
+    pub token: String,
+    #[serde(default)]
+    pub insecure_http: bool,
+}
+
+impl Login {
+    pub const FILE: &str = "login.json";
+
+    pub fn new(server: String, token: String) -> Self {
+        Self { server, token, insecure_http: variable("TOWLINE_INSECURE_HTTP").is_some_and(|value| value != "0") }
+    }
+
+    pub fn read(home: &Home, file: &str) -> anyhow::Result<Option<Self>> {
+        let path = home.path().join(file);
+        let login = std::fs::read(&path).ok().map(|bytes| serde_json::from_slice(&bytes));
+        login.transpose().map_err(|_| anyhow!("{} is damaged; delete it", path.display()))
+    }
+
+    pub fn write(&self, home: &Home, file: &str) -> anyhow::Result<()> {
+        Ok(home.write_durably(file, &serde_json::to_vec(self)?)?)
+    }
+
+    /// The variables win over `towline login`. A remembered token goes only to its own server.
+    fn current(home: &Home) -> anyhow::Result<Option<Self>> {
+        let (server, token) = (variable("TOWLINE_SERVER"), variable("TOWLINE_TOKEN"));
+        let is_meant = |login: &Self| server.as_ref().is_none_or(|server| server.trim_end_matches('/') == login.server);
+        Ok(match (Self::read(home, Self::FILE)?.filter(is_meant), server) {
+            (Some(login), _) => Some(Self { token: token.unwrap_or(login.token), ..login }),
+            (None, server) => server.map(|server| Self::new(server, token.unwrap_or_default())),
+        })
+    }
+
+    pub fn client(&self, project: Option<String>) -> anyhow::Result<Client> {
+        Client::on_port(&self.server, &self.token, self.insecure_http, project).map_err(anyhow::Error::msg)
+    }
+}
 
 #[derive(Clone)]
 pub struct Connection {
     pub home: Arc<Home>,
     pub client: Client,
+    /// The address of a team's server. None for this home's own daemon.
+    pub remote: Option<String>,
 }
 
 impl Connection {
+    /// To this home's own daemon, whatever the login. Does not start it.
+    pub fn own(global: &Global) -> anyhow::Result<Self> {
+        let home = Home::open()?;
+        Ok(Self {
+            client: Client::on_socket(&home.short_socket(), global.project()),
+            home: Arc::new(home),
+            remote: None,
+        })
+    }
+
     /// Does not start the server.
     pub fn passive(global: &Global) -> anyhow::Result<Self> {
-        if variable("TOWLINE_SERVER").is_some() {
-            bail!("TOWLINE_SERVER is set, but this version of Towline runs jobs only on this machine; unset it");
-        }
-        let home = Home::open()?;
-        Ok(Self { client: Client::on_socket(&home.short_socket(), global.project()), home: Arc::new(home) })
+        let own = Self::own(global)?;
+        Ok(match Login::current(&own.home)? {
+            Some(login) => Self { client: login.client(global.project())?, remote: Some(login.server), ..own },
+            None => own,
+        })
     }
 
     pub async fn open(global: &Global) -> anyhow::Result<Self> {
         let connection = Self::passive(global)?;
-        if connection.home.daemon().is_none_or(|daemon| daemon::is_outdated(&daemon)) {
+        if connection.remote.is_none() && connection.home.daemon().is_none_or(|daemon| daemon::is_outdated(&daemon)) {
             daemon::ensure(&connection.home, None).await?;
         }
         Ok(connection)
@@ -52,39 +106,66 @@ impl Connection {
         request: impl AsyncFn(&Client) -> Result<T, ClientError>,
         again: fn(&ClientError) -> bool,
     ) -> anyhow::Result<T> {
-        for tried in 1..TRIES {
-            match request(&self.client).await {
-                Err(error) if again(&error) => {
-                    tokio::time::sleep(daemon::LOOK_AGAIN * (tried - 1) * tried).await;
-                    daemon::ensure(&self.home, None).await?;
+        let began = std::time::Instant::now();
+        for tried in 1.. {
+            match (request(&self.client).await, &self.remote) {
+                // A team's server that took long to fail would take as long again.
+                (Err(error), remote)
+                    if again(&error) && tried < TRIES && (remote.is_none() || began.elapsed().as_secs() < 3) =>
+                {
+                    tokio::time::sleep(if remote.is_some() {
+                        WHILE_AWAY
+                    } else {
+                        daemon::LOOK_AGAIN * (tried - 1) * tried
+                    })
+                    .await;
+                    self.revive().await?;
                 }
-                other => return Ok(other?),
+                (Err(ClientError::Unreachable(why)), Some(server)) => {
+                    bail!("cannot reach the server at {server}: {why}")
+                }
+                (result, _) => return Ok(result?),
             }
         }
-        Ok(request(&self.client).await?)
+        unreachable!("the last try returns")
     }
 
-    /// For commands that wait on a run. It brings back a server that died, and waits for one that was stopped on
-    /// purpose, since starting that would undo `server stop`.
+    async fn revive(&self) -> anyhow::Result<()> {
+        if self.remote.is_none() {
+            daemon::ensure(&self.home, None).await?;
+        }
+        Ok(())
+    }
+
+    /// For commands that wait on a run. It brings back a daemon that died. It waits for one that was stopped on
+    /// purpose, since starting that would undo `server stop`, and for a team's server.
     pub async fn recover(&self, error: ClientError) -> anyhow::Result<()> {
         if !is_passing(&error) {
             return Err(error.into());
         }
         for round in 0.. {
-            tokio::time::sleep(if round == 0 { daemon::LOOK_AGAIN * 5 } else { WHILE_STOPPED }).await;
-            if !self.home.path().exists() {
-                bail!("{} was deleted", self.home.path().display());
-            } else if self.home.daemon().is_some() {
-                break;
-            } else if round == 5 {
-                output::say("the server was stopped, and the job goes on; waiting for `towline server start`");
+            tokio::time::sleep(if round == 0 { daemon::LOOK_AGAIN * 5 } else { WHILE_AWAY }).await;
+            let is_back = match &self.remote {
+                Some(_) => !self.client.server().await.is_err_and(|error| is_passing(&error)),
+                None if self.home.path().exists() => self.home.daemon().is_some(),
+                None => bail!("{} was deleted", self.home.path().display()),
+            };
+            match &self.remote {
+                _ if is_back => break,
+                Some(server) if round == 5 => {
+                    output::say(format!("{server} cannot be reached, and the job goes on; waiting for it"))
+                }
+                None if round == 5 => {
+                    output::say("the server was stopped, and the job goes on; waiting for `towline server start`")
+                }
+                _ => {}
             }
         }
-        daemon::ensure(&self.home, None).await.map(drop)
+        self.revive().await
     }
 }
 
-fn is_passing(error: &ClientError) -> bool {
+pub fn is_passing(error: &ClientError) -> bool {
     match error {
         ClientError::Unreachable(_) | ClientError::Cut(_) => true,
         ClientError::Refused(failure) => failure.error == "unavailable",

@@ -14,6 +14,8 @@ use towline_api::{Client, Daemon, Home, VERSION};
 use towline_core::launch::RUN_VARIABLES;
 use towline_node::inventory::{SETTINGS, check_settings};
 
+use crate::server_settings::{self, ServerSettings};
+
 /// Stays this very program, even after the file is replaced.
 pub const OWN_PROGRAM: &str = "/proc/self/exe";
 /// What a detached server prints once it answers.
@@ -34,7 +36,7 @@ pub fn this_one(foreground: bool) -> Daemon {
     }
 }
 
-fn hostname() -> String {
+pub fn hostname() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
@@ -52,6 +54,10 @@ pub fn is_outdated(daemon: &Daemon) -> bool {
     !daemon.foreground && (version(&daemon.version), daemon.built) < (version(VERSION), built())
 }
 
+fn is_server(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name.trim() == "towline-server")
+}
+
 pub fn answers(home: &Home) -> bool {
     std::os::unix::net::UnixStream::connect(home.short_socket()).is_ok()
 }
@@ -62,10 +68,10 @@ pub fn lives(home: &Home) -> anyhow::Result<bool> {
 
 /// Returns once a server answers that is not older than this program, and says whether it had to be started.
 /// Commands that race here take turns, so all but the first find it running.
-pub async fn ensure(home: &Home, database: Option<&str>) -> anyhow::Result<bool> {
+pub async fn ensure(home: &Home, settings: Option<&ServerSettings>) -> anyhow::Result<bool> {
     let turn = home.lock_file("start.lock").with_context(|| format!("cannot write in {}", home.path().display()))?;
     turn.lock()?;
-    let deadline = Instant::now() + PATIENCE;
+    let began = Instant::now();
     // One that was killed or is outdated passes its settings on, so that the machine does not change under its queue.
     let mut inherited = home.daemon().map(|daemon| daemon.settings);
     while lives(home)? {
@@ -81,18 +87,28 @@ pub async fn ensure(home: &Home, database: Option<&str>) -> anyhow::Result<bool>
                     "a server on {host} is using {path}; work there, or set TOWLINE_HOME to a folder on this machine's own disk"
                 );
             }
-            // Its socket or its record was deleted, or it is still starting or stopping.
-            _ if Instant::now() < deadline => tokio::time::sleep(LOOK_AGAIN).await,
+            // Its socket was deleted. One that is stopping takes its record away too.
+            Some(daemon)
+                if !home.socket().exists() && began.elapsed() > Duration::from_secs(1) && is_server(daemon.pid) =>
+            {
+                stop(home).await?
+            }
+            // It is still starting or stopping.
+            _ if began.elapsed() < PATIENCE => tokio::time::sleep(LOOK_AGAIN).await,
             _ => {
                 bail!("a server holds {} but does not answer; end it with `towline server stop`", home.path().display())
             }
         }
     }
-    start(home, database, inherited)?;
+    start(home, settings, inherited)?;
     Ok(true)
 }
 
-fn start(home: &Home, database: Option<&str>, inherited: Option<BTreeMap<String, String>>) -> anyhow::Result<()> {
+fn start(
+    home: &Home,
+    settings: Option<&ServerSettings>,
+    inherited: Option<BTreeMap<String, String>>,
+) -> anyhow::Result<()> {
     check_settings().map_err(anyhow::Error::msg)?;
     let log = home.server_log();
     if fs::metadata(&log).is_ok_and(|file| file.len() > LARGEST_LOG) {
@@ -100,8 +116,8 @@ fn start(home: &Home, database: Option<&str>, inherited: Option<BTreeMap<String,
     }
     let mut command = Command::new(OWN_PROGRAM);
     command.arg0(std::env::current_exe().unwrap_or("towline".into())).args(["server", "start", "--detached"]);
-    // The URL may hold a password, so it is not an argument.
-    command.env("TOWLINE_HOME", home.path()).envs(database.map(|url| ("TOWLINE_DATABASE", url)));
+    command.env("TOWLINE_HOME", home.path()).env_remove(server_settings::VARIABLE);
+    command.envs(settings.map(serde_json::to_string).transpose()?.map(|json| (server_settings::VARIABLE, json)));
     for name in RUN_VARIABLES.iter().chain(&["TOWLINE_TASK"]) {
         command.env_remove(name);
     }
@@ -129,7 +145,7 @@ pub async fn stop(home: &Home) -> anyhow::Result<()> {
     let daemon = home.daemon();
     let asked = tokio::time::timeout(PATIENCE, Client::on_socket(&home.short_socket(), None).stop_server()).await;
     if let Some(daemon) = daemon.as_ref().filter(|daemon| !matches!(asked, Ok(Ok(()))) && daemon.hostname == hostname())
-        && fs::read_to_string(format!("/proc/{}/comm", daemon.pid)).is_ok_and(|name| name.trim() == "towline-server")
+        && is_server(daemon.pid)
     {
         let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(daemon.pid as i32), nix::sys::signal::SIGTERM);
     }

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use tokio::sync::Mutex;
 use towline_api::{
     ClientError, Run,
     log::{Cursor, Format, Kind, LogQuery},
@@ -9,12 +10,14 @@ use towline_api::{
 
 use crate::{connection::Connection, output};
 
+const LONGEST_LINE: usize = 1 << 20;
+
 /// What a command does with the parts of the stream.
 pub trait Viewer {
     async fn output(&mut self, kind: Kind, bytes: &[u8]) {
         write(kind, bytes);
     }
-    fn note(&mut self, text: &str);
+    async fn note(&mut self, text: &str);
     async fn run(&mut self, _run: &Run) {}
 }
 
@@ -23,6 +26,72 @@ pub fn write(kind: Kind, bytes: &[u8]) {
         output::print_exactly(bytes);
     } else {
         let _ = std::io::stderr().write_all(bytes);
+    }
+}
+
+/// Follows every node, unless the query names one. The lines of several nodes each begin with their rank.
+pub async fn follow_nodes(
+    connection: &Connection,
+    run: &Run,
+    query: LogQuery,
+    viewer: &mut impl Viewer,
+) -> anyhow::Result<Run> {
+    if run.nodes == 1 || query.node.is_some() {
+        return follow(connection, &run.id, query, viewer).await;
+    }
+    let shared = Mutex::new(viewer);
+    let each = (0..run.nodes).map(async |rank| {
+        let mut lines = Labelled { viewer: &shared, rank, open: Default::default() };
+        let run = follow(connection, &run.id, LogQuery { node: Some(rank), ..query.clone() }, &mut lines).await;
+        lines.finish().await;
+        run
+    });
+    Ok(futures_util::future::try_join_all(each).await?.swap_remove(0))
+}
+
+/// One node's share of a viewer. It passes on whole lines, so that those of different nodes do not mix.
+struct Labelled<'a, V> {
+    viewer: &'a Mutex<&'a mut V>,
+    rank: u32,
+    open: [Vec<u8>; 2],
+}
+
+impl<V: Viewer> Labelled<'_, V> {
+    async fn finish(&mut self) {
+        for (stream, kind) in [Kind::Stdout, Kind::Stderr].into_iter().enumerate() {
+            if !self.open[stream].is_empty() {
+                self.output(kind, b"\n").await;
+            }
+        }
+    }
+}
+
+impl<V: Viewer> Viewer for Labelled<'_, V> {
+    async fn output(&mut self, kind: Kind, bytes: &[u8]) {
+        let (open, label) = (&mut self.open[usize::from(kind == Kind::Stderr)], format!("[{}] ", self.rank));
+        open.extend_from_slice(bytes);
+        let is_end = |byte: &u8| matches!(byte, b'\n' | b'\r');
+        let whole = open
+            .iter()
+            .rposition(is_end)
+            .map_or(if open.len() > LONGEST_LINE { open.len() } else { 0 }, |last| last + 1);
+        let labelled = |line: &[u8]| {
+            if line == b"\n" || line == b"\r" { line.to_vec() } else { [label.as_bytes(), line].concat() }
+        };
+        let lines: Vec<u8> = open.drain(..whole).as_slice().split_inclusive(is_end).flat_map(labelled).collect();
+        if !lines.is_empty() {
+            self.viewer.lock().await.output(kind, &lines).await;
+        }
+    }
+
+    async fn note(&mut self, text: &str) {
+        self.viewer.lock().await.note(&format!("[{}] {text}", self.rank)).await;
+    }
+
+    async fn run(&mut self, run: &Run) {
+        if self.rank == 0 {
+            self.viewer.lock().await.run(run).await;
+        }
     }
 }
 
@@ -43,15 +112,11 @@ pub async fn follow(
             Err(error) => error,
         };
         // A server that is up and cuts the stream at one place again and again cannot read the log.
-        let pid = connection.home.daemon().map(|daemon| daemon.pid);
+        let is_up = connection.client.server().await.is_ok();
         connection.recover(error).await?;
-        let stuck = cursor == before && pid.is_some() && pid == connection.home.daemon().map(|daemon| daemon.pid);
+        let stuck = cursor == before && is_up;
         fruitless = if stuck { fruitless + 1 } else { 0 };
-        anyhow::ensure!(
-            fruitless < 100,
-            "the server cannot read the log; {} says why",
-            connection.home.server_log().display()
-        );
+        anyhow::ensure!(fruitless < 100, "the server cannot read the log; its own log says why");
         query.cursor = (cursor != Cursor::default()).then(|| cursor.to_string());
     }
 }
@@ -83,7 +148,7 @@ async fn copy(
                 }
                 viewer.output(kind, &bytes).await;
             }
-            Some(Kind::Note) => viewer.note(&output::plain(&String::from_utf8_lossy(&frame.payload))),
+            Some(Kind::Note) => viewer.note(&output::plain(&String::from_utf8_lossy(&frame.payload))).await,
             Some(Kind::Run) => viewer.run(&run()?).await,
             Some(Kind::End) => return run(),
             None => {}

@@ -22,3 +22,31 @@ pub fn state(workdir: &Path) -> Option<Git> {
         status.lines().find_map(|line| line.strip_prefix("# branch.oid ")).filter(|commit| *commit != "(initial)")?;
     Some(Git { commit: commit.into(), dirty: status.lines().any(|line| !line.starts_with('#')) })
 }
+
+/// The commit that a job's `git.ref` stands for now, if this machine can tell. Otherwise each node looks for itself.
+pub async fn resolve(repository: &towline_core::job::Git) -> Option<Git> {
+    let reference = repository.reference.as_deref().unwrap_or("HEAD");
+    if reference.len() == 40 && reference.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return Some(Git { commit: reference.into(), dirty: false });
+    }
+    let mut git = tokio::process::Command::new("git");
+    git.args(["ls-remote", "--", &repository.url, reference, &format!("{reference}^{{}}")])
+        .env("GIT_TERMINAL_PROMPT", "0");
+    // Without the terminal, so that ssh cannot ask for anything.
+    git.stdin(std::process::Stdio::null())
+        .env("SSH_ASKPASS_REQUIRE", "force")
+        .env("SSH_ASKPASS", "false")
+        .kill_on_drop(true);
+    let listed = tokio::time::timeout(std::time::Duration::from_secs(5), git.output()).await.ok()?.ok()?.stdout;
+    let listed = String::from_utf8_lossy(&listed);
+    let names = [
+        format!("refs/tags/{reference}^{{}}"),
+        format!("refs/tags/{reference}"),
+        format!("refs/heads/{reference}"),
+        reference.into(),
+    ];
+    let commit = names
+        .iter()
+        .find_map(|name| listed.lines().find_map(|line| line.strip_suffix(name.as_str())?.strip_suffix('\t')))?;
+    Some(Git { commit: commit.into(), dirty: false })
+}

@@ -11,7 +11,7 @@ use towline_core::{
     BadValue, Bytes, Cpus, Job, Period,
     job::{Command, GpuRequest, Priority, Runtime},
     name::slug,
-    sweep::Axis,
+    sweep::{Axis, MAX_SWEEP},
     words::quoted,
 };
 use towline_formats::{Draft, Source, env_file};
@@ -92,10 +92,15 @@ pub struct JobFlags {
     /// The most runs of the sweep that go at once
     #[arg(long, value_name = "N")]
     max_parallel: Option<u32>,
-    #[arg(long, hide = true)]
+    /// Run in a container of this image
+    #[arg(long)]
     image: Option<String>,
-    #[arg(long, hide = true)]
+    /// Give the job this secret
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
     secret: Vec<String>,
+    /// Collect this path of the workdir when the run ends
+    #[arg(long, value_name = "PATH")]
+    output: Vec<String>,
     #[arg(long, hide = true)]
     max_cost: Option<String>,
     #[arg(long, hide = true)]
@@ -105,18 +110,22 @@ pub struct JobFlags {
 fn sweep_axis(text: &str) -> Result<(String, Axis), BadValue> {
     let (name, values) = (text.split_once('=').filter(|(_, values)| !values.is_empty()))
         .ok_or_else(|| BadValue("write a name and its values, as in LR=1e-4,3e-4 or SEED=1..5".into()))?;
-    let axis = if values.contains(',') {
-        Axis::Values(values.split(',').map(Into::into).collect())
-    } else {
-        Axis::from_scalar(values)?
-    };
-    Ok((name.into(), axis))
+    let mut parts = values.split(',').map(Axis::from_scalar).collect::<Result<Vec<_>, _>>()?;
+    if parts.len() == 1 {
+        return Ok((name.into(), parts.remove(0)));
+    }
+    // One more than the limit is enough to be refused.
+    let values =
+        parts.iter().flat_map(|part| (0..part.size()).map(|index| part.value(index))).take(MAX_SWEEP as usize + 1);
+    Ok((name.into(), Axis::Values(values.collect())))
 }
 
 /// A checked job with an absolute workdir, and the variables that go with it.
 pub struct Prepared {
     pub job: Job,
     pub environment: BTreeMap<String, String>,
+    /// The file or a flag says what the workdir is.
+    pub named_workdir: bool,
 }
 
 pub fn prepare(args: &RunArgs, global: &Global) -> anyhow::Result<Prepared> {
@@ -141,10 +150,12 @@ pub fn prepare(args: &RunArgs, global: &Global) -> anyhow::Result<Prepared> {
         job.target.extend(variable("TOWLINE_TARGET").iter().flat_map(|targets| targets.split(',')).map(Into::into));
     }
     let file = file.filter(|file| file.is_file() && !file.starts_with("/dev"));
-    let workdir = workdir(job, file.as_deref(), args.job.workdir.as_deref())?;
+    let named_workdir = job.workdir.is_some() || args.job.workdir.is_some();
+    if job.git.is_none() || named_workdir {
+        job.workdir = Some(workdir(job, file.as_deref(), args.job.workdir.as_deref())?);
+    }
     job.name = job.name.take().or_else(|| name_from(file.as_deref()?));
-    job.workdir = Some(workdir);
-    Ok(Prepared { job: draft.check(&source, &overridden)?, environment })
+    Ok(Prepared { job: draft.check(&source, &overridden)?, environment, named_workdir })
 }
 
 fn job_file(args: &RunArgs) -> anyhow::Result<Option<PathBuf>> {
@@ -221,12 +232,7 @@ fn caller_environment() -> BTreeMap<String, String> {
 impl JobFlags {
     /// Returns the keys that it set, with dots between their parts.
     fn apply(&self, job: &mut Job, environment: &mut BTreeMap<String, String>) -> anyhow::Result<Vec<String>> {
-        let unbuilt = [
-            ("image", self.image.is_some()),
-            ("secret", !self.secret.is_empty()),
-            ("max-cost", self.max_cost.is_some()),
-            ("max-price", self.max_price.is_some()),
-        ];
+        let unbuilt = [("max-cost", self.max_cost.is_some()), ("max-price", self.max_price.is_some())];
         if let Some((flag, _)) = unbuilt.iter().find(|(_, given)| *given) {
             bail!("`--{flag}` is not supported by this version of Towline; leave it out to run without it");
         }
@@ -240,7 +246,7 @@ impl JobFlags {
             )+};
         }
         set!(
-            name => name, description => description, setup => setup, runtime => runtime, workers => workers,
+            name => name, image => image, description => description, setup => setup, runtime => runtime, workers => workers,
             priority => priority, retries => retries, worker_retries => worker_retries, max_parallel => max_parallel,
             nodes => resources.nodes, cpus => resources.cpus, memory => resources.memory, disk => resources.disk,
             max_duration => limits.max_duration, idle_timeout => limits.idle_timeout, grace => limits.grace,
@@ -254,6 +260,23 @@ impl JobFlags {
         }
         if !self.target.is_empty() {
             job.target.clone_from(&self.target);
+        }
+        if self.secret.iter().any(|name| name.contains('=')) {
+            bail!("`--secret` takes a name alone; give it its value with `towline secrets set`");
+        }
+        job.secrets.extend(self.secret.iter().cloned());
+        job.outputs.extend(self.output.iter().cloned());
+        keys.extend(
+            self.secret
+                .first()
+                .map(|_| "secrets".into())
+                .into_iter()
+                .chain(self.output.first().map(|_| "outputs".into())),
+        );
+        if let Some((name, _)) =
+            self.sweep.iter().find(|(name, _)| self.sweep.iter().filter(|(other, _)| other == name).count() > 1)
+        {
+            bail!("`--sweep {name}` is given twice; list all its values in one, with commas");
         }
         job.after.extend(self.after.iter().cloned());
         job.sweep.0.extend(self.sweep.iter().cloned());

@@ -9,8 +9,13 @@ mod git;
 mod job_flags;
 mod node_program;
 mod output;
+mod server_settings;
+mod snapshot;
 
-use std::process::ExitCode;
+use std::{
+    process::ExitCode,
+    sync::atomic::{AtomicU8, Ordering},
+};
 
 use clap::Parser;
 
@@ -18,10 +23,13 @@ use crate::args::{Cli, Command};
 
 /// `run` and `wait` pass the job's exit code on, so their own failures get one that jobs seldom use.
 const OWN_FAILURE: u8 = 125;
+/// The exit code of a failure in the present command.
+static FAILURE: AtomicU8 = AtomicU8::new(1);
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
     let on_failure = if matches!(cli.command, Command::Run(_) | Command::Wait { .. }) { OWN_FAILURE } else { 1 };
+    FAILURE.store(on_failure, Ordering::Relaxed);
     ExitCode::from(commands::execute(cli).unwrap_or_else(|error| {
         output::error(&error);
         on_failure

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anstyle::{AnsiColor, Style};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use towline_api::{Counts, Run};
 use towline_core::Time;
@@ -37,13 +38,24 @@ fn check_written(result: std::io::Result<()>) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(141),
         Err(failure) => {
             error(&anyhow::anyhow!("cannot write the output: {failure}"));
-            std::process::exit(1);
+            std::process::exit(crate::FAILURE.load(std::sync::atomic::Ordering::Relaxed).into());
         }
     }
 }
 
 pub fn json(value: &impl Serialize) {
     print_exactly((serde_json::to_string_pretty(value).expect("replies are plain data") + "\n").as_bytes());
+}
+
+pub fn json_or(as_json: bool, value: &impl Serialize, for_people: impl FnOnce()) {
+    if as_json { json(value) } else { for_people() }
+}
+
+/// Drawn on stderr, if that is a terminal.
+pub fn transfer_bar(what: &'static str, bytes: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {bar:24} {bytes}/{total_bytes} {bytes_per_sec}")
+        .expect("the template is valid");
+    ProgressBar::new(bytes).with_style(style).with_message(what)
 }
 
 pub fn stderr(text: impl Display) {
@@ -85,7 +97,7 @@ pub fn table(header: &[&str], rows: Vec<Vec<String>>) {
 }
 
 /// One fact on each line, without those that have no value.
-pub fn facts(facts: impl IntoIterator<Item = (&'static str, Option<String>)>) {
+pub fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, Option<String>)>) {
     table(&[], facts.into_iter().filter_map(|(name, value)| Some(vec![paint(DIM, name), value?])).collect());
 }
 

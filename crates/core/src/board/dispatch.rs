@@ -39,7 +39,7 @@ impl Board {
 
     pub(super) fn planner(&self) -> Planner<'_> {
         let held = self.lanes.values().map(|lane| (lane.order, lane.claims.as_slice())).collect();
-        Planner::new(self.nodes().filter(|node| node.online), held)
+        Planner::new(self.nodes().filter(|node| self.takes_work(node)), held)
     }
 
     /// How many more of its runs could go at once, counting those that wait in a lane.
@@ -70,7 +70,8 @@ impl Board {
         let mut supplied = Vec::new();
         let mut in_the_way = Vec::new();
         for (&number, lane) in self.lanes.iter().filter(|(_, lane)| !lane.closed) {
-            if first_blocked.is_some_and(|blocked| blocked < lane.order) {
+            let drained = self.nodes.get(&lane.claims[0].node).is_some_and(|node| node.drained);
+            if drained || first_blocked.is_some_and(|blocked| blocked < lane.order) {
                 in_the_way.push(number);
             } else if let [claim] = lane.claims.as_slice()
                 && self.entries[&lane.order.submission].quick
@@ -117,10 +118,7 @@ impl Board {
     pub(super) fn launch(&mut self, part: Part) {
         let run = &self.runs[&part.run];
         let attempt = run.live_attempt().expect("only live attempts are launched");
-        let address = |claim: &Claim| match self.nodes.get(&claim.node) {
-            Some(node) if attempt.ranks.len() > 1 => node.address.clone(),
-            _ => "127.0.0.1".into(),
-        };
+        let reach = |claim: &Claim| self.nodes.get(&claim.node).map(|node| node.reach.clone()).unwrap_or_default();
         let launch = Launch {
             submission: self.entries[&run.submission()].submission.clone(),
             name: run.name.clone(),
@@ -128,7 +126,12 @@ impl Board {
             target: attempt.target.clone(),
             lane: attempt.lane,
             claim: attempt.ranks[part.rank as usize].claim.clone(),
-            addresses: attempt.ranks.iter().map(|rank| address(&rank.claim)).collect(),
+            peers: attempt.ranks.iter().map(|rank| reach(&rank.claim)).collect(),
+            node_memory: self
+                .nodes
+                .get(&attempt.ranks[part.rank as usize].claim.node)
+                .map(|node| node.memory)
+                .unwrap_or_default(),
             port: attempt.port,
         };
         self.tell(&launch.claim.node.clone(), part, Verb::Start(Box::new(launch)));

@@ -15,7 +15,12 @@ const LISTED: usize = 5;
 impl Board {
     /// Why the request could not run even if nothing else did.
     pub fn never_fits(&self, request: &Request) -> Option<String> {
-        if request.could_fit(self.nodes()) {
+        // A target that has not shown its machines yet may have anything.
+        let is_known = |target: &String| {
+            let mut nodes = self.nodes().filter(|node| node.target == *target).peekable();
+            nodes.peek().is_some() && nodes.all(|node| node.cpus.0 > 0)
+        };
+        if request.could_fit(self.nodes()) || !request.targets.iter().all(is_known) {
             return None;
         }
         let mut has = Vec::new();
@@ -64,13 +69,22 @@ impl Board {
         if !silent.is_empty() {
             let summary =
                 format!("Towline is out of contact with {}. The job may well be going on there.", list(silent, "and"));
-            return Explanation::new(Cause::OutOfContact, summary).next("Check the machine with `towline nodes`.");
+            return Explanation::new(Cause::OutOfContact, summary).next(format!("Check the machine with `towline nodes`. If it is gone for good, `towline retry --force {}` starts the run elsewhere.", run.id));
         }
         if run.state() == crate::State::Stopping {
             let summary =
                 format!("It got SIGTERM, and has a grace period of {} to end.", entry.submission.job.limits.grace());
             return Explanation::new(Cause::Stopping, summary)
                 .next(format!("End it at once with `towline cancel --now {}`.", run.id));
+        }
+        if run.state() == crate::State::Starting
+            && let Some(attempt) = run.live_attempt()
+        {
+            let doing = attempt.ranks.iter().find_map(|rank| rank.step.as_deref().filter(|_| rank.preparing));
+            return Explanation::new(
+                Cause::Running,
+                format!("It is starting: {}.", doing.unwrap_or("its code and checkpoint are on their way")),
+            );
         }
         let since = run.live_attempt().map_or(run.started_at(), crate::run::Attempt::started_at);
         let summary = since.map_or("It is starting.".into(), |since| {
@@ -100,6 +114,29 @@ impl Board {
         explanation
     }
 
+    fn explain_absence(&self, request: &Request) -> Explanation {
+        if let Some(why) = self.never_fits(request) {
+            return Explanation::new(Cause::NeverFits, format!("It cannot start: {why}."))
+                .next("Cancel it and ask for less.");
+        }
+        let targets = list(&request.targets, "or");
+        let nodes: Vec<&Node> = self.nodes().filter(|node| request.targets.contains(&node.target)).collect();
+        if nodes.is_empty() {
+            return Explanation::new(Cause::OutOfContact, format!("No machine has joined {targets}.")).next(format!(
+                "Add one with `towline targets registration-code create --target {}`.",
+                request.targets[0]
+            ));
+        }
+        let away = nodes.iter().filter(|node| !self.takes_work(node)).take(LISTED);
+        let details =
+            away.map(|node| format!("{} is {}", node.id, if node.drained { "drained" } else { "offline" })).collect();
+        Explanation {
+            details,
+            ..Explanation::new(Cause::OutOfContact, format!("Too few machines of {targets} take work."))
+        }
+        .next("Check them with `towline nodes`.")
+    }
+
     fn explain_obstacle(&self, entry: &Entry, reserved_for: &[RunId], now: Time) -> Explanation {
         let request = &entry.request;
         if let Some(most) = entry.submission.job.max_parallel.filter(|_| self.startable(entry) == 0) {
@@ -108,17 +145,8 @@ impl Board {
                 format!("Its sweep has {} going, which is its max_parallel.", count(most, "run")),
             );
         }
-        if !request.could_fit(self.nodes().filter(|node| node.online)) {
-            let known = self.nodes().any(|node| request.targets.contains(&node.target));
-            return match self.never_fits(request).filter(|_| known) {
-                Some(why) => Explanation::new(Cause::NeverFits, format!("It cannot start: {why}."))
-                    .next("Cancel it and ask for less."),
-                None => Explanation::new(
-                    Cause::OutOfContact,
-                    format!("Too few machines of {} are online.", list(&request.targets, "or")),
-                )
-                .next("Check them with `towline nodes`."),
-            };
+        if !request.could_fit(self.nodes().filter(|node| self.takes_work(node))) {
+            return self.explain_absence(request);
         }
         let rooms = self.free_rooms();
         let needs = request.resources.describe();
@@ -165,8 +193,8 @@ fn shortage(room: &Room<'_>, request: &Request) -> String {
             format!(" (its GPUs' share is {amount}; set `{key}` to ask for less)")
         }
     };
-    let lack = if !node.online {
-        return format!("{} is offline", node.id);
+    let lack = if !node.online || node.drained {
+        return format!("{} is {}", node.id, if node.drained { "drained" } else { "offline" });
     } else if free_gpus < resources.gpus as usize {
         format!("{free_gpus} of {} free", count(node.gpus.iter().filter(suitable).count(), "GPU"))
     } else if free_cpus < cpus {

@@ -5,6 +5,7 @@
 
 mod dispatch;
 mod explain;
+mod nodes;
 mod reports;
 mod requests;
 #[cfg(test)]
@@ -20,6 +21,7 @@ pub use reports::Report;
 
 use crate::{
     Run, RunId, State, Submission, Time,
+    network::Reach,
     node::{Claim, Node},
     placement::{Order, Request, Rooms},
     run::Part,
@@ -56,13 +58,17 @@ pub struct Launch {
     pub target: String,
     pub lane: u64,
     pub claim: Claim,
-    pub addresses: Vec<String>,
+    /// Every node of the attempt, by rank.
+    pub peers: Vec<Reach>,
+    pub node_memory: crate::Bytes,
     pub port: Option<u16>,
 }
 
 #[derive(Debug, Default)]
 pub struct Changes {
     pub runs: Vec<Run>,
+    /// By id. None for one that was removed.
+    pub nodes: Vec<(String, Option<Node>)>,
     pub actions: Vec<Action>,
 }
 
@@ -114,6 +120,9 @@ pub struct Board {
     lanes: BTreeMap<u64, Lane>,
     last_lane: u64,
     nodes: BTreeMap<String, Node>,
+    changed_nodes: BTreeSet<String>,
+    /// Tasks that a node holds though the board has no use for them, until they have ended.
+    strays: HashMap<Part, String>,
     dependents: HashMap<RunId, BTreeSet<RunId>>,
     /// Finished runs whose dependents have not heard yet. A list, since chains can be too long to recurse over.
     unannounced: Vec<RunId>,
@@ -179,7 +188,9 @@ impl Board {
                 runs.push(self.runs[&id].clone());
             }
         }
-        Changes { runs, actions: std::mem::take(&mut self.actions) }
+        let nodes =
+            std::mem::take(&mut self.changed_nodes).into_iter().map(|id| (id.clone(), self.nodes.get(&id).cloned()));
+        Changes { runs, nodes: nodes.collect(), actions: std::mem::take(&mut self.actions) }
     }
 
     /// Lets go of the room that many runs took, and says whether so few are left.

@@ -15,23 +15,37 @@ const QUICK: Period = Period(100);
 /// A fact about one part of a run. Hearing one twice does no harm.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
-    Started { at: Time, port: u16 },
-    Step { at: Time, name: String },
-    Stopping { at: Time, why: String },
+    Started {
+        at: Time,
+        port: u16,
+    },
+    /// Without a name, preparing is over.
+    Step {
+        at: Time,
+        name: String,
+        preparing: bool,
+    },
+    Stopping {
+        at: Time,
+        why: String,
+    },
     Ended(End),
 }
 
 impl Board {
-    /// A node that was seen before. It is offline until it connects.
-    pub fn know_node(&mut self, node: Node) {
-        self.nodes.entry(node.id.clone()).or_insert(Node { online: false, ..node });
-    }
-
     /// A node has connected, holding these parts. Whatever it should have and has not is settled here.
     pub fn node_connected(&mut self, node: Node, holding: &HashSet<Part>, now: Time) {
         let id = node.id.clone();
-        self.node_disconnected(&id);
-        self.nodes.insert(id.clone(), Node { online: true, ..node });
+        self.node_disconnected(&id, now);
+        let (host, drained) = self.nodes.get(&id).map(|known| (known.host.clone(), known.drained)).unwrap_or_default();
+        self.nodes.insert(id.clone(), Node { online: true, host, drained, last_seen: Some(now), ..node });
+        self.changed_nodes.insert(id.clone());
+        for &part in holding {
+            if self.live_rank(part).is_none_or(|rank| rank.claim.node != id) {
+                self.strays.insert(part, id.clone());
+                self.tell(&id, part, Verb::Kill);
+            }
+        }
         let mut expected = Vec::new();
         for lane in self.lanes.values().filter(|lane| lane.claims.iter().any(|claim| claim.node == id)) {
             for attempt in lane.runs.iter().rev().filter_map(|run| Some((*run, self.runs[run].live_attempt()?))) {
@@ -58,25 +72,31 @@ impl Board {
     }
 
     /// Silence says nothing about a node's runs, so they keep their state and their claims.
-    pub fn node_disconnected(&mut self, id: &str) {
-        if let Some(node) = self.nodes.get_mut(id) {
-            node.online = false;
+    pub fn node_disconnected(&mut self, id: &str, now: Time) {
+        if let Some(node) = self.nodes.get_mut(id).filter(|node| node.online) {
+            (node.online, node.last_seen) = (false, Some(now));
+            self.changed_nodes.insert(id.into());
         }
+        self.strays.retain(|_, holder| holder != id);
         // Orders meant for the old connection must not reach the new one, whose holdings they would falsify.
         self.actions.retain(|action| action.node != id);
     }
 
     pub fn report(&mut self, node: &str, part: Part, report: Report, now: Time) {
         if matches!(&report, Report::Ended(end) if end.cause != Some(Cause::Withdrawn)) {
+            self.strays.remove(&part);
             self.tell(node, part, Verb::Release);
         }
         let Some(rank) = self.live_rank(part).filter(|rank| rank.claim.node == node) else { return };
         match report {
             Report::Started { at, port } if rank.started_at.is_none() => self.started(part, at, port, now),
-            Report::Step { at, name } if rank.step.as_ref() != Some(&name) => {
-                self.update_rank(part, now, (at, EventKind::Step, format!("{name} began")), |rank| {
-                    rank.step = Some(name)
-                });
+            Report::Step { name, .. } if name.is_empty() => self.update(part.run, now, |run, _| {
+                let rank = &mut run.live_attempt_mut().expect("the rank is live").ranks[part.rank as usize];
+                (rank.step, rank.preparing) = (None, false);
+            }),
+            Report::Step { at, name, preparing } if rank.step.as_ref() != Some(&name) => {
+                let event = (at, EventKind::Step, if preparing { name.clone() } else { format!("{name} began") });
+                self.update_rank(part, now, event, |rank| (rank.step, rank.preparing) = (Some(name), preparing));
             }
             Report::Stopping { at, why } if !rank.stopping && !self.was_told_to_stop(part) => {
                 self.update_rank(part, now, (at, EventKind::Stopping, why), |rank| rank.stopping = true);
@@ -91,7 +111,7 @@ impl Board {
         self.runs[&part.run].live_attempt().is_some_and(|attempt| attempt.stop.is_some())
     }
 
-    fn live_rank(&self, part: Part) -> Option<&Rank> {
+    pub(super) fn live_rank(&self, part: Part) -> Option<&Rank> {
         let attempt = self.runs.get(&part.run)?.live_attempt().filter(|attempt| attempt.number == part.attempt)?;
         attempt.ranks.get(part.rank as usize).filter(|rank| rank.end.is_none())
     }
@@ -133,7 +153,7 @@ impl Board {
         }
         self.update(part.run, now, |run, submission| {
             let rank = &mut run.live_attempt_mut().expect("the rank is live").ranks[part.rank as usize];
-            (rank.end, rank.step) = (Some(end), None);
+            (rank.end, rank.step, rank.preparing) = (Some(end), None, false);
             run.close_attempt(&submission.job, now);
         });
         if failed {

@@ -35,6 +35,14 @@ impl Board {
         self.fail_if_doomed(id, after, now);
     }
 
+    /// Fails a submission that has not begun.
+    pub fn refuse(&mut self, id: RunId, outcome: &Outcome) {
+        for id in self.unfinished_runs_of(id) {
+            self.update(id, outcome.at, |run, _| run.finish(outcome.clone()));
+        }
+        self.announce(outcome.at);
+    }
+
     /// Cancels a run, or a sweep with all its members. Does nothing to a finished one.
     pub fn cancel(&mut self, id: RunId, stop: Stop, now: Time) {
         let Some(run) = self.runs.get(&id).filter(|run| run.outcome.is_none()) else { return };

@@ -46,14 +46,10 @@ impl World {
         let node = |number| Node {
             id: format!("n{number}"),
             target: "local".into(),
-            hostname: "host".into(),
-            address: format!("10.0.0.{number}"),
             cpus: Cpus(8000),
             memory: Bytes(64 << 30),
             gpus: gpus.clone(),
-            notices: Vec::new(),
-            agent_pid: 1,
-            online: true,
+            ..Node::default()
         };
         let mut world = Self { nodes: (0..nodes).map(node).collect(), ..Self::default() };
         world.reconnect();
@@ -100,8 +96,12 @@ impl World {
         self.commit();
         self.counter += 1000;
         let mut number = self.counter;
-        let submission =
-            Arc::new(Submission { id: RunId::from_random(number << 5), job, environment: Environment::default() });
+        let submission = Arc::new(Submission {
+            id: RunId::from_random(number << 5),
+            job,
+            environment: Environment::default(),
+            code: crate::submission::Code::default(),
+        });
         let runs = submission.runs(self.counter, None, NOW, || {
             number += 1;
             RunId::from_random(number << 5)

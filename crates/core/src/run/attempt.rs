@@ -65,6 +65,8 @@ pub enum Cause {
     NoDisk,
     SetupFailed,
     StartFailed,
+    ImagePull,
+    MissingSecret,
     Lost,
     /// It was taken back before anything of it ran.
     Withdrawn,
@@ -87,6 +89,12 @@ pub struct End {
     pub step: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub log_bytes: u64,
+    /// What went wrong with its outputs or its checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
+    /// The URL that its outputs went to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub artifacts: Option<String>,
 }
 
 impl End {
@@ -120,6 +128,8 @@ impl End {
             Some(Cause::OutOfMemory) => (Reason::OutOfMemory, detail("ran out of memory")),
             Some(Cause::NoDisk) => (Reason::NoCapacity, detail("has too little disk space")),
             Some(Cause::StartFailed | Cause::Withdrawn) => (Reason::StartFailed, detail("could not start")),
+            Some(Cause::ImagePull) => (Reason::ImagePull, detail("could not pull its image")),
+            Some(Cause::MissingSecret) => (Reason::MissingSecret, detail("needs a secret that is not set")),
             Some(Cause::Lost) => (Reason::NodeLost, detail("was lost with its node")),
         }
     }
@@ -133,6 +143,9 @@ pub struct Rank {
     /// `setup` or `step NAME`, while one runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step: Option<String>,
+    /// The step is a checkout or a pull, and nothing of the job has run yet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub preparing: bool,
     /// Its runner has begun to stop it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stopping: bool,
@@ -161,8 +174,14 @@ pub struct Attempt {
 
 impl Attempt {
     pub fn new(number: u32, target: String, lane: u64, ahead: bool, claims: Vec<Claim>) -> Self {
-        let ranks =
-            claims.into_iter().map(|claim| Rank { claim, started_at: None, step: None, stopping: false, end: None });
+        let ranks = claims.into_iter().map(|claim| Rank {
+            claim,
+            started_at: None,
+            step: None,
+            preparing: false,
+            stopping: false,
+            end: None,
+        });
         Self { number, target, lane, ahead, port: None, ranks: ranks.collect(), stop: None, outcome: None }
     }
 
@@ -183,7 +202,7 @@ impl Attempt {
             State::Stopping
         } else if self.is_waiting_ahead() {
             State::Queued
-        } else if self.ranks.iter().all(|rank| rank.started_at.is_some()) {
+        } else if self.ranks.iter().all(|rank| rank.started_at.is_some() && !rank.preparing) {
             State::Running
         } else {
             State::Starting

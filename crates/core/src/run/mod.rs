@@ -45,6 +45,8 @@ keywords! {
         OutOfMemory = "out_of_memory",
         SetupFailed = "setup_failed",
         StartFailed = "start_failed",
+        ImagePull = "image_pull",
+        MissingSecret = "missing_secret",
         MaxDuration = "max_duration",
         IdleTimeout = "idle_timeout",
         NodeLost = "node_lost",
@@ -246,7 +248,8 @@ impl Run {
         let outcome = attempt.conclude(job);
         attempt.outcome = Some(outcome.clone());
         let number = attempt.number;
-        let could_help = outcome.state == State::Failed && outcome.reason != Some(Reason::NoCapacity);
+        let could_help = outcome.state == State::Failed
+            && !matches!(outcome.reason, Some(Reason::NoCapacity | Reason::MissingSecret));
         if could_help && !cancelled && self.retries_used < job.retries {
             self.retries_used += 1;
             let message =

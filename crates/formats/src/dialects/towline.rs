@@ -2,7 +2,7 @@
 
 use towline_core::{
     Job,
-    job::{Command, GpuRequest, Limits, Resources},
+    job::{Command, Git, GpuRequest, Limits, Mount, Resources},
     sweep::{Axis, Sweep},
 };
 
@@ -19,37 +19,29 @@ static JOB: Section = Section {
         "description",
         "project",
         "target",
+        "image",
+        "image_pull_secret",
         "workdir",
+        "git",
         "setup",
         "run",
         "steps",
         "runtime",
         "workers",
         "env",
+        "secrets",
         "resources",
         "priority",
         "retries",
         "worker_retries",
         "limits",
+        "mounts",
+        "outputs",
         "after",
         "sweep",
         "max_parallel",
     ],
-    unbuilt: &[
-        "spill_after",
-        "image",
-        "image_pull_secret",
-        "git",
-        "secrets",
-        "mounts",
-        "outputs",
-        "service",
-        "stages",
-        "slurm",
-        "lsf",
-        "kubernetes",
-        "runai",
-    ],
+    unbuilt: &["spill_after", "service", "stages", "slurm", "lsf", "kubernetes", "runai"],
     synonyms: &[
         ("command", "run"),
         ("commands", "run"),
@@ -67,8 +59,8 @@ static JOB: Section = Section {
 
 static RESOURCES: Section = Section {
     name: "`resources`",
-    keys: &["nodes", "gpus", "gpu_type", "cpus", "memory", "disk"],
-    unbuilt: &["ib", "pool", "spot"],
+    keys: &["nodes", "gpus", "gpu_type", "cpus", "memory", "disk", "shm", "ib"],
+    unbuilt: &["pool", "spot"],
     synonyms: &[("accelerators", "gpus"), ("ram", "memory"), ("cores", "cpus"), ("gpu", "gpus"), ("cpu", "cpus")],
     related: &[&JOB, &LIMITS],
 };
@@ -81,6 +73,22 @@ static LIMITS: Section = Section {
     related: &[&JOB, &RESOURCES],
 };
 
+static GIT: Section = Section {
+    name: "`git`",
+    keys: &["url", "ref"],
+    unbuilt: &[],
+    synonyms: &[("branch", "ref"), ("commit", "ref"), ("tag", "ref"), ("repo", "url")],
+    related: &[],
+};
+
+static MOUNT: Section = Section {
+    name: "a mount",
+    keys: &["path", "from", "read_only"],
+    unbuilt: &[],
+    synonyms: &[("source", "from"), ("host_path", "from"), ("target", "path"), ("to", "path"), ("ro", "read_only")],
+    related: &[],
+};
+
 pub fn read(document: &Node, reader: &mut Reader) -> Job {
     let mut job = Job::default();
     for (key, node) in reader.fields(document, &JOB, "run: python train.py") {
@@ -90,6 +98,12 @@ pub fn read(document: &Node, reader: &mut Reader) -> Job {
             "description" => job.description = reader.text(node),
             "project" => job.project = reader.text(node),
             "target" => job.target = reader.texts(node),
+            "image" => job.image = reader.text(node),
+            "image_pull_secret" => job.image_pull_secret = reader.text(node),
+            "git" => job.git = Some(git(node, reader)),
+            "secrets" => job.secrets = reader.texts(node),
+            "mounts" => job.mounts = node.items().iter().map(|item| mount(item, reader)).collect(),
+            "outputs" => job.outputs = reader.texts(node),
             "workdir" => job.workdir = reader.text(node),
             "setup" => job.setup = setup(node, reader),
             "run" => job.run = command(reader, node),
@@ -109,6 +123,29 @@ pub fn read(document: &Node, reader: &mut Reader) -> Job {
         }
     }
     job
+}
+
+fn git(node: &Node, reader: &mut Reader) -> Git {
+    let mut git = Git::default();
+    for (key, node) in reader.fields(node, &GIT, "git: {url: https://example.com/lab/model.git, ref: main}") {
+        match key {
+            "url" => git.url = reader.text(node).unwrap_or_default(),
+            _ => git.reference = reader.text(node),
+        }
+    }
+    git
+}
+
+fn mount(node: &Node, reader: &mut Reader) -> Mount {
+    let mut mount = Mount::default();
+    for (key, node) in reader.fields(node, &MOUNT, "mounts: [{path: /data, from: /mnt/datasets}]") {
+        match key {
+            "path" => mount.path = reader.text(node).unwrap_or_default(),
+            "from" => mount.from = reader.text(node),
+            _ => mount.read_only = reader.yes_or_no(node).unwrap_or_default(),
+        }
+    }
+    mount
 }
 
 fn setup(node: &Node, reader: &mut Reader) -> Option<String> {
@@ -156,6 +193,8 @@ fn resources(node: &Node, reader: &mut Reader) -> Resources {
             "gpu_type" => resources.gpu_type = reader.texts(node),
             "cpus" => resources.cpus = reader.parsed(node),
             "memory" => resources.memory = reader.parsed(node),
+            "shm" => resources.shm = reader.parsed(node),
+            "ib" => resources.ib = reader.parsed(node),
             "disk" => resources.disk = reader.parsed(node),
             _ => unreachable!("`{key}` is listed but not read"),
         }

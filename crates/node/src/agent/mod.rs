@@ -5,6 +5,7 @@
 
 mod allot;
 mod recovery;
+mod shipping;
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -23,11 +24,13 @@ use nix::{
 use towline_protocol::{
     VERSION,
     folder::NodeFolder,
-    message::{self, Cause, Exit, Hello, Order, Report, Task},
+    message::{self, Cause, Exit, Hello, Order, Report},
     now,
     spool::{Reader, Started},
+    task::Task,
 };
 
+use self::shipping::Shipper;
 use crate::{
     handover::Line,
     inventory,
@@ -42,27 +45,25 @@ const REPORT_DELAY: Duration = Duration::from_millis(20);
 /// For what cannot be waited on: a dead runner's processes, and an adopted runner on an old kernel.
 const RECHECK: Duration = Duration::from_millis(100);
 
-pub struct Settings {
-    pub folder: NodeFolder,
-    /// Where released spools go, if the server shares this disk. Otherwise it has copied them, and they are deleted.
-    pub keep_logs_in: Option<PathBuf>,
-}
-
 /// Serves one connection, and returns when it closes. Running tasks go on. The process must have one thread.
-pub fn serve(settings: Settings) -> io::Result<()> {
+///
+/// Released spools go to `keep_logs_in`, if the server shares this disk. Otherwise they are shipped, and deleted.
+pub fn serve(folder: NodeFolder, keep_logs_in: Option<PathBuf>) -> io::Result<()> {
     system::name_process(c"towline-agent");
-    let _lock = recovery::take_over(&settings.folder)?;
+    let _lock = recovery::take_over(&folder)?;
     let machine = inventory::survey().map_err(io::Error::other)?;
     nix::sys::prctl::set_child_subreaper(true)?;
+    let shipper = keep_logs_in.is_none().then(|| Shipper::new(&folder));
     let mut agent = Agent {
         inheritance: Inheritance {
             signals: system::catch_signals()?,
-            progress: recovery::open_progress(&settings.folder)?,
+            progress: recovery::open_progress(&folder)?,
             null: File::options().read(true).write(true).open("/dev/null")?,
             command_line: CommandLine::find(),
-            folder: settings.folder,
+            folder,
         },
-        keep_logs_in: settings.keep_logs_in,
+        shipper,
+        keep_logs_in,
         live: HashMap::new(),
         ended: HashMap::new(),
         waiting: HashMap::new(),
@@ -75,11 +76,13 @@ pub fn serve(settings: Settings) -> io::Result<()> {
         protocol: VERSION,
         version: env!("CARGO_PKG_VERSION").into(),
         pid: std::process::id(),
+        at: now(),
+        folder: agent.inheritance.folder.0.to_string_lossy().into(),
         machine,
         holding,
     };
     let mut first = Vec::new();
-    message::encode(&Report::Hello(hello), &mut first);
+    message::encode(&Report::Hello(Box::new(hello)), &mut first);
     agent.outbox.splice(..0, first);
     agent.send_at = Some(Instant::now());
     match agent.run() {
@@ -107,6 +110,7 @@ enum Runner {
 struct Agent {
     inheritance: Inheritance,
     keep_logs_in: Option<PathBuf>,
+    shipper: Option<Shipper>,
     live: HashMap<String, Live>,
     /// Tasks that wait to be released, and whether their spool is worth keeping.
     ended: HashMap<String, bool>,
@@ -120,6 +124,11 @@ impl Agent {
         let (stdin, mut stdout) = (io::stdin(), io::stdout());
         let (mut orders, mut progress) = (Vec::new(), Vec::new());
         loop {
+            let known = self.outbox.len();
+            let ship_at = self.shipper.as_mut().and_then(|shipper| shipper.ship(&mut self.outbox));
+            if self.outbox.len() > known {
+                self.send_at = Some(Instant::now());
+            }
             if self.send_at.take_if(|at| *at <= Instant::now()).is_some() {
                 stdout.write_all(&self.outbox)?;
                 stdout.flush()?;
@@ -137,8 +146,9 @@ impl Agent {
                 }
             }
             files.extend(watched.iter().map(|(_, file)| *file));
+            files.extend(self.shipper.as_ref().and_then(Shipper::changes));
             let mut files: Vec<PollFd<'_>> = files.into_iter().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-            let _ = poll(&mut files, system::until([self.send_at, recheck].into_iter().flatten().min()));
+            let _ = poll(&mut files, system::until([self.send_at, recheck, ship_at].into_iter().flatten().min()));
             let ready: Vec<bool> = files.iter().map(|file| file.any().unwrap_or(false)).collect();
             let stirred = watched.iter().zip(&ready[3..]).filter(|(_, ready)| **ready);
             let stirred: Vec<String> = stirred.map(|((key, _), _)| (*key).clone()).collect();
@@ -146,7 +156,10 @@ impl Agent {
             if ready[0] {
                 let Some(lines) = read_lines(stdin.as_fd(), &mut orders)? else { return Ok(()) };
                 for line in lines.split_inclusive(|byte| *byte == b'\n') {
-                    self.obey(serde_json::from_slice(line)?);
+                    // An order that only a later version knows is passed over.
+                    if let Ok(order) = serde_json::from_slice(line) {
+                        self.obey(order);
+                    }
                 }
             }
             if ready[2] {
@@ -177,6 +190,19 @@ impl Agent {
             Order::Stop { key } => self.stop(key, Some(Signal::SIGTERM)),
             Order::Kill { key } => self.stop(key, Some(system::KILL_NOW)),
             Order::Withdraw { key } => self.stop(key, None),
+            Order::Ship { key, from } => {
+                if let Some(shipper) = &mut self.shipper {
+                    shipper.resume(&key, from);
+                }
+            }
+            Order::Ping { lease_until } => {
+                let (lease, draft) = (self.inheritance.folder.lease(), self.inheritance.folder.0.join("lease.new"));
+                let _ = match lease_until {
+                    Some(until) => fs::write(&draft, until.to_string()).and_then(|()| fs::rename(draft, lease)),
+                    None => fs::remove_file(lease),
+                };
+                self.report(&Report::Pong { at: now() }, None);
+            }
             Order::Release { key } => {
                 let Some(worth_keeping) = self.ended.remove(&key) else { return };
                 // If this fails the spool stays, and the next agent reports it again.
@@ -242,6 +268,7 @@ impl Agent {
             at: now(),
             pid: 0,
             lane: task.lane,
+            gpus: task.gpus.clone(),
             port: task.port.map_or_else(|| allot::port(&others()), Ok)?,
             cores: task.limits.millicpus.map(|millicpus| allot::cores(millicpus, &others())).unwrap_or_default(),
         };
@@ -254,6 +281,9 @@ impl Agent {
         let line;
         (started.pid, line) = reused.map_or_else(|| self.fork((task, started.clone(), spool)), Ok)?;
         self.report(&Report::Started { key: key.clone(), at: started.at, port: started.port }, Some(started.lane));
+        if let Some(shipper) = &mut self.shipper {
+            shipper.add(&key, Some(0));
+        }
         self.live.insert(key, Live { started, runner: Runner::Child(Some(line)) });
         Ok(())
     }
@@ -273,7 +303,10 @@ impl Agent {
     /// Returns false if the agent was told to end.
     fn take_signals(&mut self) -> bool {
         while let Ok(Some(signal)) = self.inheritance.signals.read_signal() {
-            if signal.ssi_signo != Signal::SIGCHLD as u32 {
+            if signal.ssi_signo == Signal::SIGTERM as u32 && self.shipper.is_some() {
+                // The server saves what it can, and then closes the connection.
+                self.report(&Report::Leaving, None);
+            } else if signal.ssi_signo != Signal::SIGCHLD as u32 {
                 return false;
             }
         }
@@ -305,7 +338,10 @@ impl Agent {
 
     fn report_end(&mut self, key: String, exit: Exit, lane: u64) {
         self.ended.insert(key.clone(), exit.log_bytes > 0);
-        self.report(&Report::Ended { key, exit }, Some(lane));
+        match &mut self.shipper {
+            Some(shipper) => shipper.end(key, exit),
+            None => self.report(&Report::Ended { key, exit }, Some(lane)),
+        }
     }
 
     fn report(&mut self, report: &Report, lane: Option<u64>) {

@@ -19,12 +19,13 @@ use nix::{
 };
 use towline_protocol::{
     folder::NodeFolder,
-    message::{Cause, Exit, MARKER, Report},
+    message::{Cause, Exit, Report},
     spool::{Reader, Record, Started, Writer},
+    task::MARKER,
 };
 
 use super::{Agent, Live, Runner};
-use crate::{process::Processes, system};
+use crate::{engine, process::Processes, system};
 
 /// Makes this the folder's only agent. An earlier one has lost its connection without noticing, and is killed.
 /// The lock is of the kind that a fork does not inherit.
@@ -67,6 +68,9 @@ impl Agent {
                 continue;
             };
             self.report(&Report::Started { key: key.clone(), at: started.at, port: started.port }, None);
+            if let Some(shipper) = &mut self.shipper {
+                shipper.add(&key, None);
+            }
             // The watch comes before the check, so that it cannot be on another process with the same number.
             let watch = system::watch_process(Pid::from_raw(started.pid));
             let lives = self.runner_lives(&key);
@@ -103,7 +107,7 @@ impl Agent {
         }
         let dead = self.live.iter().filter(|(_, live)| matches!(live.runner, Runner::Dead { .. }));
         for key in dead.map(|(key, _)| key.clone()).collect::<Vec<_>>() {
-            if self.kill_leftovers(&key) == 0 {
+            if self.kill_leftovers(&key) == 0 && engine::remove_container(&self.inheritance.folder, &key) {
                 let exit = self.record_loss(&key);
                 self.finish(key, exit);
             }

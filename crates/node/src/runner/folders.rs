@@ -4,7 +4,7 @@
 
 use std::{fs, io, os::unix::fs::MetadataExt, path::PathBuf};
 
-use towline_protocol::{folder::NodeFolder, message::Task};
+use towline_protocol::{folder::NodeFolder, task::Task};
 
 /// Lanes share this many pairs of spare folders.
 const SPARES: u64 = 64;

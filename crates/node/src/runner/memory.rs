@@ -24,6 +24,11 @@ impl MemoryWatch {
         Self { limit, kills_before: None, next_check: Some(began + FIRST_CHECK) }
     }
 
+    /// For a task whose limit the kernel enforces, and may do so at once.
+    pub fn count_kills_from_now(&mut self) {
+        self.kills_before = kernel_kills();
+    }
+
     pub fn next_check(&self) -> Option<Instant> {
         self.next_check
     }

@@ -1,9 +1,14 @@
 //! The runner: owns one task's whole process tree, spools its output, enforces its limits and records its end.
 
+mod container;
 mod folders;
+mod helpers;
+mod mask;
 mod memory;
+mod outputs;
 mod spawn;
 mod stopping;
+mod task;
 
 use std::{
     fs::File,
@@ -13,31 +18,30 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use container::serve_inside;
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
     poll::{PollFd, PollFlags, poll},
-    sched::{CpuSet, sched_setaffinity},
-    sys::{signal::Signal, signalfd::SignalFd, statvfs::statvfs},
+    sys::{signal::Signal, signalfd::SignalFd},
     unistd::{self, Pid},
 };
+pub use task::serve;
 use towline_protocol::{
     folder::NodeFolder,
-    message::{self, Cause, Command, Exit, NODE_VARIABLES, Report, Task},
+    message::{self, Cause, Exit, Report},
     now,
-    spool::{Kind, Record, Started, Writer},
+    spool::{Kind, Record, Writer},
+    task::{Code, Command, Task},
 };
 
-use self::{folders::Folders, memory::MemoryWatch, spawn::Spawner, stopping::Stopping};
-use crate::{
-    handover::Line,
-    system::{self, CommandLine, Reaped},
-};
+use self::{container::Inside, helpers::Helper, mask::Mask, memory::MemoryWatch, spawn::Spawner, stopping::Stopping};
+use crate::system::{self, CommandLine, Reaped};
 
 /// What a finished job leaves behind gets this long to end by itself, as `tee` does once its input closes.
 const LINGER: Duration = Duration::from_secs(1);
-/// Shorter tasks are cheaper to run again after a power cut than to sync.
-const WORTH_SYNCING: Duration = Duration::from_secs(1);
+const LEASE_CHECK: Duration = Duration::from_secs(1);
 const DISK_FULL_PAUSE: Duration = Duration::from_millis(500);
+const HEADROOM: u64 = 32 << 20;
 const PIPE_SIZE: usize = 1 << 20;
 
 /// What a runner takes over from its agent.
@@ -50,83 +54,27 @@ pub struct Inheritance {
     pub command_line: Option<CommandLine>,
 }
 
-/// Runs the task, and those that the agent hands over after it. Each spool comes locked, and is let go when its task
-/// has ended: that is how agents tell that a runner lives.
-pub fn serve(first: (Task, Started, File), mut line: Line, inherited: &Inheritance) {
-    if detach(inherited).is_err() {
-        return;
-    }
-    for (task, started, spool) in std::iter::once(first).chain(std::iter::from_fn(|| line.ask_for_more())) {
-        run(task, &started, spool, inherited);
-    }
-}
-
-fn run(task: Task, started: &Started, spool: File, inherited: &Inheritance) {
-    let mut spool = Writer::new(spool);
-    let began = Instant::now();
-    if let Some(command_line) = inherited.command_line {
-        command_line.replace(&format!("towline-runner {}", task.key));
-    }
-    spool.record(&Record::Started(Started { pid: Pid::this().as_raw(), ..started.clone() }));
-    if spool.flush().is_err() {
-        return;
-    }
-    let folders = Folders::of(&task, &inherited.folder);
-    let exit = prepare(&task, started, &folders)
-        .and_then(|()| Runner::new(task, started.port, &folders, &mut spool, inherited))
-        .map_or_else(|exit| *exit, Runner::supervise);
-    folders.tidy(began.elapsed() < WORTH_SYNCING);
-    spool.record(&Record::Exit(exit));
-    while spool.flush().is_err() {
-        std::thread::sleep(DISK_FULL_PAUSE);
-    }
-    if began.elapsed() > WORTH_SYNCING {
-        let _ = spool.sync();
-    }
-}
-
-/// Lets go of the agent's connection and session, and adopts every orphan of the job.
-fn detach(inherited: &Inheritance) -> io::Result<()> {
-    system::name_process(c"towline-runner");
-    unistd::dup2_stdin(&inherited.null)?;
-    unistd::dup2_stdout(&inherited.null)?;
-    unistd::dup2_stderr(&inherited.null)?;
-    unistd::setsid()?;
-    Ok(nix::sys::prctl::set_child_subreaper(true)?)
-}
-
 fn start_failed(what: &str) -> impl Fn(io::Error) -> Box<Exit> {
     move |error| Box::new(Exit::because(Cause::StartFailed, format!("could not start, since {what}: {error}")))
 }
 
-fn prepare(task: &Task, started: &Started, folders: &Folders) -> Result<(), Box<Exit>> {
-    std::env::set_current_dir(&task.workdir)
-        .map_err(start_failed(&format!("its workdir {} cannot be entered", task.workdir)))?;
-    if let Some(wanted) = task.limits.disk {
-        let free = statvfs(".").map_or(u64::MAX, |disk| disk.blocks_available() * disk.fragment_size());
-        if free < wanted {
-            let detail = format!(
-                "asks for {} of disk, but {} has {} free",
-                memory::size(wanted),
-                task.workdir,
-                memory::size(free)
-            );
-            return Err(Box::new(Exit::because(Cause::NoDisk, detail)));
-        }
-    }
-    folders.make().map_err(start_failed("its checkpoint and output folders cannot be made"))?;
-    let mut cores = CpuSet::new();
-    if !started.cores.is_empty() && started.cores.iter().all(|core| cores.set(*core).is_ok()) {
-        let _ = sched_setaffinity(Pid::from_raw(0), &cores);
-    }
-    Ok(())
+/// Whose process the current step is.
+enum Mode {
+    Job,
+    Helper(Helper),
+    Container(Box<Inside>),
 }
 
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
 struct Runner<'a> {
     task: Task,
     spool: &'a mut Writer,
     inherited: &'a Inheritance,
     spawner: Spawner,
+    mode: Mode,
+    /// For stdout and stderr.
+    masks: [Mask; 2],
+    next_lease_check: Option<Instant>,
     pipes: [(Kind, File); 2],
     buffer: Vec<u8>,
     began: Instant,
@@ -134,9 +82,11 @@ struct Runner<'a> {
     /// The process of the current step.
     current: Option<Pid>,
     has_children: bool,
+    disk_is_low: bool,
     /// The job's own result is in, and nothing that follows can change it.
     decided: bool,
     on_last_step: bool,
+    /// When the runner stops waiting for processes to end by themselves.
     linger_until: Option<Instant>,
     stopping: Option<Stopping>,
     memory: MemoryWatch,
@@ -144,13 +94,7 @@ struct Runner<'a> {
 }
 
 impl<'a> Runner<'a> {
-    fn new(
-        mut task: Task,
-        port: u16,
-        folders: &Folders,
-        spool: &'a mut Writer,
-        inherited: &'a Inheritance,
-    ) -> Result<Self, Box<Exit>> {
+    fn new(mut task: Task, spool: &'a mut Writer, inherited: &'a Inheritance) -> Result<Self, Box<Exit>> {
         let pipe = || {
             let (read, write) = unistd::pipe2(OFlag::O_CLOEXEC)?;
             fcntl(&read, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
@@ -158,24 +102,15 @@ impl<'a> Runner<'a> {
         };
         let no_pipe = start_failed("no pipe can be made");
         let ((stdout, stdout_end), (stderr, stderr_end)) = (pipe().map_err(&no_pipe)?, pipe().map_err(&no_pipe)?);
-        let mut env = std::mem::take(&mut task.env);
-        let port = env.get("MASTER_PORT").map_or_else(|| port.to_string(), Into::into);
-        for (name, value) in [("MASTER_PORT", port.as_str()), ("PET_MASTER_PORT", &port), ("PATH", spawn::DEFAULT_PATH)]
-        {
-            if env.get(name).is_none() {
-                env.add(name, value);
-            }
-        }
-        let values =
-            [&*task.key, &task.workdir, &folders.checkpoint.to_string_lossy(), &folders.output.to_string_lossy()];
-        for (name, value) in NODE_VARIABLES.into_iter().zip(values) {
-            env.add(name, value);
-        }
+        let env = std::mem::take(&mut task.env);
         let began = Instant::now();
         Ok(Self {
             spawner: Spawner::new(env, [stdout_end, stderr_end]),
             pipes: [(Kind::Stdout, stdout), (Kind::Stderr, stderr)],
-            memory: MemoryWatch::new(task.limits.memory, began),
+            memory: MemoryWatch::new(task.limits.memory.filter(|_| task.container.is_none()), began),
+            mode: Mode::Job,
+            masks: [Mask::new(&task.secrets), Mask::new(&task.secrets)],
+            next_lease_check: task.remote.then_some(began + LEASE_CHECK),
             task,
             spool,
             inherited,
@@ -184,6 +119,7 @@ impl<'a> Runner<'a> {
             last_output: began,
             current: None,
             has_children: false,
+            disk_is_low: false,
             decided: false,
             on_last_step: false,
             linger_until: None,
@@ -192,7 +128,29 @@ impl<'a> Runner<'a> {
         })
     }
 
-    fn supervise(mut self) -> Exit {
+    fn supervise(mut self) -> (Exit, Task) {
+        if let Code::Git { url, reference } = self.task.code.clone()
+            && self.check_out(&url, &reference)
+        {
+            self.announce("");
+        }
+        match self.task.container.take() {
+            Some(container) => self.run_in_container(&container),
+            None => self.run_job(),
+        }
+        self.decided = true;
+        self.linger_until = Some(Instant::now() + LINGER);
+        while self.has_children {
+            self.wait_for_event();
+        }
+        self.drain();
+        for (mask, kind) in self.masks.iter_mut().zip([Kind::Stdout, Kind::Stderr]) {
+            self.spool.output(kind, &mask.pass(b"", true));
+        }
+        (Exit { at: now(), ..self.exit }, self.task)
+    }
+
+    fn run_job(&mut self) {
         if let Some(setup) = self.task.setup.take() {
             self.run_setup(&setup);
         }
@@ -205,16 +163,12 @@ impl<'a> Runner<'a> {
                 self.exit.step = name;
             }
         }
-        self.decided = true;
-        self.linger_until = Some(Instant::now() + LINGER);
-        while self.has_children {
-            self.wait_for_event();
-        }
-        self.drain();
-        Exit { at: now(), ..self.exit }
     }
 
     fn run_setup(&mut self, setup: &str) {
+        if self.decided {
+            return;
+        }
         match spawn::Exports::new() {
             Ok(exports) => {
                 self.run_step(Some("setup"), &exports.capturing(setup));
@@ -237,15 +191,15 @@ impl<'a> Runner<'a> {
             return false;
         }
         if let Some(name) = name {
-            self.spool.record(&Record::Step { name: name.into() });
-            let _ = self.spool.flush();
-            self.tell(&Report::Step { key: self.task.key.clone(), at: now(), name: name.into() });
+            self.announce(name);
         }
         match self.spawner.spawn(command) {
             Ok(pid) => (self.current, self.has_children) = (Some(pid), true),
             Err(failure) => {
                 self.keep(Kind::Stderr, format!("towline: {}\n", failure.message).as_bytes());
-                (self.exit.code, self.decided) = (Some(failure.code), true);
+                if !matches!(self.mode, Mode::Helper(_)) {
+                    (self.exit.code, self.decided) = (Some(failure.code), true);
+                }
             }
         }
         while self.current.is_some() {
@@ -255,13 +209,23 @@ impl<'a> Runner<'a> {
         true
     }
 
+    /// An empty name says that preparing is over, and a job without named steps begins.
+    fn announce(&mut self, step: &str) {
+        self.last_output = Instant::now();
+        if !step.is_empty() {
+            self.spool.record(&Record::Step { name: step.into() });
+            let _ = self.spool.flush();
+        }
+        self.tell(&Report::Step { key: self.task.key.clone(), at: now(), name: step.into() });
+    }
+
     /// Sleeps until there is output, a signal or a deadline, and deals with it.
     fn wait_for_event(&mut self) {
         let deadline = self.enforce();
         let mut files = [self.inherited.signals.as_fd(), self.pipes[0].1.as_fd(), self.pipes[1].1.as_fd()]
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         // While the disk is full the pipes are left unread: the job waits, and no line is lost.
-        let watched = if self.spool.is_flushed() { 3 } else { 1 };
+        let watched = if self.spool.is_flushed() && !self.disk_is_low { 3 } else { 1 };
         let _ = poll(&mut files[..watched], system::until(deadline));
         let [signals, stdout, stderr] = files.map(|file| file.any().unwrap_or(false));
         for (pipe, _) in [stdout, stderr].into_iter().enumerate().filter(|(_, ready)| *ready) {
@@ -276,29 +240,49 @@ impl<'a> Runner<'a> {
     fn enforce(&mut self) -> Option<Instant> {
         let now = Instant::now();
         let mut blocked = None;
-        if !self.spool.is_flushed() {
+        if !self.spool.is_flushed() || self.disk_is_low {
             self.last_output = now;
-            blocked = self.spool.flush().is_err().then(|| now + DISK_FULL_PAUSE);
+            self.disk_is_low = self.is_disk_low();
+            blocked = (self.spool.flush().is_err() || self.disk_is_low).then(|| now + DISK_FULL_PAUSE);
         }
         if let Some(detail) = self.memory.check(now) {
             self.stop(Cause::OutOfMemory, Some(detail), Duration::ZERO);
         }
+        if self.next_lease_check.take_if(|at| *at <= now).is_some() {
+            self.check_lease(now);
+        }
         let limits = &self.task.limits;
+        let idle_timeout = limits.idle_timeout_ms.filter(|_| !matches!(self.mode, Mode::Helper(_)));
         let grace = Duration::from_millis(limits.grace_ms);
         let after = |from: Instant, millis: Option<u64>| millis.map(|millis| from + Duration::from_millis(millis));
         let due = [
             (after(self.began, limits.max_duration_ms), Cause::MaxDuration),
-            (after(self.last_output, limits.idle_timeout_ms), Cause::IdleTimeout),
-            (self.linger_until, Cause::Stopped),
+            (after(self.last_output, idle_timeout), Cause::IdleTimeout),
         ];
-        if let Some((_, cause)) = due.iter().find(|(at, _)| self.stopping.is_none() && at.is_some_and(|at| at <= now)) {
+        if let Some((_, cause)) = due.iter().find(|(at, _)| !self.decided && at.is_some_and(|at| at <= now)) {
             self.stop(*cause, None, grace);
+        }
+        if self.linger_until.take_if(|at| *at <= now).is_some() {
+            let grace = if matches!(self.mode, Mode::Container(_)) { Duration::ZERO } else { grace };
+            self.stopping.get_or_insert_with(|| Stopping::new(grace));
         }
         let next = match &mut self.stopping {
             Some(stopping) => Some(stopping.advance(now)),
-            None => due.iter().filter_map(|(at, _)| *at).min(),
+            None => due.iter().filter_map(|(at, _)| *at).filter(|_| !self.decided).min(),
         };
-        [next, blocked, self.memory.next_check()].into_iter().flatten().min()
+        [next, blocked, self.linger_until, self.next_lease_check, self.memory.next_check()].into_iter().flatten().min()
+    }
+
+    /// Once the lease has run out, the server may start the run elsewhere.
+    fn check_lease(&mut self, at: Instant) {
+        let until =
+            std::fs::read_to_string(self.inherited.folder.lease()).ok().and_then(|until| until.parse::<i64>().ok());
+        if until.is_some_and(|until| until < now()) {
+            let detail = "was killed, since its node was out of contact for longer than the target's lease";
+            self.stop(Cause::Lost, Some(detail.into()), Duration::ZERO);
+        } else {
+            self.next_lease_check = Some(at + LEASE_CHECK);
+        }
     }
 
     fn stop(&mut self, cause: Cause, detail: Option<String>, grace: Duration) {
@@ -312,7 +296,11 @@ impl<'a> Runner<'a> {
             self.tell(&Report::Stopping { key: self.task.key.clone(), at: now(), why: why.into() });
             (self.exit.cause, self.exit.detail) = (Some(cause), detail);
         }
-        self.stopping.get_or_insert_with(|| Stopping::new(grace)).hasten(grace);
+        if let Mode::Container(inside) = &mut self.mode {
+            self.linger_until = self.linger_until.into_iter().chain([inside.stop(grace)]).min();
+        } else {
+            self.stopping.get_or_insert_with(|| Stopping::new(grace)).hasten(grace);
+        }
     }
 
     /// Reaps first, so that a job that has just ended by itself keeps its own result.
@@ -340,6 +328,10 @@ impl<'a> Runner<'a> {
 
     fn step_ended(&mut self, status: ExitStatus) {
         self.current = None;
+        if let Mode::Helper(helper) = &mut self.mode {
+            helper.succeeded = status.success();
+            return;
+        }
         self.exit.code = status.code().or(status.signal().map(|signal| 128 + signal));
         self.exit.signal = status
             .signal()
@@ -371,12 +363,30 @@ impl<'a> Runner<'a> {
     }
 
     fn keep(&mut self, kind: Kind, output: &[u8]) {
-        if !output.is_empty() {
-            self.last_output = Instant::now();
-            self.exit.log_bytes += output.len() as u64;
-            self.spool.output(kind, output);
-            let _ = self.spool.flush();
+        match self.mode {
+            _ if output.is_empty() => {}
+            Mode::Job => self.spool_output(kind, output),
+            Mode::Helper(_) => self.hear_helper(output),
+            Mode::Container(_) => self.hear_container(kind, output),
         }
+    }
+
+    fn spool_output(&mut self, kind: Kind, output: &[u8]) {
+        self.last_output = Instant::now();
+        let before = self.exit.log_bytes;
+        self.exit.log_bytes += output.len() as u64;
+        self.disk_is_low |= before >> 20 != self.exit.log_bytes >> 20 && self.is_disk_low();
+        match &mut self.masks[usize::from(kind == Kind::Stderr)] {
+            mask if mask.is_needless() => self.spool.output(kind, output),
+            mask => self.spool.output(kind, &mask.pass(output, false)),
+        }
+        let _ = self.spool.flush();
+    }
+
+    /// A flood of output must not take the last of the disk, which the server needs in order to cancel it.
+    fn is_disk_low(&self) -> bool {
+        let Ok(disk) = nix::sys::statvfs::statvfs(&self.inherited.folder.0) else { return false };
+        disk.blocks_available() * disk.fragment_size() < HEADROOM.min(disk.blocks() * disk.fragment_size() / 4)
     }
 
     fn tell(&self, report: &Report) {

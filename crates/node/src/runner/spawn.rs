@@ -16,11 +16,13 @@ use nix::{
     spawn::{PosixSpawnAttr, PosixSpawnFileActions, PosixSpawnFlags, posix_spawn},
     sys::{
         memfd::{MFdFlags, memfd_create},
+        resource::{RLIM_INFINITY, Resource, setrlimit},
         signal::SigSet,
+        stat::{Mode, umask},
     },
     unistd::{AccessFlags, Pid, access},
 };
-use towline_protocol::message::{Command, Variables};
+use towline_protocol::task::{Command, Variables};
 
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -32,13 +34,15 @@ pub struct Failure {
 
 pub struct Spawner {
     /// `NAME=value` entries, each ended by a NUL.
-    env: Vec<u8>,
+    pub env: Vec<u8>,
+    /// For the next command only. Otherwise its input is empty.
+    pub input: Option<OwnedFd>,
     outputs: [OwnedFd; 2],
 }
 
 impl Spawner {
     pub fn new(env: Variables, outputs: [OwnedFd; 2]) -> Self {
-        Self { env: env.0.into_bytes(), outputs }
+        Self { env: env.0.into_bytes(), input: None, outputs }
     }
 
     fn entries(&self) -> impl Iterator<Item = &CStr> {
@@ -49,6 +53,8 @@ impl Spawner {
     pub fn adopt(&mut self, mut exports: Exports, workdir: &str) {
         let mut all = Vec::new();
         if exports.0.read_to_end(&mut all).is_ok_and(|length| length > 0) {
+            let limits = all.split_off(all.iter().rposition(|byte| *byte == 0).map_or(0, |last| last + 1));
+            adopt_limits(&String::from_utf8_lossy(&limits));
             let pwd = format!("PWD={workdir}");
             let kept = all.split(|byte| *byte == 0).filter(|entry| !entry.is_empty() && !entry.starts_with(b"PWD="));
             self.env = kept.chain([pwd.as_bytes()]).flat_map(|entry| entry.iter().chain(&[0])).copied().collect();
@@ -84,7 +90,7 @@ impl Spawner {
     }
 
     /// Looks on the job's own PATH, and for a shell also in the usual places.
-    fn find(&self, program: &str) -> Option<PathBuf> {
+    pub fn find(&self, program: &str) -> Option<PathBuf> {
         if program.contains('/') {
             return Some(program.into());
         }
@@ -100,6 +106,9 @@ impl Spawner {
         let arguments: Vec<CString> =
             arguments.iter().map(|word| CString::new(*word)).collect::<Result<_, _>>().or(Err(Errno::EINVAL))?;
         let mut files = PosixSpawnFileActions::init()?;
+        if let Some(input) = &self.input {
+            files.add_dup2(input.as_raw_fd(), 0)?;
+        }
         files.add_dup2(self.outputs[0].as_raw_fd(), 1)?;
         files.add_dup2(self.outputs[1].as_raw_fd(), 2)?;
         // Its own group, so that a job's `kill 0` spares the runner; and no signal blocked or ignored.
@@ -115,6 +124,25 @@ impl Spawner {
     }
 }
 
+/// Takes on the `umask` and `ulimit` that `setup` ended with, but for those that could hinder the runner itself.
+fn adopt_limits(text: &str) {
+    let values = |label: &str| Some(text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace());
+    if let Some(mask) = values("Umask:").and_then(|mut values| u32::from_str_radix(values.next()?, 8).ok()) {
+        umask(Mode::from_bits_truncate(mask));
+    }
+    for (label, resource) in [
+        ("Max open files", Resource::RLIMIT_NOFILE),
+        ("Max locked memory", Resource::RLIMIT_MEMLOCK),
+        ("Max stack size", Resource::RLIMIT_STACK),
+        ("Max core file size", Resource::RLIMIT_CORE),
+    ] {
+        let mut limits = values(label).into_iter().flatten().map(|limit| limit.parse().unwrap_or(RLIM_INFINITY));
+        if let Some((soft, hard)) = limits.next().zip(limits.next()) {
+            let _ = setrlimit(resource, soft, hard);
+        }
+    }
+}
+
 /// A file in memory that `setup` writes its variables to. They may hold secrets, so they never reach a disk.
 pub struct Exports(File);
 
@@ -126,9 +154,9 @@ impl Exports {
     /// The script, made to save its variables when it ends: by a trap in case it calls `exit`, and by a last line
     /// in case it sets its own trap. The trap shares the first line, so that line numbers in errors stay right.
     pub fn capturing(&self, setup: &str) -> Command {
+        const OWN: &str = "/proc/self/environ /proc/self/limits /proc/self/status";
         let file = format!("/proc/{}/fd/{}", Pid::this(), self.0.as_raw_fd());
-        let save =
-            format!("{{ cat /proc/self/environ || command -p cat /proc/self/environ || :; }} 2>/dev/null >|{file}");
+        let save = format!("{{ cat {OWN} || command -p cat {OWN} || :; }} 2>/dev/null >|{file}");
         Command::Script(format!(
             "trap '{save}' EXIT; {setup}\n\n{{ set -- $? ; set +x; }} 2>/dev/null; {save}; exit $1"
         ))

@@ -36,10 +36,26 @@ impl FileChanges {
 
     /// Follows the open file, also when it is renamed.
     pub fn watch(&self, file: &File) -> FileWatch {
+        self.watch_for(file, AddWatchFlags::IN_MODIFY)
+    }
+
+    /// Never returns where inotify cannot be had.
+    pub async fn deleted(&self, file: &File) {
+        let mut watch = self.watch_for(file, AddWatchFlags::IN_ATTRIB);
+        while watch.0.is_some() {
+            if file.metadata().is_ok_and(|file| std::os::unix::fs::MetadataExt::nlink(&file) == 0) {
+                return;
+            }
+            watch.changed().await;
+        }
+        std::future::pending().await
+    }
+
+    fn watch_for(&self, file: &File, change: AddWatchFlags) -> FileWatch {
         FileWatch(self.0.as_ref().and_then(|shared| {
             let mut watched = shared.watched.lock().expect("no holder panics");
             let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-            let descriptor = shared.inotify.add_watch(path.as_str(), AddWatchFlags::IN_MODIFY).ok()?;
+            let descriptor = shared.inotify.add_watch(path.as_str(), change).ok()?;
             Some((shared.clone(), descriptor, watched.entry(descriptor).or_default().subscribe()))
         }))
     }

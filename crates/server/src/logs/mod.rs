@@ -15,7 +15,10 @@ use futures_util::future::OptionFuture;
 use tokio::sync::mpsc;
 use towline_api::log::{self, Cursor, Format, Kind, LogQuery};
 use towline_core::{Run, RunId, run::Part, words::count};
-use towline_protocol::spool::{self, Position, Reader, Record};
+use towline_protocol::{
+    message::PREPARING,
+    spool::{self, Position, Reader, Record},
+};
 
 use crate::{
     App,
@@ -123,8 +126,11 @@ impl Streamer {
             let run = member.as_ref().unwrap_or(&self.top).run.clone();
             while let Some(attempt) = run.attempts.get(self.cursor.attempt.wrapping_sub(1) as usize) {
                 if open.is_none() && attempt.ranks[self.rank as usize].started_at.is_some() {
-                    let spool =
-                        self.app.store.logs.read(Part { run: run.id, attempt: attempt.number, rank: self.rank })?;
+                    let spool = self.app.store.files.read_log(Part {
+                        run: run.id,
+                        attempt: attempt.number,
+                        rank: self.rank,
+                    })?;
                     let live = self.follow && attempt.outcome.is_none();
                     open = spool.map(|spool| Open {
                         watch: live.then(|| self.app.files.watch(&spool)),
@@ -166,10 +172,10 @@ impl Streamer {
         let (mut attempt, mut position) = (1, Position::default());
         if let Some(mut wanted) = self.tail {
             let (logs, id, rank, attempts) =
-                (self.app.store.logs.clone(), run.id, self.rank, run.attempts.len() as u32);
+                (self.app.store.files.clone(), run.id, self.rank, run.attempts.len() as u32);
             let search = blocking(move || {
                 for attempt in (1..=attempts).rev() {
-                    let Some(spool) = logs.read(Part { run: id, attempt, rank })? else { continue };
+                    let Some(spool) = logs.read_log(Part { run: id, attempt, rank })? else { continue };
                     let (position, found) = Reader(&spool).tail(wanted)?;
                     wanted -= found;
                     if wanted == 0 {
@@ -199,9 +205,11 @@ impl Streamer {
                 let (kind, payload) = match (frame.kind, frame.record()) {
                     (spool::Kind::Stdout, _) => (Kind::Stdout, frame.payload),
                     (spool::Kind::Stderr, _) => (Kind::Stderr, frame.payload),
-                    (_, Some(Record::Step { name })) if self.top.run.members.is_none() => {
+                    (_, Some(Record::Step { name } | Record::Note { text: name }))
+                        if self.top.run.members.is_none() =>
+                    {
                         self.cursor.offset = frame.span.end;
-                        self.put(Kind::Note, name.as_bytes());
+                        self.put(Kind::Note, name.trim_start_matches(PREPARING).as_bytes());
                         continue;
                     }
                     _ => continue,
@@ -227,7 +235,7 @@ impl Streamer {
     }
 
     fn put_run(&mut self, kind: Kind) {
-        let run = view::run(&self.top.run, &self.app.store.logs.local);
+        let run = view::run(&self.top.run, &self.app);
         self.put(kind, &serde_json::to_vec(&run).expect("a run is plain data"));
     }
 

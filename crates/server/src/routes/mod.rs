@@ -1,11 +1,17 @@
 //! The HTTP API. The OpenAPI document is made from the same list that the router is.
 
+mod access;
+mod agents;
+mod files;
 mod runs;
+mod streams;
 mod submit;
 mod system;
+mod targets;
 
 use std::sync::{Arc, LazyLock};
 
+pub use agents::Undialled;
 use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, FromRequestParts, Path, Query},
@@ -21,7 +27,13 @@ use towline_core::{
     words::{list, quoted},
 };
 use towline_store::Lookup;
-use utoipa::openapi::{Info, OpenApi};
+use utoipa::{
+    IntoParams,
+    openapi::{
+        Info, OpenApi,
+        security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme},
+    },
+};
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
@@ -47,7 +59,28 @@ fn documented() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(runs::cancel))
         .routes(routes!(runs::retry))
         .routes(routes!(runs::cancel_many))
-        .routes(routes!(system::nodes))
+        .routes(routes!(streams::exec))
+        .routes(routes!(streams::port))
+        .routes(routes!(streams::history))
+        .routes(routes!(streams::latest))
+        .routes(routes!(files::outputs))
+        .routes(routes!(files::output))
+        .routes(routes!(files::begin))
+        .routes(routes!(files::finish))
+        .routes(routes!(files::collect_garbage))
+        .routes(routes!(targets::list, targets::create))
+        .routes(routes!(targets::show, targets::update, targets::delete))
+        .routes(routes!(targets::test))
+        .routes(routes!(targets::nodes))
+        .routes(routes!(targets::change_node, targets::remove_node))
+        .routes(routes!(access::create_code))
+        .routes(routes!(access::secrets, access::set_secrets))
+        .routes(routes!(access::delete_secret))
+        .routes(routes!(access::tokens, access::create_token))
+        .routes(routes!(access::delete_token))
+        .routes(routes!(agents::join))
+        .routes(routes!(agents::control))
+        .routes(routes!(agents::stream))
         .routes(routes!(system::server))
         .routes(routes!(system::stop));
     OpenApiRouter::new().nest(PREFIX, api).routes(routes!(system::health))
@@ -57,6 +90,9 @@ pub fn router(app: Arc<App>) -> Router {
     static DOCUMENT: LazyLock<OpenApi> = LazyLock::new(|| {
         let mut document = documented().into_openapi();
         document.info = Info::new("Towline", VERSION);
+        let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+        document.components.get_or_insert_default().add_security_scheme("token", bearer);
+        document.security = Some(vec![SecurityRequirement::new("token", [""; 0])]);
         document
     });
     let unknown = |uri: Uri| async move {
@@ -84,6 +120,14 @@ async fn as_failure(response: Response) -> Response {
         _ => String::from_utf8_lossy(&text).into_owned(),
     };
     (status, Json(Failure { error: "invalid".into(), message })).into_response()
+}
+
+#[derive(IntoParams)]
+#[into_params(parameter_in = Path)]
+#[expect(dead_code, reason = "it only documents what `Named` reads")]
+struct RunPath {
+    /// An id, a name, or the start of an id.
+    run: String,
 }
 
 /// The run that the path names.

@@ -1,6 +1,6 @@
 //! Routes about runs that exist.
 
-use std::{io::ErrorKind, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use axum::{
     Json,
@@ -8,12 +8,13 @@ use axum::{
     http::header::CONTENT_TYPE,
     response::IntoResponse,
 };
-use towline_api::{self as api, Cancellation, Event, Failure, Listing, PAGE, Patience, Scope, Why, log::LogQuery};
+use towline_api::{
+    self as api, Cancellation, Event, Failure, Force, Listing, PAGE, Patience, Scope, Why, log::LogQuery,
+};
 use towline_core::{Job, Run, RunId, run::Stop};
-use towline_store::{Filter, Logs};
-use utoipa::IntoParams;
+use towline_store::Filter;
 
-use super::{Named, Shared, find};
+use super::{Named, RunPath, Shared, find};
 use crate::{
     App,
     controller::Change,
@@ -21,16 +22,8 @@ use crate::{
     view,
 };
 
-#[derive(IntoParams)]
-#[into_params(parameter_in = Path)]
-#[expect(dead_code, reason = "it only documents what `Named` reads")]
-struct RunPath {
-    /// An id, a name, or the start of an id.
-    run: String,
-}
-
 fn shown(app: &App, run: &Run) -> api::Run {
-    view::run(run, &app.store.logs.local)
+    view::run(run, app)
 }
 
 /// Lists runs and sweeps, oldest first.
@@ -141,6 +134,9 @@ pub async fn cancel_many(
     // The newest first, so that a run is cancelled before the one it waits for can fail it.
     let ids: Vec<RunId> = runs.iter().rev().map(|run| run.id).collect();
     app.controller.change(Change::Cancel(ids, if request.now { Stop::Kill } else { Stop::Cancel })).await?;
+    for run in runs.iter().filter(|_| request.force) {
+        app.controller.change(Change::GiveUp { run: run.id, must: false }).await?;
+    }
     let mut cancelled = Vec::new();
     for run in runs {
         cancelled.push(shown(&app, &app.store.run(run.id).await?.unwrap_or(run)));
@@ -149,9 +145,33 @@ pub async fn cancel_many(
 }
 
 /// Queues a failed or cancelled run again, or such members of a sweep. Checkpoints are kept.
-#[utoipa::path(post, path = "/runs/{run}/retry", params(RunPath, Scope), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
-pub async fn retry(State(app): Shared, Named(run): Named) -> Result<Json<api::Run>> {
-    app.controller.change(Change::Retry(run.id)).await?;
+#[utoipa::path(post, path = "/runs/{run}/retry", params(RunPath, Scope, Force), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
+pub async fn retry(
+    State(app): Shared,
+    Named(run): Named,
+    Query(Force { force }): Query<Force>,
+) -> Result<Json<api::Run>> {
+    let mut has_failed = true;
+    if force == Some(true) && run.outcome.is_none() {
+        app.controller.change(Change::GiveUp { run: run.id, must: true }).await?;
+        // Its other nodes are being stopped. If it has retries left, it then goes on by itself.
+        let mut watch = app.watches.watch(run.id, &app.store).await?;
+        while watch.run.live_attempt().is_some_and(|attempt| attempt.number == run.attempt_number()) {
+            watch.changed().await;
+        }
+        has_failed =
+            watch.run.outcome.is_some() || watch.run.members.as_ref().is_some_and(|members| members.counts.failed > 0);
+    }
+    if has_failed {
+        let targets = app.store.job(run.submission()).await?.unwrap_or_default().target;
+        if !targets.is_empty() && targets.iter().all(|target| app.fleet.find(target).is_err()) {
+            return Err(Error::Conflict(format!(
+                "the target of {} is gone; submit it again with `towline run`",
+                run.label()
+            )));
+        }
+        app.controller.change(Change::Retry(run.id)).await?;
+    }
     Ok(Json(shown(&app, &find(&app, run.id.as_str(), None).await?)))
 }
 
@@ -170,20 +190,24 @@ pub async fn remove(State(app): Shared, Named(run): Named) -> Result<Json<api::R
         .await?;
     runs.push(run.clone());
     app.controller.change(Change::Remove(run.id)).await?;
-    let logs = app.store.logs.clone();
-    blocking(move || runs.iter().map(|run| remove_files(&logs, run)).fold(Ok(()), Result::and)).await?;
-    Ok(Json(shown(&app, &run)))
+    let mut on_nodes: BTreeMap<&str, Vec<RunId>> = BTreeMap::new();
+    for (part, rank) in runs.iter().flat_map(Run::parts) {
+        on_nodes.entry(&rank.claim.node).or_default().push(part.run);
+    }
+    let mut removed = shown(&app, &run);
+    let forgotten = futures_util::future::join_all(on_nodes.iter().map(|(node, runs)| forget(&app, node, runs))).await;
+    removed.warnings = forgotten.into_iter().flatten().collect();
+    let files = app.store.files.clone();
+    let left =
+        blocking(move || Ok(runs.iter().map(|run| files.remove(run)).fold(Ok(()), std::io::Result::and))).await?;
+    crate::controller::give_memory_back();
+    removed.warnings.extend(left.err().map(|error| format!("some of its files are left: {error}")));
+    Ok(Json(removed))
 }
 
-fn remove_files(logs: &Logs, run: &Run) -> Result<()> {
-    run.parts().try_for_each(|(part, _)| logs.remove(part))?;
-    for folder in [logs.local.checkpoint(run.id.as_str()), logs.local.output(run.id.as_str())] {
-        match std::fs::remove_dir_all(&folder) {
-            Err(error) if error.kind() != ErrorKind::NotFound => {
-                return Err(Error::Internal(format!("the run is removed, but {} is left: {error}", folder.display())));
-            }
-            _ => {}
-        }
-    }
-    Ok(())
+/// Says so if the node may still have files of the runs.
+async fn forget(app: &App, node: &str, runs: &[RunId]) -> Option<String> {
+    let agent = app.fleet.agent(node).filter(|_| app.controller.online.borrow().contains(node));
+    let forgotten = async { agent?.forget(runs).await.ok() };
+    forgotten.await.is_none().then(|| format!("{node} cannot be reached, so its checkpoints there are left"))
 }

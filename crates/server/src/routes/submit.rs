@@ -2,14 +2,14 @@
 
 use std::{path::Path, sync::Arc};
 
-use axum::{Json, extract::State, http::StatusCode};
+use axum::{Extension, Json, extract::State, http::StatusCode};
 use towline_api::{Failure, Plan, PlannedCommand, Submit, Submitted};
 use towline_core::{
     RunId, Submission,
     job::LOCAL_TARGET,
     launch,
     placement::Request,
-    submission::{Environment, GitState},
+    submission::{Code, Environment, GitState},
     words::{count, quoted},
 };
 use towline_formats::Source;
@@ -17,6 +17,7 @@ use towline_formats::Source;
 use super::{Shared, find};
 use crate::{
     App,
+    auth::Caller,
     controller::Change,
     error::{Error, Result},
     view,
@@ -24,22 +25,30 @@ use crate::{
 
 /// Submits a job. It is on disk before the reply.
 #[utoipa::path(post, path = "/runs", request_body = Submit, responses((status = CREATED, body = Submitted), (status = "4XX", body = Failure)))]
-pub async fn submit(State(app): Shared, Json(mut request): Json<Submit>) -> Result<(StatusCode, Json<Submitted>)> {
-    let git = request.git.take().map(|git| GitState {
-        commit: git.commit.chars().filter(char::is_ascii_hexdigit).take(64).collect(),
-        dirty: git.dirty,
-    });
-    let (submission, after) = accept(&app, request).await?;
+pub async fn submit(
+    State(app): Shared,
+    caller: Option<Extension<Caller>>,
+    Json(request): Json<Submit>,
+) -> Result<(StatusCode, Json<Submitted>)> {
+    let (submission, git, after) = accept(&app, request, caller.is_none()).await?;
+    if submission.code.snapshot.as_ref().is_some_and(|id| !app.store.files.snapshots.has(id)) {
+        return Err(Error::MissingSnapshot);
+    }
     let (id, notices) = (submission.id, notices(&app, &submission).await?);
-    app.controller.change(Change::Submit { submission, git, after }).await?;
+    let missing_secret = missing_secret(&app, &submission).await?;
+    app.controller.change(Change::Submit { submission, git, after, missing_secret }).await?;
     let run = find(&app, id.as_str(), None).await?;
-    Ok((StatusCode::CREATED, Json(Submitted { run: view::run(&run, &app.store.logs.local), notices })))
+    Ok((StatusCode::CREATED, Json(Submitted { run: view::run(&run, &app), notices })))
 }
 
 /// Says what submitting a job would do, and submits nothing.
 #[utoipa::path(post, path = "/plans", request_body = Submit, responses((status = OK, body = Plan), (status = "4XX", body = Failure)))]
-pub async fn plan(State(app): Shared, Json(request): Json<Submit>) -> Result<Json<Plan>> {
-    let (submission, _) = accept(&app, request).await?;
+pub async fn plan(
+    State(app): Shared,
+    caller: Option<Extension<Caller>>,
+    Json(request): Json<Submit>,
+) -> Result<Json<Plan>> {
+    let (submission, ..) = accept(&app, request, caller.is_none()).await?;
     let (job, need) = (&submission.job, Request::of(&submission));
     let setup = job.setup.clone().map(|script| PlannedCommand { name: "setup".into(), script });
     let steps = launch::steps(job).map(|(name, command)| PlannedCommand {
@@ -53,39 +62,57 @@ pub async fn plan(State(app): Shared, Json(request): Json<Submit>) -> Result<Jso
         resources: job.resources.describe(),
         job: serde_json::to_value(job).expect("a job is plain data"),
         commands: setup.into_iter().chain(steps).collect(),
-        notices: notices(&app, &submission).await?,
+        image: app.fleet.settings(&job.target[0]).and_then(|target| Some(job.image_on(&target)?.into())),
+        notices: notices(&app, &submission)
+            .await?
+            .into_iter()
+            .chain(missing_secret(&app, &submission).await?.map(|why| format!("it {why}")))
+            .collect(),
         refusal: app.controller.look(move |board| board.never_fits(&need)).await?,
     }))
 }
 
-/// Checks all that can be checked without the queue, and finds the runs in `after`.
-async fn accept(app: &App, request: Submit) -> Result<(Arc<Submission>, Vec<RunId>)> {
-    let invalid = |error: &dyn std::fmt::Display| Error::Invalid(error.to_string());
-    let source = Source::decode("job".into(), request.job.get().as_bytes()).map_err(|error| invalid(&error))?;
-    let job = towline_formats::read_jobs(&source, None).map_err(|error| Error::Invalid(error.brief()))?.remove(0);
-    let id = match request.id {
-        Some(id) => id.parse().map_err(|error| invalid(&error))?,
-        None => RunId::from_random(fastrand::u64(..)),
-    };
-    let submission = Submission { id, job, environment: Environment(request.environment) };
-    let job = &submission.job;
-    if let Some(unknown) = submission.targets().find(|target| *target != LOCAL_TARGET) {
-        return Err(Error::Invalid(format!("there is no target {}; use `{LOCAL_TARGET}`", quoted(unknown))));
+/// Checks all that can be checked without the queue, and finds the runs in `after`. Only a caller on the Unix socket
+/// is known to share the server's files.
+async fn accept(app: &App, request: Submit, is_here: bool) -> Result<(Arc<Submission>, Option<GitState>, Vec<RunId>)> {
+    let source =
+        Source::decode("job".into(), request.job.get().as_bytes()).map_err(|error| Error::Invalid(error.brief()))?;
+    let mut job = towline_formats::read_jobs(&source, None).map_err(|error| Error::Invalid(error.brief()))?.remove(0);
+    let id = request.id.map_or_else(|| Ok(RunId::from_random(fastrand::u64(..))), |id| id.parse())?;
+    let named =
+        Some(std::mem::take(&mut job.target)).filter(|named| !named.is_empty()).unwrap_or(vec![LOCAL_TARGET.into()]);
+    for reference in named {
+        let target = app.fleet.find(&reference).map_err(Error::into_invalid)?.settings;
+        job.check_on(&target)?;
+        job.target.extend((!job.target.contains(&target.name)).then_some(target.name));
     }
+    let in_place = is_here && job.git.is_none() && job.target.iter().any(|target| target == LOCAL_TARGET);
     let workdir = job.workdir.as_deref().unwrap_or_default();
-    if !Path::new(workdir).is_absolute() || !Path::new(workdir).is_dir() {
+    if in_place && !(Path::new(workdir).is_absolute() && Path::new(workdir).is_dir()) {
         return Err(Error::Invalid(format!(
             "the workdir {} is not a folder; give the whole path of one",
             quoted(workdir)
         )));
     }
-    if let Some((name, _)) =
-        job.env.iter().find(|(name, value)| value.is_none() && !submission.environment.0.contains_key(*name))
-    {
+    let mut environment = request.environment;
+    if let Some((name, _)) = job.env.iter().find(|(name, value)| value.is_none() && !environment.contains_key(*name)) {
         return Err(Error::Invalid(format!(
             "`env` takes `{name}` from the caller, where it is not set; export it, or give it a value"
         )));
     }
+    environment.retain(|name, _| in_place || job.env.get(name) == Some(&None));
+    let git = request.git.map(|git| GitState {
+        commit: git.commit.chars().filter(char::is_ascii_hexdigit).take(64).collect(),
+        dirty: git.dirty,
+    });
+    let commit = git.as_ref().filter(|git| job.git.is_some() && !git.commit.is_empty()).map(|git| git.commit.clone());
+    let submission = Submission {
+        id,
+        job,
+        environment: Environment(environment),
+        code: Code { in_place, snapshot: request.snapshot, commit },
+    };
+    let job = &submission.job;
     let mut after = Vec::new();
     for reference in &job.after {
         after.push(find(app, reference, Some(job.project())).await?.id);
@@ -93,7 +120,20 @@ async fn accept(app: &App, request: Submit) -> Result<(Arc<Submission>, Vec<RunI
     after.sort_unstable();
     after.dedup();
     app.controller.knows_nodes().await?;
-    Ok((Arc::new(submission), after))
+    Ok((Arc::new(submission), git, after))
+}
+
+/// Why the run would fail on any of its targets, told now and not after its wait in the queue.
+async fn missing_secret(app: &App, submission: &Submission) -> Result<Option<String>> {
+    let mut first = None;
+    for target in submission.targets() {
+        match app.store.secrets_for(&submission.job, target).await {
+            Ok(_) => return Ok(None),
+            Err(towline_store::Error::Refused(why)) => first = first.or(Some(why)),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(first)
 }
 
 async fn notices(app: &App, submission: &Submission) -> Result<Vec<String>> {

@@ -1,23 +1,16 @@
-//! Routes about the server and its nodes.
+//! Routes about the server itself.
 
 use axum::{Json, extract::State, http::StatusCode};
-use towline_api::{Node, Server, VERSION};
+use towline_api::{Server, VERSION};
 use towline_core::job::LOCAL_TARGET;
 
 use super::Shared;
-use crate::{error::Result, view};
+use crate::error::Result;
 
 /// Says that the server is up.
 #[utoipa::path(get, path = "/healthz", responses((status = OK, body = String)))]
 pub async fn health() -> &'static str {
     "ok\n"
-}
-
-/// Lists the machines, with what is free on each.
-#[utoipa::path(get, path = "/nodes", responses((status = OK, body = Vec<Node>)))]
-pub async fn nodes(State(app): Shared) -> Result<Json<Vec<Node>>> {
-    app.controller.knows_nodes().await?;
-    Ok(Json(app.controller.look(view::nodes).await?))
 }
 
 /// Describes the server.
@@ -31,7 +24,8 @@ pub async fn server(State(app): Shared) -> Result<Json<Server>> {
     let (agent_pid, unfinished_runs) = look.await?;
     Ok(Json(Server {
         pid: std::process::id(),
-        url: None,
+        url: app.url.clone(),
+        fingerprint: app.fingerprint.clone(),
         version: VERSION.into(),
         home: app.home.path().display().to_string(),
         socket: app.home.socket().display().to_string(),

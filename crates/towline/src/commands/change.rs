@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use towline_api::{Cancellation, Run};
+use towline_api::{Cancellation, Listing, Run};
 
 use super::Exit;
 use crate::{connection::Connection, output};
@@ -20,6 +20,14 @@ pub async fn cancel(connection: &Connection, cancellation: Cancellation, json: b
         }
     }
     let describe = |run: &Run| match run.state.as_str() {
+        "stopping" if !run.out_of_contact.is_empty() => {
+            format!(
+                "{} stops when {} is back in contact; `towline cancel --force {}` does not wait for that",
+                run.label(),
+                run.out_of_contact.join(", "),
+                run.id
+            )
+        }
         "stopping" => format!("{}; `towline cancel --now {}` skips the grace period", output::standing(run), run.id),
         "cancelled" => output::standing(run),
         state => format!("{} had already {state}", run.label()),
@@ -31,11 +39,21 @@ pub async fn cancel(connection: &Connection, cancellation: Cancellation, json: b
     } else {
         runs.iter().map(describe).for_each(output::say);
     }
+    // A name means its newest run only.
+    if runs.iter().any(|run| cancellation.runs.contains(&run.name)) {
+        let others = connection.client.list(&Listing::default()).await.unwrap_or_default();
+        for other in others
+            .iter()
+            .filter(|other| cancellation.runs.contains(&other.name) && runs.iter().all(|run| run.id != other.id))
+        {
+            output::warn(format!("another run of that name, {}, is {}", other.label(), other.state));
+        }
+    }
     Ok(0)
 }
 
-pub async fn retry(connection: &Connection, reference: &str, json: bool) -> Exit {
-    let run = connection.call_once(async |client| client.retry(reference).await).await?;
+pub async fn retry(connection: &Connection, reference: &str, force: bool, json: bool) -> Exit {
+    let run = connection.call_once(async |client| client.retry(reference, force).await).await?;
     if json {
         output::json(&run);
     } else if run.is_finished() {
@@ -67,6 +85,7 @@ pub async fn remove(connection: &Connection, references: &[String], json: bool) 
     } else {
         removed.iter().map(|run| format!("removed {}", run.label())).for_each(output::say);
     }
+    removed.iter().flat_map(|run| &run.warnings).for_each(output::warn);
     errors.iter().for_each(output::error);
     Ok((!errors.is_empty()).into())
 }

@@ -51,7 +51,11 @@ impl Checks {
         } else {
             self.add("server", Status::Warning, format!("{about}, but this program is {VERSION}; upgrade the older"));
         }
-        let theirs = connection.home.daemon().unwrap_or_default().settings;
+        let theirs = connection
+            .home
+            .daemon()
+            .filter(|_| connection.remote.is_none())
+            .map_or_else(daemon::settings, |daemon| daemon.settings);
         for (name, value) in daemon::settings().into_iter().filter(|(name, value)| theirs.get(name) != Some(value)) {
             self.add(
                 "server",
@@ -94,7 +98,11 @@ impl Checks {
             count(node.cpus, "CPU"),
             Bytes(node.memory_bytes).rounded()
         );
-        self.add("node", if node.state == "online" { Status::Ok } else { Status::Failed }, about);
+        if node.online {
+            self.add("node", Status::Ok, about);
+        } else {
+            self.add("node", Status::Failed, super::nodes::absence(node));
+        }
         for notice in &node.notices {
             self.add("node", Status::Warning, format!("{}: {notice}", node.name));
         }

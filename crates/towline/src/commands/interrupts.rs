@@ -78,7 +78,7 @@ impl Drop for Interrupts {
 }
 
 async fn cancel(project: Option<String>, run: &Run, now: bool) -> anyhow::Result<()> {
-    let cancellation = Cancellation { runs: vec![run.id.clone()], all: false, now };
+    let cancellation = Cancellation { runs: vec![run.id.clone()], all: false, now, force: false };
     Connection::passive(&Global { json: false, project })?
         .call(async |client| client.cancel(&cancellation).await)
         .await

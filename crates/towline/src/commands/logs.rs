@@ -9,7 +9,7 @@ use super::Exit;
 use crate::{
     args::LogsArgs,
     connection::Connection,
-    follow::{Viewer, follow},
+    follow::{Viewer, follow, follow_nodes},
     output,
 };
 
@@ -18,13 +18,20 @@ pub async fn logs(connection: &Connection, args: &LogsArgs, json: bool) -> Exit 
     let run = connection.call(async |client| client.run(&args.run).await).await?;
     let query = LogQuery { follow: Some(args.follow), node: args.node, tail: args.tail, ..LogQuery::default() };
     if json {
-        let mut lines = JsonLines::default();
-        follow(connection, &run.id, query, &mut lines).await?;
-        lines.finish();
+        let each = (0..run.nodes).filter(|rank| args.node.is_none_or(|only| only == *rank) || run.nodes == 1).map(
+            async |rank| {
+                let mut lines = JsonLines { node: (run.nodes > 1).then_some(rank), ..JsonLines::default() };
+                follow(connection, &run.id, LogQuery { node: args.node.or(Some(rank)), ..query.clone() }, &mut lines)
+                    .await?;
+                lines.finish();
+                anyhow::Ok(())
+            },
+        );
+        futures_util::future::try_join_all(each).await?;
     } else {
-        let run = follow(connection, &run.id, query, &mut Bytes).await?;
+        let run = follow_nodes(connection, &run, query, &mut Bytes).await?;
         if args.follow || run.state == "queued" {
-            Bytes.note(&output::standing(&run));
+            Bytes.note(&output::standing(&run)).await;
         }
     }
     Ok(0)
@@ -34,44 +41,52 @@ pub async fn logs(connection: &Connection, args: &LogsArgs, json: bool) -> Exit 
 struct Bytes;
 
 impl Viewer for Bytes {
-    fn note(&mut self, text: &str) {
+    async fn note(&mut self, text: &str) {
         if std::io::stderr().is_terminal() {
             output::say(text);
         }
     }
 }
 
-/// One JSON object for each piece of output. Holds, for each stream, the start of a character that was cut in two.
+/// One JSON object for each piece of output.
 #[derive(Default)]
-struct JsonLines([Vec<u8>; 2]);
+struct JsonLines {
+    node: Option<u32>,
+    /// For each stream, the start of a character that was cut in two.
+    held: [Vec<u8>; 2],
+}
 
 impl JsonLines {
-    fn print(stream: &str, bytes: &[u8]) {
+    fn print(&self, stream: &str, bytes: &[u8]) {
+        let mut object = json!({"stream": stream, "text": String::from_utf8_lossy(bytes)});
+        if let Some(node) = self.node {
+            object["node"] = node.into();
+        }
         if !bytes.is_empty() {
-            output::print_exactly(
-                format!("{}\n", json!({"stream": stream, "text": String::from_utf8_lossy(bytes)})).as_bytes(),
-            );
+            output::print_exactly(format!("{object}\n").as_bytes());
         }
     }
 
     fn finish(self) {
-        Self::print("stdout", &self.0[0]);
-        Self::print("stderr", &self.0[1]);
+        self.print("stdout", &self.held[0]);
+        self.print("stderr", &self.held[1]);
     }
 }
 
 impl Viewer for JsonLines {
     async fn output(&mut self, kind: Kind, bytes: &[u8]) {
-        let (stream, held) = if kind == Kind::Stdout { ("stdout", &mut self.0[0]) } else { ("stderr", &mut self.0[1]) };
+        let (stream, held) =
+            if kind == Kind::Stdout { ("stdout", &mut self.held[0]) } else { ("stderr", &mut self.held[1]) };
         held.extend_from_slice(bytes);
         let last = held.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let cut =
             if std::str::from_utf8(last).is_err_and(|error| error.error_len().is_none()) { last.len() } else { 0 };
         let rest = held.split_off(held.len() - cut);
-        Self::print(stream, &std::mem::replace(held, rest));
+        let whole = std::mem::replace(held, rest);
+        self.print(stream, &whole);
     }
 
-    fn note(&mut self, text: &str) {
-        Self::print("towline", text.as_bytes());
+    async fn note(&mut self, text: &str) {
+        self.print("towline", text.as_bytes());
     }
 }

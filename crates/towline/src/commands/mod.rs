@@ -1,7 +1,10 @@
 //! One module for each verb, or for a few that belong together. Each returns its exit code.
 
+mod access;
+mod agent;
 mod change;
 mod doctor;
+mod exec;
 mod files;
 mod interrupts;
 mod logs;
@@ -10,6 +13,10 @@ mod ps;
 mod run;
 mod server;
 mod status;
+mod systemd;
+mod targets;
+mod top;
+mod transfers;
 mod wait;
 mod why;
 
@@ -28,6 +35,12 @@ pub fn execute(Cli { command, global }: Cli) -> Exit {
         Command::Convert { file, format } => files::convert(&file, format.dialect, global.json),
         Command::Schema => Ok(files::schema()),
         Command::Completions { shell } => Ok(files::completions(shell)),
+        Command::Files { workdir } => transfers::files(&workdir, global.json),
+        Command::Logout => access::logout(),
+        Command::NodeProgram => {
+            crate::output::print_exactly(crate::node_program::BYTES);
+            Ok(0)
+        }
         // The agent forks, so it must not have a runtime's threads.
         Command::Node { arguments } => Ok(towline_node::main(&arguments)),
         Command::Server(ServerCommand::Start(start)) if start.foreground || start.detached => server::serve(&start),
@@ -51,20 +64,24 @@ async fn with_server(command: Command, global: &Global) -> Exit {
         Command::Logs(args) => logs::logs(&connect().await?, &args, json).await,
         Command::Why { run } => why::why(&connect().await?, &run, json).await,
         Command::Wait { runs, timeout } => wait::wait(&connect().await?, &runs, timeout, json).await,
-        Command::Cancel { runs, all, now } => {
-            change::cancel(&connect().await?, towline_api::Cancellation { runs, all, now }, json).await
+        Command::Cancel { runs, all, now, force } => {
+            change::cancel(&connect().await?, towline_api::Cancellation { runs, all, now, force }, json).await
         }
-        Command::Retry { run } => change::retry(&connect().await?, &run, json).await,
+        Command::Retry { run, force } => change::retry(&connect().await?, &run, force, json).await,
         Command::Rm { runs } => change::remove(&connect().await?, &runs, json).await,
-        Command::Nodes => nodes::nodes(&connect().await?, json).await,
+        Command::Outputs { run, to, list } => transfers::outputs(&connect().await?, &run, to, list, json).await,
+        Command::Exec { run, node, command } => exec::exec(&connect().await?, &run, node, command).await,
+        Command::PortForward { run, port, node } => exec::port_forward(&connect().await?, &run, node, &port).await,
+        Command::Top { run, once } => top::top(&connect().await?, run.as_deref(), once, json).await,
+        Command::Nodes { command } => nodes::nodes(&connect().await?, command, json).await,
+        Command::Targets(command) => targets::targets(&connect().await?, command, json).await,
+        Command::Secrets(args) => access::secrets(&connect().await?, args, global).await,
+        Command::Tokens(command) => access::tokens(&connect().await?, command, json).await,
+        Command::Gc => transfers::gc(&connect().await?, json).await,
+        Command::Agent(args) => agent::agent(args).await,
+        Command::Login(args) => access::login(args).await,
         Command::Doctor => Ok(doctor::doctor(global).await),
-        Command::Server(command) => server::manage(&Connection::passive(global)?, command, json).await,
-        Command::Validate { .. }
-        | Command::Convert { .. }
-        | Command::Schema
-        | Command::Completions { .. }
-        | Command::Node { .. } => {
-            unreachable!("these need no server")
-        }
+        Command::Server(command) => server::manage(command, global).await,
+        _ => unreachable!("the others need no server"),
     }
 }

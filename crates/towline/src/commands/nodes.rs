@@ -1,28 +1,62 @@
 //! `nodes`: the machines, and what is free on each.
 
-use towline_api::Node;
+use towline_api::{Node, NodeChange};
 use towline_core::Bytes;
 
 use super::Exit;
 use crate::{
+    args::NodesCommand,
     connection::Connection,
     output::{self, plain},
 };
 
-pub async fn nodes(connection: &Connection, json: bool) -> Exit {
-    let nodes = connection.call(async |client| client.nodes().await).await?;
-    if json {
-        output::json(&nodes);
-        return Ok(0);
+pub async fn nodes(connection: &Connection, command: Option<NodesCommand>, json: bool) -> Exit {
+    let drain = async |node: &str, drained| {
+        connection.call(async |client| client.change_node(node, &NodeChange { drained }).await).await
+    };
+    let (node, state) = match command {
+        None => {
+            let nodes = connection.call(async |client| client.nodes().await).await?;
+            output::json_or(json, &nodes, || show(&nodes));
+            return Ok(0);
+        }
+        Some(NodesCommand::Drain { node, undo }) => (drain(&node, !undo).await?, None),
+        Some(NodesCommand::Resume { node }) => (drain(&node, false).await?, None),
+        Some(NodesCommand::Remove { node, force }) => {
+            (connection.call_once(async |client| client.remove_node(&node, force).await).await?, Some("removed"))
+        }
+    };
+    output::json_or(json, &node, || output::say(format!("{} is {}", node.name, state.unwrap_or(&node.state))));
+    Ok(0)
+}
+
+pub fn show(nodes: &[Node]) {
+    if nodes.is_empty() {
+        return output::say("no machine has joined; begin with `towline targets create`");
     }
     output::table(
         &["NODE", "TARGET", "STATE", "GPUS FREE", "CPUS FREE", "MEMORY FREE", "RUNS"],
         nodes.iter().map(row).collect(),
     );
-    for node in &nodes {
+    warn(nodes);
+}
+
+pub fn warn(nodes: &[Node]) {
+    for node in nodes {
         node.notices.iter().for_each(|notice| output::warn(format!("{}: {}", node.name, plain(notice))));
+        if !node.online {
+            output::warn(absence(node));
+        }
     }
-    Ok(0)
+}
+
+pub fn absence(node: &Node) -> String {
+    let since = node.last_seen.map(|at| format!(" since {}", output::moment(at))).unwrap_or_default();
+    format!(
+        "{} is offline{since}: {}",
+        node.name,
+        plain(node.trouble.as_deref().unwrap_or("its agent has not connected"))
+    )
 }
 
 fn row(node: &Node) -> Vec<String> {

@@ -12,18 +12,22 @@ use crate::{
 
 const LONGEST_DETAIL: usize = 72;
 
-pub async fn ps(connection: &Connection, sweep: Option<String>, all: bool, global: &Global) -> Exit {
-    let mut listing =
-        Listing { all: Some(all || sweep.is_some()), project: global.project(), parent: sweep, ..Listing::default() };
+pub async fn list_all(connection: &Connection, mut listing: Listing) -> anyhow::Result<Vec<Run>> {
     let mut runs: Vec<Run> = Vec::new();
     loop {
         let page = connection.call(async |client| client.list(&listing).await).await?;
         listing.after = page.last().filter(|_| page.len() == PAGE as usize).map(|run| run.sequence);
         runs.extend(page);
         if listing.after.is_none() {
-            break;
+            return Ok(runs);
         }
     }
+}
+
+pub async fn ps(connection: &Connection, sweep: Option<String>, all: bool, global: &Global) -> Exit {
+    let listing =
+        Listing { all: Some(all || sweep.is_some()), project: global.project(), parent: sweep, ..Listing::default() };
+    let runs = list_all(connection, listing.clone()).await?;
     if global.json {
         output::json(&runs);
     } else if let (true, Some(sweep)) = (runs.is_empty(), &listing.parent) {

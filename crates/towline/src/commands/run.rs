@@ -8,31 +8,52 @@ use towline_api::{
     Plan, Run, Submit,
     log::{Kind, LogQuery},
 };
-use towline_core::{RunId, words::count};
+use towline_core::{Bytes, RunId, job::LOCAL_TARGET, words::count};
 
 use super::{Exit, interrupts::Interrupts, wait::exit_code};
 use crate::{
     args::{Global, RunArgs},
     connection::Connection,
-    follow::{self, Viewer, follow},
+    follow::{self, Viewer, follow_nodes},
     git,
     job_flags::{Prepared, prepare},
     output::{self, BOLD, DIM, paint, plain},
+    snapshot::Snapshot,
 };
 
 pub async fn run(args: &RunArgs, global: &Global) -> Exit {
     if global.json && !args.detach && !args.dry_run {
         bail!("stdout carries the job's output, so `--json` needs `--detach` or `--dry-run`");
     }
-    let Prepared { job, environment } = prepare(args, global)?;
+    let prepared = prepare(args, global)?;
     let connection = Connection::open(global).await?;
     let id = RunId::from_random(fastrand::u64(..)).to_string();
-    let git = job.workdir.as_deref().and_then(|workdir| git::state(Path::new(workdir)));
-    let submit = Submit { id: Some(id.clone()), job: serde_json::value::to_raw_value(&job)?, environment, git };
+    let snapshot = snapshot(&prepared, &connection)?;
+    let Prepared { job, mut environment, .. } = prepared;
+    environment.retain(|name, _| connection.remote.is_none() || job.env.get(name) == Some(&None));
+    let git = match &job.git {
+        Some(repository) => git::resolve(repository).await,
+        None => job.workdir.as_deref().and_then(|workdir| git::state(Path::new(workdir))),
+    };
+    let snapshot_id = snapshot.as_ref().map(|snapshot| snapshot.id.clone());
+    let submit = Submit {
+        id: Some(id.clone()),
+        job: serde_json::value::to_raw_value(&job)?,
+        environment,
+        git,
+        snapshot: snapshot_id,
+    };
     if args.dry_run {
         let plan = connection.call(async |client| client.plan(&submit).await).await?;
-        show_plan(&plan, global.json);
+        show_plan(&plan, snapshot.as_ref(), global.json);
         return Ok(0);
+    }
+    if let Some(snapshot) = &snapshot {
+        // A job that would be refused is told so before its code is uploaded.
+        let check = async || {
+            connection.call(async |client| client.plan(&submit).await).await?.refusal.map_or(Ok(()), |why| bail!(why))
+        };
+        snapshot.upload(&connection, check).await?;
     }
     // Caught from before the submission, so that no signal leaves a job behind that nobody was told of.
     let interrupts = (!args.detach).then(Interrupts::catch).transpose()?;
@@ -47,12 +68,30 @@ pub async fn run(args: &RunArgs, global: &Global) -> Exit {
         return Ok(0);
     };
     let mut screen = Screen::new(&connection, &submitted.run, interrupts.handle(global.project(), &submitted.run));
-    let run = follow(&connection, &id, LogQuery { follow: Some(true), ..LogQuery::default() }, &mut screen).await?;
+    let run =
+        follow_nodes(&connection, &submitted.run, LogQuery { follow: Some(true), ..LogQuery::default() }, &mut screen)
+            .await?;
     screen.conclude(&run).await;
     Ok(exit_code(&run))
 }
 
-fn show_plan(plan: &Plan, json: bool) {
+/// Of the workdir, if the job may run where that is not.
+fn snapshot(prepared: &Prepared, connection: &Connection) -> anyhow::Result<Option<Snapshot>> {
+    let travels = connection.remote.is_some() || prepared.job.target.iter().any(|target| target != LOCAL_TARGET);
+    let Some(workdir) = prepared.job.workdir.as_deref().map(Path::new).filter(|_| travels) else { return Ok(None) };
+    let is_home =
+        std::env::home_dir().and_then(|home| home.canonicalize().ok()).is_some_and(|home| home.starts_with(workdir));
+    if !prepared.named_workdir && (is_home || workdir.parent().is_none()) {
+        output::warn(format!(
+            "{} is not shipped unless `--workdir` names it, so the job starts in an empty folder",
+            workdir.display()
+        ));
+        return Ok(None);
+    }
+    Snapshot::take(workdir, &connection.home).map(Some)
+}
+
+fn show_plan(plan: &Plan, snapshot: Option<&Snapshot>, json: bool) {
     plan.notices.iter().for_each(output::warn);
     plan.refusal.iter().for_each(|why| output::warn(format!("it would be refused: {why}")));
     if json {
@@ -69,6 +108,22 @@ fn show_plan(plan: &Plan, json: bool) {
         ("target", Some(plan.targets.join(", "))),
         ("resources", Some(plan.resources.clone())),
         ("sweep", plan.job.get("sweep").map(|_| count(plan.runs, "run"))),
+        ("image", plan.image.clone()),
+        ("git", plan.job["git"]["url"].as_str().map(plain)),
+        (
+            "secrets",
+            plan.job["secrets"]
+                .as_array()
+                .map(|names| names.iter().filter_map(|name| name.as_str()).collect::<Vec<_>>().join(", ")),
+        ),
+        (
+            "ships",
+            snapshot.map(|snapshot| {
+                let (files, bytes) =
+                    (snapshot.manifest.files().count(), snapshot.manifest.files().map(|entry| entry.size).sum());
+                format!("{} ({}), which `towline files` lists", count(files, "file"), Bytes(bytes).rounded())
+            }),
+        ),
         ("workdir", plan.job["workdir"].as_str().map(plain)),
     ];
     output::facts(
@@ -122,6 +177,7 @@ impl<'a> Screen<'a> {
     async fn conclude(&mut self, run: &Run) {
         self.bar.take().inspect(ProgressBar::finish_and_clear);
         self.say(&output::standing(run));
+        run.warnings.iter().map(|warning| plain(warning)).for_each(output::warn);
         if run.state == "failed"
             && let Ok(why) = self.connection.client.why(&run.id).await
         {
@@ -148,7 +204,7 @@ impl Viewer for Screen<'_> {
         self.show(|| follow::write(kind, bytes));
     }
 
-    fn note(&mut self, text: &str) {
+    async fn note(&mut self, text: &str) {
         self.say(text);
     }
 

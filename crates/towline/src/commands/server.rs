@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     io::Write,
-    path::Path,
+    net::SocketAddr,
     process::Command,
 };
 
@@ -11,28 +11,30 @@ use anyhow::bail;
 use serde_json::json;
 use towline_api::{ClientError, Home, Server};
 use towline_core::words::count;
-use towline_server::Config;
+use towline_server::{ADMIN_TOKEN, Config, NodeProgram, redact_url};
 
 use super::Exit;
 use crate::{
-    args::{ServerCommand, StartArgs, variable},
+    args::{Global, ServerCommand, StartArgs, variable},
     connection::Connection,
     daemon::{self, READY},
-    output,
+    node_program, output,
+    server_settings::{self, ServerSettings},
 };
 
-/// The file in the home that remembers `--database`.
-const DATABASE: &str = "database";
-const SQLITE: &str = "sqlite";
 const MOST_THREADS: usize = 4;
 
-pub async fn manage(connection: &Connection, command: ServerCommand, json: bool) -> Exit {
-    let home = &connection.home;
+/// `start` and `stop` mean this machine's server, and `status` the one that commands go to.
+pub async fn manage(command: ServerCommand, global: &Global) -> Exit {
+    let connection =
+        if matches!(command, ServerCommand::Status) { Connection::passive(global) } else { Connection::own(global) }?;
+    let (home, json) = (&connection.home, global.json);
     match command {
         ServerCommand::Start(start) => {
-            let started = daemon::ensure(home, start.database.as_deref()).await?;
-            if start.database.is_some_and(|database| database != remembered_database(home)) {
-                bail!("the server is running on another database; run `towline server stop` first");
+            let wanted = ServerSettings::wanted(home, &start)?;
+            let started = daemon::ensure(home, Some(&wanted)).await?;
+            if !started && wanted != ServerSettings::remembered(home)? {
+                bail!("the server is running with other settings; run `towline server stop` first, which harms no job");
             }
             let server = connection.call(async |client| client.server().await).await?;
             if json {
@@ -43,6 +45,10 @@ pub async fn manage(connection: &Connection, command: ServerCommand, json: bool)
                     if started { "has started" } else { "is already running" },
                     server.pid
                 ));
+                let token = home.path().join(ADMIN_TOKEN);
+                server.url.inspect(|url| {
+                    output::say(format!("it listens on {url}; log in with the token in {}", token.display()))
+                });
             }
         }
         ServerCommand::Stop if daemon::lives(home)? => {
@@ -60,7 +66,10 @@ pub async fn manage(connection: &Connection, command: ServerCommand, json: bool)
         }
         ServerCommand::Status => {
             return match connection.client.server().await {
-                Err(ClientError::Unreachable(_) | ClientError::Cut(_)) => Ok(show(None, json)),
+                Err(ClientError::Unreachable(why) | ClientError::Cut(why)) => {
+                    connection.remote.inspect(|server| output::say(format!("cannot reach {server}: {why}")));
+                    Ok(show(None, json))
+                }
                 server => Ok(show(Some(&server?), json)),
             };
         }
@@ -82,6 +91,7 @@ fn show(server: Option<&Server>, json: bool) -> u8 {
             ("version", Some(server.version.clone())),
             ("pid", Some(server.pid.to_string())),
             ("url", server.url.clone()),
+            ("fingerprint", server.fingerprint.clone()),
             ("home", Some(server.home.clone())),
             ("database", Some(server.database.clone())),
             ("started", Some(output::moment(server.started_at))),
@@ -89,10 +99,6 @@ fn show(server: Option<&Server>, json: bool) -> u8 {
         ]),
     }
     server.is_none().into()
-}
-
-fn remembered_database(home: &Home) -> String {
-    fs::read_to_string(home.path().join(DATABASE)).map_or(SQLITE.into(), |url| url.trim().into())
 }
 
 /// Becomes the server. A detached one tells its starter, on stdout, that it is ready or why it is not.
@@ -114,31 +120,37 @@ pub fn serve(start: &StartArgs) -> Exit {
 fn run_server(start: &StartArgs) -> anyhow::Result<()> {
     towline_node::inventory::check_settings().map_err(anyhow::Error::msg)?;
     let (home, own_home) = (Home::open()?, Home::open()?);
-    let remembered = remembered_database(&home);
-    let database = start.database.clone().filter(|url| !url.is_empty()).unwrap_or(remembered.clone());
-    let place = towline_server::redact_url;
+    let (remembered, mut settings) = (ServerSettings::remembered(&home)?, ServerSettings::wanted(&home, start)?);
+    let place = |settings: &ServerSettings| settings.database.as_deref().map(redact_url);
     let has_jobs = fs::read_dir(home.path().join("node/spool")).is_ok_and(|mut spools| spools.next().is_some());
-    if place(&database) != place(&remembered) && has_jobs {
+    if place(&settings) != place(&remembered) && has_jobs {
         bail!(
             "jobs of the present database are still on this machine; let them end, or use another TOWLINE_HOME for the new one"
         );
     }
-    let ready = || {
-        if database != remembered
-            && let Err(error) = own_home.write(DATABASE, database.as_bytes())
+    let config = Config {
+        home,
+        database: settings.database.clone(),
+        daemon: daemon::this_one(!start.detached),
+        listen: settings.listen.clone(),
+        node_program: NodeProgram { command: node_command, bytes: node_program::BYTES },
+    };
+    let ready = |bound: Option<SocketAddr>| {
+        // Agents must find it again on the port that the system chose.
+        if let Some((listen, bound)) =
+            settings.listen.as_mut().filter(|listen| listen.address.ends_with(":0")).zip(bound)
         {
-            tracing::warn!("the database cannot be remembered: {error}");
+            listen.address = bound.to_string();
+        }
+        if settings != remembered
+            && let Err(error) = settings.remember(&own_home)
+        {
+            tracing::warn!("the settings cannot be remembered: {error}");
         }
         if start.detached {
             let _ = writeln!(std::io::stdout(), "{READY}");
             let _ = File::create("/dev/null").map(nix::unistd::dup2_stdout);
         }
-    };
-    let config = Config {
-        home,
-        database: Some(database.clone()).filter(|url| url != SQLITE),
-        daemon: daemon::this_one(!start.detached),
-        agent,
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
@@ -147,9 +159,8 @@ fn run_server(start: &StartArgs) -> anyhow::Result<()> {
     result
 }
 
-fn agent(folder: &Path, logs: &Path) -> Command {
-    let mut command = crate::node_program::command();
-    command.arg("agent").arg(folder).arg(logs);
-    command.env_remove("TOWLINE_DATABASE");
+fn node_command() -> Command {
+    let mut command = node_program::command();
+    command.env_remove("TOWLINE_DATABASE").env_remove(server_settings::VARIABLE);
     command
 }

@@ -23,7 +23,10 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
         .map(|command| command.to_shell().trim().replace('\n', " ↵ "));
     let steps = job["steps"].as_object().map(|steps| steps.keys().cloned().collect::<Vec<_>>().join(", "));
     let params = run.params.iter().map(|(name, value)| plain(&format!("{name}={value}"))).collect::<Vec<_>>().join(" ");
-    let in_use = |folder: &Option<String>| folder.clone().filter(|folder| Path::new(folder).exists());
+    let elsewhere = run.placement.first().filter(|first| first.workdir.is_some());
+    let in_use =
+        |folder: &Option<String>| folder.clone().filter(|folder| folder.contains("://") || Path::new(folder).exists());
+    let on_node = |path: &Option<String>| Some(format!("{}:{}", elsewhere?.node, path.as_ref()?));
     output::facts([
         ("name", Some(run.name.clone())),
         ("id", Some(run.id.clone())),
@@ -41,15 +44,24 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
         ("priority", Some(run.priority.clone())),
         ("run", command.map(|command| console::truncate_str(&plain(&command), 200, "…").into_owned())),
         ("steps", steps),
+        ("image", job["image"].as_str().map(plain)),
+        (
+            "secrets",
+            job["secrets"]
+                .as_array()
+                .map(|names| names.iter().filter_map(|name| name.as_str()).collect::<Vec<_>>().join(", ")),
+        ),
         ("workdir", job["workdir"].as_str().map(plain)),
+        ("unpacked in", elsewhere.and_then(|first| on_node(&first.workdir))),
         ("git", run.git.as_ref().map(|git| format!("{}{}", git.commit, if git.dirty { " (dirty)" } else { "" }))),
         ("submitted", Some(moment(run.submitted_at))),
         ("started", run.started_at.map(moment)),
         ("finished", run.finished_at.map(moment)),
         ("ran", output::duration(&run)),
-        ("checkpoints", in_use(&run.checkpoint_dir)),
+        ("checkpoints", on_node(&run.checkpoint_dir).or(in_use(&run.checkpoint_dir))),
         ("outputs", in_use(&run.output_dir)),
     ]);
+    run.warnings.iter().map(|warning| plain(warning)).for_each(output::warn);
     if ["queued", "failed"].contains(&run.state.as_str()) {
         output::say(format!("`towline why {}` says more", run.id));
     }

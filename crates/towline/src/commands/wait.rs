@@ -24,6 +24,16 @@ pub fn exit_code(run: &Run) -> u8 {
     }
 }
 
+pub async fn until_finished(connection: &Connection, run: &mut Run) -> anyhow::Result<()> {
+    while !run.is_finished() {
+        match connection.client.wait(&run.id, None).await {
+            Ok(latest) => *run = latest,
+            Err(error) => connection.recover(error).await?,
+        }
+    }
+    Ok(())
+}
+
 pub async fn wait(connection: &Connection, references: &[String], timeout: Option<Period>, json: bool) -> Exit {
     let mut runs = Vec::new();
     for reference in references {
@@ -31,12 +41,7 @@ pub async fn wait(connection: &Connection, references: &[String], timeout: Optio
     }
     let all = async {
         for run in &mut runs {
-            while !run.is_finished() {
-                match connection.client.wait(&run.id, None).await {
-                    Ok(latest) => *run = latest,
-                    Err(error) => connection.recover(error).await?,
-                }
-            }
+            until_finished(connection, run).await?;
         }
         anyhow::Ok(())
     };

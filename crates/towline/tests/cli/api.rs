@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::sandbox::{Sandbox, has};
 
-fn http(sandbox: &Sandbox, request: &str, body: &str) -> (u16, String) {
+pub fn http(sandbox: &Sandbox, request: &str, body: &str) -> (u16, String) {
     let mut socket = UnixStream::connect(sandbox.home().join("towline.sock")).unwrap();
     write!(
         socket,

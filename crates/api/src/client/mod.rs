@@ -1,13 +1,17 @@
 //! The client: one method for each route.
 
-use std::{error::Error, path::Path};
+mod fleet;
+mod streams;
+
+use std::{error::Error, net::IpAddr, path::Path, time::Duration};
 
 use bytes::BytesMut;
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
+pub use streams::Socket;
 
 use crate::{
-    Cancellation, Event, Failure, Listing, Node, PREFIX, Patience, Plan, Run, Scope, Server, Submit, Submitted,
+    Cancellation, Event, Failure, Force, Listing, PREFIX, Patience, Plan, Run, Scope, Server, Submit, Submitted, Usage,
     VERSION, Why,
     log::{self, Frame, LogQuery},
 };
@@ -33,11 +37,8 @@ impl From<reqwest::Error> for ClientError {
         let root = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source())
             .last()
             .map(ToString::to_string);
-        if error.is_connect() {
-            Self::Unreachable(root.unwrap_or_default())
-        } else {
-            Self::Cut(root.unwrap_or_default())
-        }
+        let root = root.unwrap_or_default().trim_start_matches("unexpected error: ").to_owned();
+        if error.is_connect() { Self::Unreachable(root) } else { Self::Cut(root) }
     }
 }
 
@@ -48,14 +49,50 @@ pub struct Client {
     http: reqwest::Client,
     base: Url,
     scope: Scope,
+    token: Option<String>,
 }
 
 impl Client {
     /// Names of runs are looked up in `project`.
     pub fn on_socket(socket: &Path, project: Option<String>) -> Self {
-        let http = reqwest::Client::builder().unix_socket(socket).no_proxy().build().expect("nothing here can fail");
+        let http = builder("").unix_socket(socket).no_proxy().build().expect("nothing here can fail");
         let base = format!("http://localhost{PREFIX}").parse().expect("a valid URL");
-        Self { http, base, scope: Scope { project } }
+        Self { http, base, scope: Scope { project }, token: None }
+    }
+
+    /// An address without a scheme means HTTPS, or HTTP on loopback.
+    pub fn on_port(
+        address: &str,
+        token: &str,
+        allow_http: bool,
+        project: Option<String>,
+    ) -> std::result::Result<Self, String> {
+        let (address, token) = (address.trim().trim_end_matches('/'), token.trim());
+        let parse = |scheme: &str| {
+            Url::parse(&format!("{scheme}{address}{PREFIX}"))
+                .ok()
+                .filter(|url| ["http", "https"].contains(&url.scheme()))
+        };
+        let plain = parse("http://").filter(|url| is_loopback(url) && !token.contains(crate::tls::PIN_SEPARATOR));
+        let base = if address.contains("://") { parse("") } else { plain.or_else(|| parse("https://")) };
+        let base =
+            base.ok_or_else(|| format!("`{address}` is not a server's address; write it as https://host:7433"))?;
+        if base.scheme() == "http" && !is_loopback(&base) && !allow_http {
+            return Err(format!(
+                "{address} is plain HTTP, which would show the token to the network; use https, or set TOWLINE_INSECURE_HTTP=1"
+            ));
+        } else if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err("the token has spaces or odd characters in it; copy it again".into());
+        }
+        let builder = builder(token).connect_timeout(Duration::from_secs(10));
+        let http =
+            if is_loopback(&base) { builder.no_proxy() } else { builder }.build().map_err(|error| error.to_string())?;
+        Ok(Self {
+            http,
+            base,
+            scope: Scope { project },
+            token: Some(token.to_owned()).filter(|token| !token.is_empty()),
+        })
     }
 
     pub async fn submit(&self, submit: &Submit) -> Result<Submitted> {
@@ -100,16 +137,21 @@ impl Client {
         json(self.scoped(Method::POST, &["cancellations"]).json(cancellation)).await
     }
 
-    pub async fn retry(&self, run: &str) -> Result<Run> {
-        json(self.scoped(Method::POST, &["runs", run, "retry"])).await
+    pub async fn retry(&self, run: &str, force: bool) -> Result<Run> {
+        json(self.scoped(Method::POST, &["runs", run, "retry"]).query(&Force { force: Some(force) })).await
     }
 
     pub async fn remove(&self, run: &str) -> Result<Run> {
         json(self.scoped(Method::DELETE, &["runs", run])).await
     }
 
-    pub async fn nodes(&self) -> Result<Vec<Node>> {
-        json(self.request(Method::GET, &["nodes"])).await
+    /// A run's history, or without one the latest of every running job.
+    pub async fn usage(&self, run: Option<&str>) -> Result<Vec<Usage>> {
+        json(run.map_or_else(
+            || self.scoped(Method::GET, &["usage"]),
+            |run| self.scoped(Method::GET, &["runs", run, "usage"]),
+        ))
+        .await
     }
 
     pub async fn server(&self) -> Result<Server> {
@@ -125,7 +167,7 @@ impl Client {
         // These would vanish from a path, and the request would go to another route.
         let path = path.iter().map(|segment| if ["", ".", ".."].contains(segment) { " " } else { segment });
         url.path_segments_mut().expect("an HTTP URL has a path").extend(path);
-        self.http.request(method, url)
+        self.token.iter().fold(self.http.request(method, url), RequestBuilder::bearer_auth)
     }
 
     fn scoped(&self, method: Method, path: &[&str]) -> RequestBuilder {
@@ -133,14 +175,30 @@ impl Client {
     }
 }
 
+fn builder(token: &str) -> reqwest::ClientBuilder {
+    reqwest::Client::builder()
+        .tls_backend_preconfigured(crate::tls::config(token))
+        .redirect(reqwest::redirect::Policy::none())
+}
+
+fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
 async fn send(request: RequestBuilder) -> Result<Response> {
     let response = request.send().await?;
+    if response.status().is_success() { Ok(response) } else { Err(refusal(response).await) }
+}
+
+async fn refusal(response: Response) -> ClientError {
     let status = response.status();
-    if status.is_success() {
-        return Ok(response);
+    match response.json().await {
+        Ok(failure) => ClientError::Refused(failure),
+        // What a proxy says while the server behind it restarts.
+        Err(_) if status.is_server_error() => ClientError::Cut(format!("status {status}")),
+        Err(_) => ClientError::Garbled(format!("status {status}")),
     }
-    let failure = serde_json::from_slice(&response.bytes().await?);
-    Err(failure.map_or_else(|_| ClientError::Garbled(format!("status {status}")), ClientError::Refused))
 }
 
 async fn json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {

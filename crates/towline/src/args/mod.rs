@@ -1,8 +1,11 @@
 //! The commands and their flags. The doc comments are the help.
 
+mod fleet;
+
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+pub use fleet::*;
 use towline_core::Period;
 use towline_formats::Dialect;
 
@@ -88,16 +91,83 @@ pub enum Command {
         /// SIGKILL at once
         #[arg(long)]
         now: bool,
+        /// Do not wait for word from nodes that are out of contact. They kill it when they are back
+        #[arg(long)]
+        force: bool,
     },
     /// Queue a failed or cancelled run again; it keeps its checkpoints
-    Retry { run: String },
+    Retry {
+        run: String,
+        /// Also if its node is out of contact, where it may still be running
+        #[arg(long)]
+        force: bool,
+    },
     /// Delete finished runs with their logs, checkpoints and outputs
     Rm {
         #[arg(required = true, value_name = "RUN")]
         runs: Vec<String>,
     },
-    /// List the machines, and what is free on each
-    Nodes,
+    /// Fetch a run's outputs; a sweep gets a folder for each member
+    Outputs {
+        run: String,
+        /// [default: NAME-ID]
+        #[arg(long, value_name = "DIR")]
+        to: Option<PathBuf>,
+        /// Only list them
+        #[arg(long, conflicts_with = "to")]
+        list: bool,
+    },
+    /// Run a command, or a shell, beside a running job
+    Exec {
+        run: String,
+        /// The node's rank [default: 0]
+        #[arg(long, value_name = "N")]
+        node: Option<u32>,
+        #[arg(trailing_var_arg = true)]
+        command: Vec<String>,
+    },
+    /// Reach a port of a running job; prints the address on this machine
+    PortForward {
+        run: String,
+        /// PORT, or LOCAL:REMOTE
+        port: String,
+        /// The node's rank [default: 0]
+        #[arg(long, value_name = "N")]
+        node: Option<u32>,
+    },
+    /// Show the GPU, CPU and memory use of running jobs, or the history of one
+    Top {
+        run: Option<String>,
+        /// Print once, also at a terminal
+        #[arg(long)]
+        once: bool,
+    },
+    /// List the files of a workdir that would be shipped
+    Files {
+        #[arg(default_value = ".")]
+        workdir: PathBuf,
+    },
+    /// List the machines and what is free on each, or change one
+    Nodes {
+        #[command(subcommand)]
+        command: Option<NodesCommand>,
+    },
+    /// Manage the groups of machines that jobs run on
+    #[command(subcommand)]
+    Targets(TargetsCommand),
+    /// Manage the secrets of a target or a project
+    Secrets(SecretsArgs),
+    /// Make this machine a node of a dedicated target
+    Agent(AgentArgs),
+    /// Send later commands to a team's server
+    Login(LoginArgs),
+    /// Go back to this machine's own server
+    Logout,
+    /// Manage the tokens that a server takes
+    #[command(subcommand)]
+    Tokens(TokensCommand),
+    /// Delete shipped code that no run needs any more
+    Gc,
     /// Check job files; needs no server
     Validate {
         #[arg(value_name = "FILE", default_value = DEFAULT_FILE)]
@@ -121,9 +191,15 @@ pub enum Command {
     Server(ServerCommand),
     /// Print a script that completes commands in a shell
     Completions { shell: clap_complete::Shell },
+    /// Print the node program, for SSH hosts whose architecture is this machine's and not their server's
+    #[command(hide = true)]
+    NodeProgram,
     /// What the server runs on a node
     #[command(hide = true)]
-    Node { arguments: Vec<String> },
+    Node {
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
 }
 
 pub const DEFAULT_FILE: &str = "towline.yaml";
@@ -183,8 +259,30 @@ pub enum ServerCommand {
     Status,
 }
 
-#[derive(Args, Default)]
+#[derive(Args)]
+#[expect(clippy::struct_excessive_bools, reason = "they are flags")]
 pub struct StartArgs {
+    /// Serve a team on HOST:PORT, or `off`. It is remembered for later starts, with the flags that go with it
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// Use TLS on loopback too
+    #[arg(long, requires = "listen")]
+    pub tls: bool,
+    /// A PEM certificate chain [default: the server makes its own]
+    #[arg(long, value_name = "FILE", requires_all = ["listen", "tls_key"])]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Use plain HTTP beyond loopback, as behind a proxy that adds TLS
+    #[arg(long, requires = "listen", conflicts_with_all = ["tls", "tls_cert"])]
+    pub insecure_http: bool,
+    /// The URL that clients use, if it is not this machine's name and port
+    #[arg(long, requires = "listen")]
+    pub url: Option<String>,
+    /// Keep the `local` target on. Anyone with a token can then run commands as the server's user
+    #[arg(long, requires = "listen")]
+    pub local: bool,
     /// A postgres:// URL, or `sqlite`. It is remembered for later starts
     #[arg(long, value_name = "URL", env = "TOWLINE_DATABASE", hide_env_values = true)]
     pub database: Option<String>,

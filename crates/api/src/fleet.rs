@@ -1,0 +1,116 @@
+//! Wire types about targets, secrets, tokens and agents.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use towline_core::Time;
+use towline_protocol::service::Service;
+use utoipa::{IntoParams, ToSchema};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Target {
+    pub id: String,
+    pub name: String,
+    /// `local`, `dedicated` or `ssh`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// `online` if any of its nodes is, and otherwise `offline`.
+    pub state: String,
+    pub nodes: usize,
+    pub online_nodes: usize,
+    /// On the nodes that are online.
+    pub gpus: usize,
+    pub free_gpus: usize,
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: Time,
+    /// Its other settings.
+    #[serde(flatten)]
+    #[schema(value_type = Object)]
+    pub settings: Map<String, Value>,
+}
+
+/// Any of `name`, `type`, `description`, `hosts`, `ssh_config`, `folder`, `env`, `image`, `engine`, `artifact_store`,
+/// `network`, `check_in`, `lease` and `checkpoint_every`. In an update, null takes a setting or a variable away.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[schema(value_type = Object)]
+pub struct TargetSettings(pub Map<String, Value>);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NewToken {
+    /// Not for a registration code.
+    pub name: Option<String>,
+    /// As in `30d`. Default: an hour for a registration code, and never for a token.
+    pub expires_in: Option<String>,
+}
+
+/// A token or a registration code.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Token {
+    pub name: String,
+    /// Given only once, when it is made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: Time,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub expires_at: Option<Time>,
+}
+
+/// Exactly one of the two.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct SecretScope {
+    pub target: Option<String>,
+    pub project: Option<String>,
+}
+
+/// Values by name.
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct SecretValues(pub BTreeMap<String, String>);
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Secret {
+    pub name: String,
+    #[schema(value_type = String, format = DateTime)]
+    pub updated_at: Time,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct NodeChange {
+    pub drained: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Force {
+    /// Take what is on nodes that cannot be reached as lost, though it may still be running.
+    pub force: Option<bool>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Join {
+    /// What the node would like to be called.
+    pub name: String,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct Joined {
+    pub node: String,
+    pub target: String,
+    pub credential: String,
+}
+
+/// From the server, on an agent's control connection.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Call {
+    /// Start this service, and connect its stream under this number.
+    Open { stream: u64, service: Service },
+    /// The server is there. If no other call comes within this time, the connection is dead.
+    Beat { within_ms: u64 },
+}

@@ -1,0 +1,87 @@
+//! Trust in a server: by the fingerprint that every token carries, or else by the system's authorities.
+
+use std::{fmt::Write, sync::Arc};
+
+use rustls::{
+    ClientConfig, DigitallySignedStruct, Error, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    crypto::{CryptoProvider, aws_lc_rs::default_provider, verify_tls12_signature, verify_tls13_signature},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+};
+
+/// Between a token's secret and the fingerprint of its server's certificate.
+pub const PIN_SEPARATOR: char = '.';
+
+pub fn sha256(bytes: &[u8]) -> String {
+    hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref())
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::new(), |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    })
+}
+
+/// The first half of the certificate's SHA-256.
+pub fn fingerprint(certificate: &[u8]) -> String {
+    sha256(certificate)[..32].into()
+}
+
+pub(crate) fn config(token: &str) -> ClientConfig {
+    let provider = Arc::new(default_provider());
+    let verifier =
+        Pinned { pin: token.split_once(PIN_SEPARATOR).map(|(_, pin)| pin.into()), provider: provider.clone() };
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .expect("the provider has them");
+    builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier)).with_no_client_auth()
+}
+
+#[derive(Debug)]
+struct Pinned {
+    pin: Option<String>,
+    provider: Arc<CryptoProvider>,
+}
+
+impl ServerCertVerifier for Pinned {
+    /// The system's certificates are loaded only when needed, since that takes longer than a whole command.
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        if self.pin == Some(fingerprint(own)) {
+            return Ok(ServerCertVerified::assertion());
+        }
+        let system = rustls_platform_verifier::Verifier::new(self.provider.clone());
+        system.and_then(|system| system.verify_server_cert(own, chain, name, ocsp, now)).map_err(|error| {
+            Error::General(format!("its certificate is not the one that the token names, nor trusted by this system ({error}); check the address, or get a new token"))
+        })
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, own, signed, &self.provider.signature_verification_algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        own: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, own, signed, &self.provider.signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.provider.signature_verification_algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,69 @@
+//! Making and moving entries on disk. Nothing here writes through a link.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::{OpenOptionsExt, symlink},
+    path::Path,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
+
+use crate::{Entry, Kind, Manifest, at, remove};
+
+/// Makes the entry where nothing is yet. `fill` writes a file's bytes.
+pub fn place(path: &Path, entry: &Entry, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    let made = match entry.kind {
+        Kind::Folder => fs::create_dir(path),
+        Kind::Link => symlink(&entry.link, path),
+        Kind::File => {
+            let mode = if entry.executable { 0o777 } else { 0o666 };
+            File::options().write(true).create_new(true).mode(mode).open(path).and_then(|mut file| {
+                fill(&mut file)?;
+                file.set_modified(UNIX_EPOCH + Duration::from_nanos(entry.modified.max(0) as u64))
+            })
+        }
+    };
+    made.map_err(at(path))
+}
+
+/// Fills a file from another.
+pub fn from_file(source: &Path) -> impl FnOnce(&mut File) -> io::Result<()> {
+    move |file| io::copy(&mut File::open(source).map_err(at(source))?, file).map(drop)
+}
+
+/// Copies a file or a whole folder to where nothing is yet. Only a link at the top is followed.
+pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    let Some(top) = Entry::describe(from, from, &fs::metadata(from).map_err(at(from))?)? else { return Ok(()) };
+    let below = if top.kind == Kind::Folder { Manifest::scan(from)? } else { Manifest::default() };
+    place(to, &top, from_file(from))?;
+    below.entries().iter().try_for_each(|entry| place(&to.join(&entry.path), entry, from_file(&from.join(&entry.path))))
+}
+
+pub fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
+    fs::hard_link(from, to).or_else(|_| copy(from, to))
+}
+
+/// Puts `new` in place of `old`, in one step where the file system can. What was there may be left at `new`.
+pub fn exchange(new: &Path, old: &Path) -> io::Result<()> {
+    if renameat2(AT_FDCWD, new, AT_FDCWD, old, RenameFlags::RENAME_EXCHANGE).is_err() {
+        remove(old)?;
+        fs::rename(new, old).map_err(at(old))?;
+    }
+    Ok(())
+}
+
+/// Moves a file or folder to `to`. Folders that are on both sides are merged, and all else is replaced.
+pub fn move_into(from: &Path, to: &Path) -> io::Result<()> {
+    let is_folder = |path: &Path| fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_dir());
+    if is_folder(from) && is_folder(to) {
+        let names: Vec<_> = fs::read_dir(from)?.map(|item| Ok(item?.file_name())).collect::<io::Result<_>>()?;
+        names.iter().try_for_each(|name| move_into(&from.join(name), &to.join(name)))?;
+        return fs::remove_dir(from);
+    }
+    if is_folder(from) || is_folder(to) {
+        remove(to)?;
+    }
+    fs::rename(from, to).map_err(at(to))
+}

@@ -1,0 +1,171 @@
+//! The list of a tree's entries.
+
+use std::{
+    collections::HashMap,
+    fs::{self, Metadata},
+    io,
+    os::unix::fs::MetadataExt,
+    path::Path,
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{at, invalid};
+
+pub const MAX_ENTRIES: usize = 500_000;
+pub const MAX_MANIFEST: usize = 128 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    #[default]
+    File,
+    Folder,
+    Link,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Entry {
+    /// Relative, with `/` between its parts.
+    pub path: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub kind: Kind,
+    #[serde(skip_serializing_if = "is_default")]
+    pub size: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub executable: bool,
+    /// In a snapshot: the BLAKE3 of a file's bytes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hash: String,
+    /// In results: nanoseconds since 1970.
+    #[serde(skip_serializing_if = "is_default")]
+    pub modified: i64,
+    /// What a link points at.
+    #[serde(skip_serializing_if = "is_default")]
+    pub link: String,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Entry {
+    /// None for what cannot travel, such as a socket. Links are never followed.
+    pub fn describe(root: &Path, file: &Path, metadata: &Metadata) -> io::Result<Option<Self>> {
+        let text = |path: &Path| {
+            path.to_str()
+                .map(String::from)
+                .ok_or_else(|| invalid(format!("the name of {} is not UTF-8; rename it", file.display())))
+        };
+        let entry = Self { path: text(file.strip_prefix(root).unwrap_or(file))?, ..Self::default() };
+        Ok(if metadata.is_file() {
+            Some(Self {
+                size: metadata.len(),
+                executable: metadata.mode() & 0o100 != 0,
+                modified: modified(metadata),
+                ..entry
+            })
+        } else if metadata.is_symlink() {
+            Some(Self { kind: Kind::Link, link: text(&fs::read_link(file).map_err(at(file))?)?, ..entry })
+        } else {
+            metadata.is_dir().then_some(Self { kind: Kind::Folder, ..entry })
+        })
+    }
+}
+
+pub(crate) fn modified(metadata: &Metadata) -> i64 {
+    metadata.mtime().saturating_mul(1_000_000_000).saturating_add(metadata.mtime_nsec())
+}
+
+/// Sorted by path, and with every entry's folder listed before it. So nothing lies under a link, and unpacking in
+/// order cannot leave the tree.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Manifest(Vec<Entry>);
+
+impl Manifest {
+    pub fn new(mut entries: Vec<Entry>) -> io::Result<Self> {
+        if entries.len() > MAX_ENTRIES {
+            return Err(invalid(format!("there are more than {MAX_ENTRIES} files; pack some into an archive")));
+        }
+        entries.sort_by(|one, other| one.path.cmp(&other.path));
+        let mut kinds: HashMap<&str, Kind> = HashMap::with_capacity(entries.len());
+        for entry in &entries {
+            let (in_folder, name) = match entry.path.rsplit_once('/') {
+                Some((folder, name)) => (kinds.get(folder) == Some(&Kind::Folder), name),
+                None => (true, entry.path.as_str()),
+            };
+            if !in_folder
+                || ["", ".", ".."].contains(&name)
+                || name.contains('\0')
+                || kinds.insert(&entry.path, entry.kind).is_some()
+            {
+                return Err(invalid(format!("{:?} is not one place inside a listed folder", entry.path)));
+            }
+        }
+        Ok(Self(entries))
+    }
+
+    pub fn parse(bytes: &[u8]) -> io::Result<Self> {
+        Self::new(serde_json::from_slice(bytes)?)
+    }
+
+    /// A folder that is not there is empty, and so is what goes away meanwhile.
+    pub fn scan(root: &Path) -> io::Result<Self> {
+        let (mut entries, mut folders) = (Vec::new(), vec![root.to_owned()]);
+        while let Some(folder) = folders.pop().filter(|_| entries.len() <= MAX_ENTRIES) {
+            let listing = match fs::read_dir(&folder) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                listing => listing.map_err(at(&folder))?,
+            };
+            for item in listing {
+                let item = item?;
+                let Ok(metadata) = item.metadata() else { continue };
+                entries.extend(Entry::describe(root, &item.path(), &metadata)?);
+                folders.extend(metadata.is_dir().then(|| item.path()));
+            }
+        }
+        Self::new(entries)
+    }
+
+    pub fn entries(&self) -> &[Entry] {
+        &self.0
+    }
+
+    pub fn get(&self, path: &str) -> Option<&Entry> {
+        self.0.binary_search_by(|entry| entry.path.as_str().cmp(path)).ok().map(|at| &self.0[at])
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Entry> {
+        self.0.iter().filter(|entry| entry.kind == Kind::File)
+    }
+
+    pub fn to_bytes(&self) -> Vec<u8> {
+        serde_json::to_vec(&self.0).expect("entries are plain data")
+    }
+
+    /// The id of the snapshot whose manifest has these bytes.
+    pub fn id(bytes: &[u8]) -> String {
+        blake3::hash(bytes).to_hex().to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_can_be_listed_outside_the_tree() {
+        for entries in [
+            r#"{"path": "/etc/passwd"}"#,
+            r#"{"path": "..", "kind": "folder"}, {"path": "../x"}"#,
+            r#"{"path": "a", "kind": "folder"}, {"path": "a/../../x"}"#,
+            r#"{"path": "a", "kind": "link", "link": "/etc"}, {"path": "a/x"}"#,
+            r#"{"path": "a", "kind": "folder"}, {"path": "a", "kind": "link", "link": "/etc"}, {"path": "a/x"}"#,
+            r#"{"path": ""}"#,
+        ] {
+            assert!(Manifest::parse(format!("[{entries}]").as_bytes()).is_err(), "{entries}");
+        }
+        assert!(Manifest::parse(br#"[{"path": "a/x"}, {"path": "a.b"}, {"path": "a", "kind": "folder"}]"#).is_ok());
+    }
+}

@@ -1,0 +1,266 @@
+//! The command lines of container engines.
+
+use std::{
+    fs,
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use nix::unistd::{getegid, geteuid, getgroups};
+use serde::{Deserialize, Serialize};
+use towline_protocol::{
+    folder::NodeFolder,
+    task::{Container, Mount, Task, Variables},
+};
+
+/// Where the node program is in every container.
+pub const PROGRAM: &str = "/.towline/node";
+pub const ENGINES: [&str; 4] = ["docker", "podman", "apptainer", "singularity"];
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Engine {
+    pub program: &'static str,
+    /// Root in its containers is this user outside.
+    pub rootless: bool,
+}
+
+fn words<const N: usize>(words: [&str; N]) -> Vec<String> {
+    words.map(Into::into).into()
+}
+
+impl Engine {
+    /// It has no daemon, no containers to name, and no image store.
+    pub fn is_apptainer(&self) -> bool {
+        matches!(self.program, "apptainer" | "singularity")
+    }
+
+    /// A command that succeeds if the engine can be used.
+    pub fn probe(&self) -> Vec<String> {
+        match self.program {
+            "docker" => words(["docker", "info", "--format", "{{.SecurityOptions}}"]),
+            program => words([program, "--version"]),
+        }
+    }
+
+    /// The image as this engine runs it. Apptainer's are converted once, to a file in the node's folder.
+    pub fn image(&self, image: &str, node: &NodeFolder) -> String {
+        if !self.is_apptainer() {
+            image.trim_start_matches("docker://").into()
+        } else if image.starts_with('/') {
+            image.into()
+        } else {
+            node.0.join("images").join(towline_files::Manifest::id(image.as_bytes()) + ".sif").to_string_lossy().into()
+        }
+    }
+
+    /// A command that succeeds if the image is here.
+    pub fn has_image(&self, image: &str) -> Vec<String> {
+        if self.is_apptainer() {
+            words(["test", "-e", image])
+        } else {
+            words([self.program, "image", "inspect", "--format", "{{.Id}}", image])
+        }
+    }
+
+    /// `login` is a folder with Docker's `config.json`.
+    pub fn pull(&self, wanted: &str, image: &str, login: Option<&Path>) -> Vec<String> {
+        let config = login.map(|folder| folder.to_string_lossy());
+        match (self.program, config) {
+            ("docker", Some(config)) => words(["docker", "--config", &config, "pull", image]),
+            ("podman", Some(config)) => {
+                words(["podman", "pull", "--authfile", &format!("{config}/config.json"), image])
+            }
+            ("docker" | "podman", None) => words([self.program, "pull", image]),
+            (program, _) => {
+                let source = if wanted.contains("://") { wanted.into() } else { format!("docker://{wanted}") };
+                let script =
+                    r#"mkdir -p "${1%/*}"; trap 'rm -f "$1.$$"' EXIT; "$0" pull "$1.$$" "$2"; mv "$1.$$" "$1""#;
+                words(["sh", "-ec", script, program, image, &source])
+            }
+        }
+    }
+
+    /// Whether the run's GPUs are the only ones in the container, and so are numbered from 0 there.
+    pub fn renumbers_gpus(&self) -> bool {
+        !self.is_apptainer() && !is_amd()
+    }
+
+    /// Starts the node program in a new container. Nothing of the job is on this line: that goes through stdin.
+    pub fn run(&self, task: &Task, container: &Container, image: &str, mounts: &[Mount]) -> Vec<String> {
+        let mut line =
+            if self.is_apptainer() { self.apptainer_options(task) } else { self.docker_options(task, container) };
+        for mount in mounts {
+            let option = if self.is_apptainer() { "--bind" } else { "--volume" };
+            line.push(format!("{option}={}:{}{}", mount.from, mount.path, if mount.read_only { ":ro" } else { "" }));
+        }
+        line.push(image.into());
+        line.extend(self.is_apptainer().then(|| PROGRAM.into()));
+        line
+    }
+
+    fn apptainer_options(&self, task: &Task) -> Vec<String> {
+        let mut line = words([self.program, "exec", "--cleanenv", "--no-home", "--pwd", &task.workdir]);
+        line.extend(task.gpus.first().map(|_| if is_amd() { "--rocm" } else { "--nv" }.into()));
+        line
+    }
+
+    fn docker_options(&self, task: &Task, container: &Container) -> Vec<String> {
+        let mut line = words([
+            self.program,
+            "run",
+            "--rm",
+            "--interactive",
+            "--pull=never",
+            "--log-driver=none",
+            "--network=host",
+        ]);
+        let (user, group) = if self.rootless { (0, 0) } else { (geteuid().as_raw(), getegid().as_raw()) };
+        line.extend([
+            format!("--name={}", name(&task.key)),
+            format!("--label=towline.run={}", task.run),
+            format!("--user={user}:{group}"),
+            format!("--shm-size={}", container.shared_memory),
+            format!("--entrypoint={PROGRAM}"),
+            // Relabelling a user's folders for SELinux would change them for everything else.
+            "--security-opt=label=disable".into(),
+        ]);
+        line.extend(
+            getgroups().unwrap_or_default().iter().filter(|_| user != 0).map(|group| format!("--group-add={group}")),
+        );
+        let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
+        line.extend(
+            task.limits
+                .millicpus
+                .map(|millicpus| format!("--cpus={}", millicpus.clamp(10, cores * 1000) as f64 / 1000.0)),
+        );
+        line.extend(
+            task.limits
+                .memory
+                .iter()
+                .flat_map(|memory| [format!("--memory={memory}"), format!("--memory-swap={memory}")]),
+        );
+        match (task.gpus.as_slice(), self.program) {
+            // CUDA images ask for every GPU unless they are told otherwise.
+            ([], _) => line.push("--env=NVIDIA_VISIBLE_DEVICES=void".into()),
+            _ if is_amd() => line.extend(words(["--device=/dev/kfd", "--device=/dev/dri"])),
+            (gpus, "docker") => line.extend(["--gpus".into(), format!("\"device={}\"", gpus.join(","))]),
+            (gpus, _) => line.extend(gpus.iter().map(|gpu| format!("--device=nvidia.com/gpu={gpu}"))),
+        }
+        if task.infiniband.is_some() && infiniband_adapters() > 0 {
+            line.extend(infiniband_devices().map(|device| format!("--device={}", device.display())));
+            line.extend(words(["--cap-add=IPC_LOCK", "--ulimit=memlock=-1:-1"]));
+        }
+        line
+    }
+
+    /// `run` is the line that started the container.
+    pub fn handle(&self, key: &str, run: &[String], env: Variables) -> Handle {
+        if self.is_apptainer() {
+            return Handle { enter: run.to_vec(), remove: Vec::new(), find: Vec::new(), env };
+        }
+        let (program, name) = (self.program, name(key));
+        let mut remove = words([program, "rm", "--force", &name]);
+        remove.extend((program == "podman").then(|| "--time=0".into()));
+        let find = words([program, "ps", "--all", "--quiet", "--filter", &format!("name={name}$")]);
+        Handle { enter: words([program, "exec", "--interactive", &name, PROGRAM]), remove, find, env }
+    }
+}
+
+fn name(key: &str) -> String {
+    format!("towline-{}", key.replace('.', "-"))
+}
+
+fn is_amd() -> bool {
+    Path::new("/dev/kfd").exists() && !Path::new("/dev/nvidiactl").exists()
+}
+
+fn infiniband_devices() -> impl Iterator<Item = PathBuf> {
+    fs::read_dir("/dev/infiniband")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|item| item.path())
+        .filter(|path| !path.is_dir())
+}
+
+pub fn infiniband_adapters() -> usize {
+    infiniband_devices().filter(|path| path.to_string_lossy().contains("/uverbs")).count()
+}
+
+/// How other processes get at a task's container. It is on disk from before the container is made until it is gone.
+#[derive(Serialize, Deserialize)]
+pub struct Handle {
+    /// Runs the node program in it.
+    pub enter: Vec<String>,
+    remove: Vec<String>,
+    /// Prints nothing if it is gone.
+    find: Vec<String>,
+    env: Variables,
+}
+
+impl Handle {
+    pub fn save(&self, node: &NodeFolder, key: &str) -> io::Result<()> {
+        write_private(&node.container(key), &serde_json::to_vec(self)?)
+    }
+
+    pub fn load(node: &NodeFolder, key: &str) -> Option<Self> {
+        serde_json::from_slice(&fs::read(node.container(key)).ok()?).ok()
+    }
+
+    pub fn command(&self, line: &[String]) -> Command {
+        let mut command = Command::new(&line[0]);
+        command.args(&line[1..]).envs(self.env.iter()).current_dir("/");
+        command
+    }
+
+    /// What it printed, if it succeeded in time.
+    fn ask(&self, line: &[String]) -> Option<Vec<u8>> {
+        let mut child =
+            self.command(line).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
+        let deadline = Instant::now() + REMOVAL_PATIENCE;
+        while child.try_wait().ok()?.is_none() {
+            if Instant::now() > deadline {
+                let _ = child.kill();
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        child.wait_with_output().ok().filter(|done| done.status.success()).map(|done| done.stdout)
+    }
+}
+
+/// The folder that holds a registry's login while an image is pulled.
+pub fn login_folder(node: &NodeFolder, key: &str) -> PathBuf {
+    node.container(&format!("{key}.login"))
+}
+
+/// Removes the task's container, if it has one. False while the engine cannot confirm that it is gone.
+pub fn remove_container(node: &NodeFolder, key: &str) -> bool {
+    let _ = towline_files::remove(&login_folder(node, key));
+    let Some(handle) = Handle::load(node, key) else { return true };
+    let gone = handle.remove.is_empty() || {
+        handle.ask(&handle.remove);
+        handle.ask(&handle.find).is_some_and(|found| found.trim_ascii().is_empty())
+    };
+    gone && fs::remove_file(node.container(key)).is_ok()
+}
+
+pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?.write_all(contents)
+}
+
+/// This program as a file that can be mounted. It may have been started from memory.
+pub fn program_file(node: &NodeFolder) -> io::Result<PathBuf> {
+    let own = Path::new("/proc/self/exe");
+    let path = node.0.join(format!("towline-node-{}", &towline_files::hash_file(own)?[..16]));
+    if !path.exists() {
+        let draft = path.with_extension(std::process::id().to_string());
+        fs::copy(own, &draft)?;
+        fs::set_permissions(&draft, std::os::unix::fs::PermissionsExt::from_mode(0o755))?;
+        fs::rename(draft, &path)?;
+    }
+    Ok(path)
+}

@@ -1,0 +1,297 @@
+//! Runs a task in a container.
+//!
+//! The container's first process is a second runner. It gets the task on stdin, so that no variable is on a command
+//! line or in the engine's records, and it writes spool frames to stdout. If stdin closes it kills the job, so a
+//! container does not outlive its runner.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read, Write},
+    os::fd::AsFd,
+    sync::mpsc,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::{self, Pid},
+};
+use towline_protocol::{
+    folder::NodeFolder,
+    message::{self, Cause, Exit},
+    service::{INSIDE, Service},
+    spool::{self, Kind, Record, Started, Writer},
+    task::{Code, Command, Container, Limits, Mount, Task, Variables},
+};
+
+use super::{
+    Inheritance, Mode, Runner,
+    helpers::{host_environment, last_words},
+};
+use crate::{
+    engine::{self, ENGINES, Engine, PROGRAM},
+    system,
+};
+
+/// How long past its grace period a container gets to end, before it is removed by force.
+const SLACK: Duration = Duration::from_secs(10);
+
+pub struct Inside {
+    /// To the inner runner's stdin.
+    control: Option<mpsc::Sender<Vec<u8>>>,
+    frames: Vec<u8>,
+    began: bool,
+    exit: Option<Exit>,
+    engine_said: Vec<u8>,
+}
+
+impl Inside {
+    /// Returns when to stop waiting for it.
+    pub fn stop(&mut self, grace: Duration) -> Instant {
+        if grace.is_zero() {
+            self.control = None;
+        } else if let Some(control) = &self.control {
+            let _ = control.send(b"\n".into());
+        }
+        Instant::now() + grace + SLACK
+    }
+}
+
+impl Runner<'_> {
+    pub(super) fn run_in_container(&mut self, container: &Container) {
+        let job_env =
+            std::mem::replace(&mut self.spawner.env, host_environment(container.engine_env.clone()).0.into_bytes());
+        let job_env = Variables(String::from_utf8_lossy(&job_env).into());
+        let Some(engine) = self.find_engine(container) else { return };
+        let image = engine.image(&container.image, &self.inherited.folder);
+        if self.ask(None, &Command::Arguments(engine.has_image(&image))).is_err()
+            && let Err(why) = self.pull(&engine, container, &image)
+        {
+            return self.give_up(Cause::ImagePull, format!("could not pull {}: {why}", container.image));
+        }
+        if let Err(error) = self.start_container(&engine, container, &image, &job_env) {
+            self.give_up(Cause::StartFailed, format!("could not start its container: {error}"));
+        }
+        // What podman leaves behind serves other containers too.
+        self.has_children &= engine.is_apptainer();
+    }
+
+    fn find_engine(&mut self, container: &Container) -> Option<Engine> {
+        let mut troubles = Vec::new();
+        for program in
+            ENGINES.into_iter().filter(|program| container.engine.as_deref().is_none_or(|wanted| wanted == *program))
+        {
+            let engine = Engine { program, rootless: program == "podman" };
+            match self.spawner.find(program).map(|_| self.ask(None, &Command::Arguments(engine.probe()))) {
+                Some(Ok(said)) => {
+                    return Some(Engine { rootless: engine.rootless || said.contains("rootless"), ..engine });
+                }
+                Some(Err(why)) => troubles.push(format!("{program} does not work ({why})")),
+                None => troubles.push(format!("{program} is not installed")),
+            }
+        }
+        self.give_up(
+            Cause::StartFailed,
+            format!("could not start, since `image` needs a container engine: {}", troubles.join(", ")),
+        );
+        None
+    }
+
+    fn pull(&mut self, engine: &Engine, container: &Container, image: &str) -> Result<(), String> {
+        let folder = engine::login_folder(&self.inherited.folder, &self.task.key);
+        let config = container.login.get("CONFIG").filter(|_| !engine.is_apptainer());
+        config
+            .map(|config| engine::write_private(&folder.join("config.json"), config.as_bytes()))
+            .transpose()
+            .map_err(|error| error.to_string())?;
+        let known = self.spawner.env.len();
+        for (name, value) in container.login.iter().filter(|(name, _)| engine.is_apptainer() && *name != "CONFIG") {
+            self.spawner.env.extend(format!("{}_DOCKER_{name}={value}\0", engine.program.to_uppercase()).bytes());
+        }
+        let line = engine.pull(&container.image, image, config.map(|_| folder.as_path()));
+        let result = self.ask(Some(&format!("pulling {}", container.image)), &Command::Arguments(line));
+        self.spawner.env.truncate(known);
+        let _ = towline_files::remove(&folder);
+        result.map(drop)
+    }
+
+    fn start_container(
+        &mut self,
+        engine: &Engine,
+        container: &Container,
+        image: &str,
+        env: &Variables,
+    ) -> io::Result<()> {
+        let (node, key) = (&self.inherited.folder, self.task.key.clone());
+        let mut line = engine.run(&self.task, container, image, &self.mounts(env)?);
+        engine.handle(&key, &line, container.engine_env.clone()).save(node, &key)?;
+        line.extend([INSIDE.into(), Service::Contained.argument()]);
+
+        let mut first = Vec::new();
+        message::encode(&self.inner_task(engine, env), &mut first);
+        let ((input, mut writer), (control, orders)) = (io::pipe()?, mpsc::channel::<Vec<u8>>());
+        std::thread::spawn(move || std::iter::once(first).chain(orders).try_for_each(|bytes| writer.write_all(&bytes)));
+        self.spawner.input = Some(input.into());
+        self.mode = Mode::Container(Box::new(Inside {
+            control: Some(control),
+            frames: Vec::new(),
+            began: false,
+            exit: None,
+            engine_said: Vec::new(),
+        }));
+        self.memory.count_kills_from_now();
+        // podman drops files in the folder that it was started from.
+        std::env::set_current_dir(&node.0)?;
+        self.run_step(None, &Command::Arguments(line));
+        self.spawner.input = None;
+        let _ = std::env::set_current_dir(&self.task.workdir);
+
+        let Mode::Container(inside) = std::mem::replace(&mut self.mode, Mode::Job) else { unreachable!("set above") };
+        let Inside { began, exit, engine_said, .. } = *inside;
+        if exit.is_some() {
+            let _ = std::fs::remove_file(node.container(&key));
+        }
+        // Its GPUs are not free before it is gone.
+        while !engine::remove_container(node, &key) {
+            std::thread::sleep(Duration::from_secs(1));
+        }
+        self.take_exit(exit, began, &String::from_utf8_lossy(&engine_said));
+        Ok(())
+    }
+
+    /// The run's folders are at the same paths inside as outside.
+    fn mounts(&self, env: &Variables) -> io::Result<Vec<Mount>> {
+        let own = ["PWD", "TOWLINE_CHECKPOINT_DIR", "TOWLINE_OUTPUT_DIR"].into_iter().filter_map(|name| env.get(name));
+        let mut mounts: Vec<Mount> =
+            own.map(|path| Mount { from: path.into(), path: path.into(), read_only: false }).collect();
+        let program = engine::program_file(&self.inherited.folder)?;
+        mounts.push(Mount { from: program.to_string_lossy().into(), path: PROGRAM.into(), read_only: true });
+        mounts.retain(|own| self.task.mounts.iter().all(|mount| mount.path != own.path));
+        mounts.extend(self.task.mounts.iter().cloned());
+        match mounts.iter().find(|mount| mount.from.contains(':')) {
+            Some(mount) => {
+                Err(io::Error::other(format!("{} cannot be mounted, since it has a colon in it", mount.from)))
+            }
+            None => Ok(mounts),
+        }
+    }
+
+    fn inner_task(&mut self, engine: &Engine, env: &Variables) -> Task {
+        let from_zero = (0..self.task.gpus.len()).map(|number| number.to_string()).collect::<Vec<_>>().join(",");
+        let renumbered = |(name, value)| {
+            (name, if name == "CUDA_VISIBLE_DEVICES" && engine.renumbers_gpus() { from_zero.as_str() } else { value })
+        };
+        Task {
+            key: self.task.key.clone(),
+            workdir: self.task.workdir.clone(),
+            code: Code::InPlace,
+            env: env.iter().map(renumbered).collect(),
+            setup: self.task.setup.take(),
+            steps: std::mem::take(&mut self.task.steps),
+            // Apptainer sets no limit, so there the inner runner watches the memory.
+            limits: Limits {
+                grace_ms: self.task.limits.grace_ms,
+                memory: self.task.limits.memory.filter(|_| engine.is_apptainer()),
+                ..Limits::default()
+            },
+            ..Task::default()
+        }
+    }
+
+    fn take_exit(&mut self, inner: Option<Exit>, began: bool, engine_said: &str) {
+        let own = (self.exit.cause, self.exit.detail.take());
+        match inner {
+            Some(inner) => self.exit = Exit { log_bytes: self.exit.log_bytes, ..inner },
+            None if began => {}
+            None => {
+                let detail = format!("could not start its container: {}", self.masks[0].text(&last_words(engine_said)));
+                (self.exit.cause, self.exit.detail, self.exit.code) = (Some(Cause::StartFailed), Some(detail), None);
+            }
+        }
+        if own.0.is_some() {
+            (self.exit.cause, self.exit.detail) = own;
+        }
+        if let Some(limit) = self.task.limits.memory.filter(|_| self.exit.cause == Some(Cause::OutOfMemory)) {
+            self.exit.detail = Some(format!(
+                "was killed for using more than the {} of memory it asked for",
+                super::memory::size(limit)
+            ));
+        }
+    }
+
+    /// The engine's stdout is the inner runner's frames. Its stderr is its own until the container runs.
+    pub(super) fn hear_container(&mut self, kind: Kind, bytes: &[u8]) {
+        let Mode::Container(inside) = &mut self.mode else { return };
+        if kind == Kind::Stderr {
+            return if inside.began {
+                self.spool_output(kind, bytes)
+            } else {
+                inside.engine_said.extend(bytes.iter().take(4096))
+            };
+        }
+        let mut frames = std::mem::take(&mut inside.frames);
+        frames.extend_from_slice(bytes);
+        let (mut rest, mut began, mut exit) = (frames.as_slice(), inside.began, inside.exit.take());
+        while let Some(frame) = spool::take_frame(&mut rest) {
+            match frame.record() {
+                Some(Record::Started(_)) => {
+                    began = true;
+                    self.announce("");
+                }
+                Some(Record::Step { name }) => self.announce(&name),
+                Some(Record::Exit(inner)) => exit = Some(inner),
+                _ if frame.kind == Kind::Record => {}
+                _ => self.spool_output(frame.kind, frame.payload),
+            }
+        }
+        if let Mode::Container(inside) = &mut self.mode {
+            (inside.frames, inside.began, inside.exit) = (rest.to_vec(), began, exit);
+        }
+    }
+}
+
+/// The runner inside the container.
+pub fn serve_inside() -> io::Result<()> {
+    let null = || File::options().read(true).write(true).open("/dev/null");
+    let inherited = Inheritance {
+        folder: NodeFolder(INSIDE.into()),
+        signals: system::catch_signals()?,
+        progress: null()?,
+        null: null()?,
+        command_line: None,
+    };
+    let mut orders = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
+    let mut spool = Writer::to_pipe(io::stdout().as_fd().try_clone_to_owned()?.into());
+    unistd::dup2_stdin(&inherited.null)?;
+    // Scripts in images like to write to the first process's stdout, which must not reach the frames.
+    unistd::dup2_stdout(io::stderr())?;
+    nix::sys::prctl::set_child_subreaper(true)?;
+    let mut line = String::new();
+    orders.read_line(&mut line)?;
+    let mut task: Task = serde_json::from_str(&line)?;
+    std::env::set_current_dir(&task.workdir).map_err(towline_files::at(task.workdir.as_ref()))?;
+    // An image knows nothing of this user, yet tools want a name, and a home to write caches to.
+    if std::env::home_dir().is_none_or(|home| unistd::access(&home, unistd::AccessFlags::W_OK).is_err()) {
+        task.env.add_missing("HOME", "/tmp");
+        task.env.add_missing("USER", "towline");
+    }
+    task.env = host_environment(task.env);
+    task.env.add_missing("PATH", super::spawn::DEFAULT_PATH);
+    std::thread::spawn(move || {
+        while orders.read_exact(&mut [0]).is_ok() {
+            let _ = kill(Pid::this(), Signal::SIGTERM);
+        }
+        let _ = kill(Pid::this(), system::KILL_NOW);
+    });
+    spool.record(&Record::Started(Started::default()));
+    spool.flush()?;
+    let exit = Runner::new(task, &mut spool, &inherited).map_or_else(
+        |exit| *exit,
+        |mut runner| {
+            runner.memory.count_kills_from_now();
+            runner.supervise().0
+        },
+    );
+    spool.record(&Record::Exit(exit));
+    spool.flush()
+}

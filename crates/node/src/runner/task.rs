@@ -1,0 +1,153 @@
+//! A task from its spool's first record to its last: what comes before and after the job itself.
+
+use std::{
+    fs::File,
+    io,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    sched::{CpuSet, sched_setaffinity},
+    sys::statvfs::statvfs,
+    unistd::{self, Pid},
+};
+use towline_protocol::{
+    folder::NodeFolder,
+    message::{Cause, Exit},
+    spool::{Record, Started, Writer},
+    task::{Code, NODE_VARIABLES, Task},
+};
+
+use super::{DISK_FULL_PAUSE, Inheritance, Runner, folders::Folders, helpers, memory, outputs, spawn, start_failed};
+use crate::{engine, handover::Line, system, workdir};
+
+/// Shorter tasks are cheaper to run again after a power cut than to sync.
+const WORTH_SYNCING: Duration = Duration::from_secs(1);
+/// What a job on the host gets from its agent, unless it has its own.
+const BASICS: [&str; 8] = ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "TMPDIR", "LD_LIBRARY_PATH"];
+
+/// Runs the task, and those that the agent hands over after it. Each spool comes locked, and is let go when its task
+/// has ended: that is how agents tell that a runner lives.
+pub fn serve(first: (Task, Started, File), mut line: Line, inherited: &Inheritance) {
+    if detach(inherited).is_err() {
+        return;
+    }
+    for (task, started, spool) in std::iter::once(first).chain(std::iter::from_fn(|| line.ask_for_more())) {
+        run(task, &started, spool, inherited);
+    }
+}
+
+/// Lets go of the agent's connection and session, and adopts every orphan of the job.
+fn detach(inherited: &Inheritance) -> io::Result<()> {
+    system::name_process(c"towline-runner");
+    unistd::dup2_stdin(&inherited.null)?;
+    unistd::dup2_stdout(&inherited.null)?;
+    unistd::dup2_stderr(&inherited.null)?;
+    unistd::setsid()?;
+    Ok(nix::sys::prctl::set_child_subreaper(true)?)
+}
+
+fn run(mut task: Task, started: &Started, spool: File, inherited: &Inheritance) {
+    let mut spool = Writer::new(spool);
+    let began = Instant::now();
+    if let Some(command_line) = inherited.command_line {
+        command_line.replace(&format!("towline-runner {}", task.key));
+    }
+    spool.record(&Record::Started(Started { pid: Pid::this().as_raw(), ..started.clone() }));
+    if spool.flush().is_err() {
+        return;
+    }
+    let (node, key, code) = (&inherited.folder, task.key.clone(), task.code.clone());
+    let folders = Folders::of(&task, node);
+    let runner = prepare(&mut task, started, &folders, node).and_then(|()| Runner::new(task, &mut spool, inherited));
+    let exit = runner.map_or_else(
+        |exit| *exit,
+        |runner| {
+            let (exit, task) = runner.supervise();
+            let warning = outputs::gather(&task, &folders.output);
+            if matches!(code, Code::Git { .. }) && Path::new(".git").exists() && helpers::is_clean_checkout() {
+                let _ = towline_files::remove(&node.workdirs().join(&key));
+            }
+            Exit { warning, ..exit }
+        },
+    );
+    if code != Code::InPlace {
+        workdir::touch(node, &key);
+        let _ = workdir::put_away(node, &key, &code);
+    }
+    folders.tidy(began.elapsed() < WORTH_SYNCING);
+    spool.record(&Record::Exit(exit));
+    while spool.flush().is_err() {
+        std::thread::sleep(DISK_FULL_PAUSE);
+    }
+    if began.elapsed() > WORTH_SYNCING {
+        let _ = spool.sync();
+    }
+}
+
+fn prepare(task: &mut Task, started: &Started, folders: &Folders, node: &NodeFolder) -> Result<(), Box<Exit>> {
+    if task.code != Code::InPlace {
+        let path = workdir::make(node, &task.key, &task.code).map_err(start_failed("its code cannot be unpacked"))?;
+        task.workdir = path.to_string_lossy().into();
+    }
+    std::env::set_current_dir(&task.workdir)
+        .map_err(start_failed(&format!("its workdir {} cannot be entered", task.workdir)))?;
+    check_machine(task)?;
+    folders.make().map_err(start_failed("its checkpoint and output folders cannot be made"))?;
+    let mut cores = CpuSet::new();
+    if task.container.is_none()
+        && !started.cores.is_empty()
+        && started.cores.iter().all(|core| cores.set(*core).is_ok())
+    {
+        let _ = sched_setaffinity(Pid::from_raw(0), &cores);
+    }
+    complete_variables(task, started.port, folders);
+    Ok(())
+}
+
+fn check_machine(task: &Task) -> Result<(), Box<Exit>> {
+    if let Some(wanted) = task.limits.disk {
+        let free = statvfs(".").map_or(u64::MAX, |disk| disk.blocks_available() * disk.fragment_size());
+        if free < wanted {
+            let detail = format!(
+                "asks for {} of disk, but {} has {} free",
+                memory::size(wanted),
+                task.workdir,
+                memory::size(free)
+            );
+            return Err(Box::new(Exit::because(Cause::NoDisk, detail)));
+        }
+    }
+    // Docker would make a missing folder, empty and owned by root.
+    for mount in &task.mounts {
+        std::fs::metadata(&mount.from).map_err(start_failed(&format!("{} cannot be mounted", mount.from)))?;
+    }
+    match task.infiniband.map(|wanted| (wanted, engine::infiniband_adapters())) {
+        Some((wanted, found)) if found < wanted as usize => {
+            let detail =
+                format!("could not start, since it asks for {wanted} InfiniBand devices and the node has {found}");
+            Err(Box::new(Exit::because(Cause::StartFailed, detail)))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn complete_variables(task: &mut Task, port: u16, folders: &Folders) {
+    let env = &mut task.env;
+    let port = env.get("MASTER_PORT").map_or_else(|| port.to_string(), Into::into);
+    env.add_missing("MASTER_PORT", &port);
+    env.add_missing("PET_MASTER_PORT", &port);
+    if task.container.is_none() {
+        if task.code != Code::InPlace || env.get("PATH").is_none() {
+            for (name, value) in BASICS.into_iter().filter_map(|name| Some((name, std::env::var(name).ok()?))) {
+                env.add_missing(name, &value);
+            }
+        }
+        env.add_missing("PATH", spawn::DEFAULT_PATH);
+    }
+    let values = [&*task.key, &task.workdir, &folders.checkpoint.to_string_lossy(), &folders.output.to_string_lossy()];
+    for (name, value) in NODE_VARIABLES.into_iter().zip(values) {
+        env.add(name, value);
+    }
+}

@@ -1,0 +1,129 @@
+//! Runs a command beside a job, with its variables and in its workdir.
+
+use std::{
+    ffi::OsStr,
+    fs::{self, File},
+    io::{self, Read, Write},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::{ffi::OsStrExt, process::ExitStatusExt},
+    },
+    path::Path,
+    process::{Child, Command, Stdio},
+    sync::{Mutex, mpsc},
+    time::Duration,
+};
+
+use towline_protocol::{
+    task::MARKER,
+    terminal::{Kind, Start, frame, read_frame},
+};
+
+use crate::{process::Processes, system};
+
+/// How long the job's first process is waited for.
+const STARTING: (u32, Duration) = (100, Duration::from_millis(50));
+
+pub fn serve(key: &str) -> io::Result<()> {
+    let super::Stdio(mut input, output) = super::Stdio::open()?;
+    let start: Start = serde_json::from_slice(&read_frame(&mut input)?.1)?;
+    let output = Mutex::new(output);
+    let send = |kind, payload: &[u8]| output.lock().expect("no holder panics").write_all(&frame(kind, payload));
+    let (mut child, keyboard, screens) = match spawn(key, &start) {
+        Ok(spawned) => spawned,
+        Err(error) => {
+            send(
+                Kind::Stderr,
+                format!("towline: {}: {error}\n", start.command.first().map_or("sh", String::as_str)).as_bytes(),
+            )?;
+            return send(Kind::Exit, &[if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }]);
+        }
+    };
+    let is_terminal = start.size.is_some();
+    std::thread::spawn(move || pass_input(input, keyboard, is_terminal));
+    let status = std::thread::scope(|scope| {
+        for (kind, mut screen) in screens {
+            scope.spawn(move || {
+                let mut chunk = vec![0; 32 << 10];
+                while let Ok(length @ 1..) = screen.read(&mut chunk) {
+                    if send(kind, &chunk[..length]).is_err() {
+                        super::leave();
+                    }
+                }
+            });
+        }
+        let status = child.wait();
+        Processes::kill_own_descendants();
+        status
+    })?;
+    send(Kind::Exit, &[status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8])
+}
+
+/// Ends everything when the client has gone.
+fn pass_input(mut input: File, mut keyboard: File, is_terminal: bool) -> io::Result<()> {
+    let terminal = is_terminal.then(|| keyboard.try_clone()).transpose()?;
+    // A command that reads nothing must not keep a hang-up from being seen, so some input may wait in between.
+    let (typed, queue) = mpsc::sync_channel::<Vec<u8>>(64);
+    std::thread::spawn(move || {
+        queue.into_iter().take_while(|bytes| !bytes.is_empty()).try_for_each(|bytes| keyboard.write_all(&bytes))
+    });
+    while let Ok((kind, payload)) = read_frame(&mut input) {
+        match (kind, &terminal) {
+            (Some(Kind::Input), _) => drop(typed.send(payload)),
+            (Some(Kind::Resize), Some(terminal)) => {
+                system::resize_terminal(terminal.as_fd(), serde_json::from_slice(&payload)?)
+            }
+            _ => {}
+        }
+    }
+    super::leave()
+}
+
+type Spawned = (Child, File, Vec<(Kind, File)>);
+
+fn spawn(key: &str, start: &Start) -> io::Result<Spawned> {
+    let environment = job_environment(key)?;
+    let variables = environment.split(|byte| *byte == 0).filter_map(|entry| {
+        let (name, value) = entry.split_at(entry.iter().position(|byte| *byte == b'=')?);
+        Some((OsStr::from_bytes(name), OsStr::from_bytes(&value[1..])))
+    });
+    let shell = ["/bin/bash", "/usr/bin/bash"].into_iter().find(|shell| Path::new(shell).exists()).unwrap_or("sh");
+    let mut command = Command::new(start.command.first().map_or(shell, String::as_str));
+    command.args(start.command.iter().skip(1)).env_clear().envs(variables.clone()).env_remove(MARKER);
+    command.envs(start.term.iter().map(|term| ("TERM", term)));
+    command
+        .current_dir(variables.clone().find(|(name, _)| *name == "PWD").map_or("/".as_ref(), |(_, workdir)| workdir));
+    let Some(size) = start.size else {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let file = |end: Option<OwnedFd>| File::from(end.expect("it is piped"));
+        let screens = vec![
+            (Kind::Stdout, file(child.stdout.take().map(Into::into))),
+            (Kind::Stderr, file(child.stderr.take().map(Into::into))),
+        ];
+        let keyboard = file(child.stdin.take().map(Into::into));
+        return Ok((child, keyboard, screens));
+    };
+    let terminal = nix::pty::openpty(None, None)?;
+    // The copies close on exec, which the originals do not.
+    let (master, slave) = (File::from(terminal.master.try_clone()?), terminal.slave.try_clone()?);
+    drop(terminal);
+    system::resize_terminal(master.as_fd(), size);
+    system::take_terminal(command.stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave));
+    Ok((command.spawn()?, master.try_clone()?, vec![(Kind::Stdout, master)]))
+}
+
+/// That of the step that is running, which holds what `setup` exported.
+fn job_environment(key: &str) -> io::Result<Vec<u8>> {
+    let marker = format!("{MARKER}={key}");
+    for _ in 0..STARTING.0 {
+        let marked: Vec<_> = Processes::scan().all().filter(|process| process.has_variable(&marker)).collect();
+        let tops = marked.iter().filter(|process| marked.iter().all(|other| other.pid != process.parent));
+        if let Some(Ok(environment)) =
+            tops.max_by_key(|process| process.began).map(|step| fs::read(format!("/proc/{}/environ", step.pid)))
+        {
+            return Ok(environment);
+        }
+        std::thread::sleep(STARTING.1);
+    }
+    Err(io::Error::other("no process of the job was found"))
+}

@@ -1,0 +1,96 @@
+//! Code, checkpoints and outputs on their way to and from the server.
+
+use std::{
+    collections::HashSet,
+    fs,
+    io::{self, Write},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    time::Duration,
+};
+
+use towline_files::{
+    Kind, Manifest, Snapshots, folder, remove,
+    transfer::{self, Update},
+};
+use towline_protocol::folder::NodeFolder;
+
+use super::Stdio;
+use crate::{process::Processes, workdir};
+
+/// A folder that has not changed for this long is taken to be between two saves.
+const QUIET: Duration = Duration::from_millis(250);
+const TRIES: u32 = 40;
+/// After this many tries it is enough that no file is open for writing.
+const FUSSY_TRIES: u32 = 4;
+
+pub fn receive_code(node: &NodeFolder) -> io::Result<()> {
+    transfer::receive_snapshot(&mut Stdio::open()?, &Snapshots(node.snapshots()))?;
+    workdir::sweep(node)
+}
+
+pub fn receive_checkpoint(node: &NodeFolder, run: &str) -> io::Result<()> {
+    transfer::receive_folder(&mut Stdio::open()?, &node.checkpoint(run), Update::KeepNewer)
+}
+
+pub fn send_outputs(node: &NodeFolder, run: &str, then_remove: bool) -> io::Result<()> {
+    transfer::send_folder(&mut Stdio::open()?, &node.output(run))?;
+    if then_remove { remove(&node.output(run)) } else { Ok(()) }
+}
+
+pub fn send_checkpoint(node: &NodeFolder, run: &str, in_use: bool) -> io::Result<()> {
+    let (mut stream, root) = (Stdio::open()?, node.checkpoint(run));
+    if !in_use {
+        return transfer::send_folder(&mut stream, &root);
+    }
+    let frozen = node.checkpoint(&format!("{run}.frozen"));
+    let manifest = freeze(&root, &frozen).map(|manifest| manifest.to_bytes());
+    transfer::send(&mut stream, manifest, |entry| Ok(frozen.join(&entry.path))).and(remove(&frozen))
+}
+
+/// Links every file into `frozen` at a moment when the job is not saving, so that later saves do not disturb the copy.
+fn freeze(root: &Path, frozen: &Path) -> io::Result<Manifest> {
+    for tried in 0..TRIES {
+        remove(frozen)?;
+        fs::create_dir_all(frozen)?;
+        let before = Manifest::scan(root)?;
+        let linked = before.entries().iter().try_for_each(|entry| match entry.kind {
+            Kind::File => folder::link_or_copy(&root.join(&entry.path), &frozen.join(&entry.path)),
+            _ => folder::place(&frozen.join(&entry.path), entry, |_| Ok(())),
+        });
+        let is_still = linked.is_ok() && !is_being_written(root) && Manifest::scan(frozen)? == before;
+        std::thread::sleep(QUIET);
+        if is_still && Manifest::scan(if tried < FUSSY_TRIES { root } else { frozen })? == before {
+            return Ok(before);
+        }
+    }
+    Err(io::Error::other("the job keeps a file in its checkpoint folder open for writing"))
+}
+
+fn is_being_written(root: &Path) -> bool {
+    let root = root.canonicalize().unwrap_or(root.into());
+    let mut files = Processes::scan()
+        .all()
+        .flat_map(|process| fs::read_dir(format!("/proc/{}/fd", process.pid)))
+        .flatten()
+        .flatten()
+        .collect::<Vec<_>>()
+        .into_iter();
+    // The mode of such a link says how its file was opened.
+    files.any(|file| {
+        file.metadata().is_ok_and(|link| link.permissions().mode() & 0o200 != 0)
+            && fs::read_link(file.path()).is_ok_and(|path| path.starts_with(&root))
+    })
+}
+
+pub fn forget(node: &NodeFolder) -> io::Result<()> {
+    let runs: HashSet<String> = io::stdin().lines().map_while(Result::ok).take_while(|run| !run.is_empty()).collect();
+    for item in
+        [node.workdirs(), node.checkpoint(""), node.output("")].iter().flat_map(fs::read_dir).flatten().flatten()
+    {
+        if runs.contains(item.file_name().to_string_lossy().split('.').next().unwrap_or_default()) {
+            remove(&item.path())?;
+        }
+    }
+    Stdio::open()?.write_all(b"\n")
+}

@@ -1,0 +1,101 @@
+//! The services that run beside the agent, each as a process of its own on stdin and stdout.
+
+pub mod exec;
+pub mod files;
+pub mod usage;
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream},
+    os::fd::AsFd,
+};
+
+use towline_protocol::{
+    folder::NodeFolder,
+    service::{CONNECTED, INSIDE, Service},
+};
+
+use crate::{engine::Handle, process::Processes};
+
+/// Stdin and stdout as one stream, without buffers.
+struct Stdio(File, File);
+
+impl Stdio {
+    fn open() -> io::Result<Self> {
+        Ok(Self(io::stdin().as_fd().try_clone_to_owned()?.into(), io::stdout().as_fd().try_clone_to_owned()?.into()))
+    }
+}
+
+impl Read for Stdio {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl Write for Stdio {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.1.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Serves where the task's job runs, which may be in its container. All that it starts ends with it or with the task.
+pub fn within_task(
+    node: &NodeFolder,
+    key: &str,
+    service: &Service,
+    serve: impl FnOnce() -> io::Result<()>,
+) -> io::Result<()> {
+    nix::sys::prctl::set_child_subreaper(true)?;
+    if node.0.as_os_str() != INSIDE {
+        let spool = File::open(node.spools().join(key))?;
+        std::thread::spawn(move || {
+            let _ = spool.lock_shared();
+            drop(spool);
+            leave();
+        });
+    }
+    let result = match Handle::load(node, key) {
+        Some(container) => container.command(&container.enter).args([INSIDE, &service.argument()]).status().map(drop),
+        None => serve(),
+    };
+    Processes::kill_own_descendants();
+    result
+}
+
+fn leave() -> ! {
+    Processes::kill_own_descendants();
+    std::process::exit(0)
+}
+
+pub fn connect(port: u16) -> io::Result<()> {
+    let Stdio(mut input, mut output) = Stdio::open()?;
+    let connected = TcpStream::connect(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+    let mut socket = match connected.or_else(|error| TcpStream::connect((Ipv6Addr::LOCALHOST, port)).or(Err(error))) {
+        Ok(socket) => socket,
+        Err(error) => return writeln!(output, "nothing answers on port {port} of the job's machine: {error}"),
+    };
+    socket.set_nodelay(true)?;
+    writeln!(output, "{CONNECTED}")?;
+    let mut upstream = socket.try_clone()?;
+    std::thread::spawn(move || {
+        let _ = carry(&mut input, &mut upstream);
+        upstream.shutdown(Shutdown::Write)
+    });
+    carry(&mut socket, &mut output)
+}
+
+/// `io::copy` may splice, which holds a pipe's lock while it waits for the other side.
+fn carry(from: &mut impl Read, to: &mut impl Write) -> io::Result<()> {
+    let mut chunk = vec![0; 64 << 10];
+    loop {
+        match from.read(&mut chunk)? {
+            0 => return Ok(()),
+            length => to.write_all(&chunk[..length])?,
+        }
+    }
+}

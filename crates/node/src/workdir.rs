@@ -1,0 +1,112 @@
+//! The workdirs of shipped code.
+//!
+//! Each task gets a copy of its own. One that the job has left as it was becomes a spare, and the next task of that
+//! lineage changes only what differs. One with anything new in it stays, since that may be someone's result.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use towline_files::{Entry, Kind, Manifest, Snapshots, at, folder, remove};
+use towline_protocol::{folder::NodeFolder, now, task::Code};
+
+/// How long workdirs, spares and snapshots stay after their last use.
+const KEPT_FOR: Duration = Duration::from_hours(14 * 24);
+const SWEEP_EVERY: Duration = Duration::from_hours(24);
+const SECOND: i64 = 1_000_000_000;
+
+pub fn make(node: &NodeFolder, key: &str, code: &Code) -> io::Result<PathBuf> {
+    let root = node.workdirs().join(key);
+    fs::create_dir_all(&root).map_err(at(&root))?;
+    let Code::Snapshot { id, lineage } = code else { return Ok(root) };
+    let snapshots = Snapshots(node.snapshots());
+    snapshots.has(id);
+    let present = match take_spare(node, lineage, id, &root, &snapshots) {
+        Some(spare) if spare == *id => return Ok(root),
+        Some(spare) => snapshots.manifest(&spare)?,
+        None => Manifest::default(),
+    };
+    let manifest = snapshots.manifest(id)?;
+    for stale in present.entries().iter().rev().filter(|entry| manifest.get(&entry.path) != Some(entry)) {
+        remove(&root.join(&stale.path))?;
+    }
+    for entry in manifest.entries().iter().filter(|entry| present.get(&entry.path) != Some(entry)) {
+        let stamped = Entry { modified: (now() / 1000 - 1) * SECOND + mark(entry), ..entry.clone() };
+        folder::place(&root.join(&entry.path), &stamped, |file| folder::from_file(&snapshots.blob(entry)?)(file))?;
+    }
+    Ok(root)
+}
+
+/// The nanoseconds of an unpacked file's time. They come from its hash, so any write to the file shows.
+fn mark(entry: &Entry) -> i64 {
+    entry.hash.get(..12).and_then(|digits| i64::from_str_radix(digits, 16).ok()).unwrap_or(0) % SECOND
+}
+
+fn spares(node: &NodeFolder) -> PathBuf {
+    node.0.join("spares")
+}
+
+/// Moves a spare to `root`, and returns the id of the snapshot in it. Spares are named `LINEAGE.SNAPSHOT.KEY`.
+fn take_spare(node: &NodeFolder, lineage: &str, wanted: &str, root: &Path, snapshots: &Snapshots) -> Option<String> {
+    let snapshot = |name: &str| Some(name.strip_prefix(lineage)?.strip_prefix('.')?.split('.').next()?.to_owned());
+    let listing = fs::read_dir(spares(node)).ok()?.flatten();
+    let mut found: Vec<(String, PathBuf)> =
+        listing.filter_map(|item| Some((snapshot(item.file_name().to_str()?)?, item.path()))).collect();
+    found.sort_by_key(|(id, _)| id != wanted);
+    found.into_iter().find(|(id, path)| snapshots.has(id) && fs::rename(path, root).is_ok()).map(|(id, _)| id)
+}
+
+/// After the task: takes its workdir away, unless the job left something in it.
+pub fn put_away(node: &NodeFolder, key: &str, code: &Code) -> io::Result<()> {
+    let root = node.workdirs().join(key);
+    let (id, lineage) = match code {
+        Code::InPlace => return Ok(()),
+        Code::Empty | Code::Git { .. } => return fs::remove_dir(root),
+        Code::Snapshot { id, lineage } => (id, lineage),
+    };
+    let (manifest, found) = (Snapshots(node.snapshots()).manifest(id)?, Manifest::scan(&root)?);
+    let is_cache =
+        |entry: &&Entry| manifest.get(&entry.path).is_none() && entry.path.split('/').any(|name| name == "__pycache__");
+    let (caches, rest): (Vec<&Entry>, Vec<&Entry>) = found.entries().iter().partition(is_cache);
+    let is_untouched = |entry: &&Entry| {
+        manifest.get(&entry.path).is_some_and(|shipped| {
+            let same = (entry.kind, entry.size, entry.executable, &entry.link)
+                == (shipped.kind, shipped.size, shipped.executable, &shipped.link);
+            same && (entry.kind != Kind::File || entry.modified % SECOND == mark(shipped))
+        })
+    };
+    if !rest.iter().all(is_untouched) {
+        return Ok(());
+    } else if rest.len() < manifest.entries().len() {
+        return remove(&root);
+    }
+    caches.iter().try_for_each(|cache| remove(&root.join(&cache.path)))?;
+    fs::create_dir_all(spares(node))?;
+    fs::rename(root, spares(node).join(format!("{lineage}.{id}.{key}")))
+}
+
+/// Once a day, deletes what has not been used for long.
+pub fn sweep(node: &NodeFolder) -> io::Result<()> {
+    let is_older = |path: &Path, limit| {
+        fs::metadata(path).and_then(|file| file.modified()).map(|at| at.elapsed().is_ok_and(|age| age > limit))
+    };
+    let stamp = node.0.join("swept");
+    if !is_older(&stamp, SWEEP_EVERY).unwrap_or(true) {
+        return Ok(());
+    }
+    fs::write(stamp, now().to_string())?;
+    for item in [node.workdirs(), spares(node)].iter().flat_map(fs::read_dir).flatten().flatten() {
+        if is_older(&item.path(), KEPT_FOR)? && !node.spools().join(item.file_name()).exists() {
+            remove(&item.path())?;
+        }
+    }
+    Snapshots(node.snapshots()).sweep(KEPT_FOR, &[].into()).map(drop)
+}
+
+/// Counts the time that a workdir is kept from now.
+pub fn touch(node: &NodeFolder, key: &str) {
+    let _ =
+        fs::File::open(node.workdirs().join(key)).and_then(|folder| folder.set_modified(std::time::SystemTime::now()));
+}

@@ -1,0 +1,70 @@
+//! What a server can ask a node to run. Each service is one process on one byte stream, so every way of reaching a
+//! node needs only to start the node program with these words.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Service {
+    /// Orders and reports. With a folder, finished spools are moved there; otherwise spools are sent as they grow.
+    Agent {
+        keep_logs_in: Option<String>,
+    },
+    ReceiveCode,
+    ReceiveCheckpoint {
+        run: String,
+    },
+    /// `in_use`: the job may be writing to it.
+    SendCheckpoint {
+        run: String,
+        in_use: bool,
+    },
+    SendOutputs {
+        run: String,
+        then_remove: bool,
+    },
+    /// Deletes what is left of runs, whose ids come on the stream, one on each line.
+    Forget,
+    /// Writes a line with a [`Sample`] for each running task, every few seconds.
+    Watch,
+    /// See [`crate::terminal`].
+    Exec {
+        key: String,
+    },
+    /// Answers with one line, [`CONNECTED`] or an error, and then carries a TCP connection to the task's port.
+    Connect {
+        key: String,
+        port: u16,
+    },
+    /// Runs a task inside its container.
+    Contained,
+}
+
+pub const CONNECTED: &str = "connected";
+/// In place of the node's folder, for a service inside a container.
+pub const INSIDE: &str = "-";
+
+impl Service {
+    pub fn argument(&self) -> String {
+        serde_json::to_string(self).expect("a service is plain data")
+    }
+}
+
+/// What one task uses at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    pub key: String,
+    pub at: i64,
+    /// Cores' worth, since the sample before.
+    pub cpus: f64,
+    pub memory: u64,
+    pub gpus: Vec<GpuSample>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuSample {
+    pub id: String,
+    pub percent: Option<f64>,
+    pub memory_used: Option<u64>,
+    pub memory_total: Option<u64>,
+}

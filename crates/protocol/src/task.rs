@@ -1,0 +1,143 @@
+//! All that a node is told about one task.
+
+use serde::{Deserialize, Serialize};
+
+/// Marks every process of a task, so that an agent can find them if the runner dies.
+pub const MARKER: &str = "TOWLINE_TASK";
+/// The variables that the runner sets.
+pub const NODE_VARIABLES: [&str; 4] = [MARKER, "PWD", "TOWLINE_CHECKPOINT_DIR", "TOWLINE_OUTPUT_DIR"];
+
+/// One node's part of one attempt.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub key: String,
+    /// Tasks of one run share its checkpoint and output folders.
+    pub run: String,
+    /// Tasks of one lane run one at a time, in the order they came.
+    pub lane: u64,
+    pub code: Code,
+    /// Set by the node, unless the code is in place.
+    pub workdir: String,
+    /// Without [`NODE_VARIABLES`].
+    pub env: Variables,
+    /// `MASTER_PORT`. Without it the node picks a free one.
+    pub port: Option<u16>,
+    pub setup: Option<String>,
+    pub steps: Vec<Step>,
+    pub limits: Limits,
+    pub gpus: Vec<String>,
+    /// Patterns in the workdir that go to the output folder at the end.
+    pub outputs: Vec<String>,
+    /// The values that are kept out of its output.
+    pub secrets: Variables,
+    /// Its server is on another machine, so it keeps to the node's lease.
+    pub remote: bool,
+    pub container: Option<Box<Container>>,
+    pub mounts: Vec<Mount>,
+    /// It gets the node's InfiniBand devices, of which there must be this many.
+    pub infiniband: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    #[default]
+    InPlace,
+    Empty,
+    /// Snapshots of one `lineage` come from the same folder, so they differ little.
+    Snapshot {
+        id: String,
+        lineage: String,
+    },
+    Git {
+        url: String,
+        reference: String,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Container {
+    pub image: String,
+    /// `docker`, `podman` or `apptainer`. Otherwise the first that works.
+    pub engine: Option<String>,
+    /// For the engine's own commands.
+    pub engine_env: Variables,
+    /// For a private registry: `CONFIG` (Docker's JSON), and `USERNAME` and `PASSWORD` where they are known.
+    pub login: Variables,
+    pub shared_memory: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    pub from: String,
+    pub path: String,
+    pub read_only: bool,
+}
+
+/// `NAME=value` entries, each ended by a NUL. One block, since every page that a forked runner touches is copied,
+/// and a map's many small strings lie on many pages. Values may be secret, so they are never printed.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Variables(pub String);
+
+impl Variables {
+    /// The name must be new. What no program could be given is left out.
+    pub fn add(&mut self, name: &str, value: &str) {
+        if !name.contains(['\0', '=']) && !value.contains('\0') {
+            self.0.extend([name, "=", value, "\0"]);
+        }
+    }
+
+    pub fn add_missing(&mut self, name: &str, value: &str) {
+        if self.get(name).is_none() {
+            self.add(name, value);
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.split('\0').filter_map(|entry| entry.split_once('='))
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    }
+}
+
+impl<N: AsRef<str>, V: AsRef<str>> FromIterator<(N, V)> for Variables {
+    fn from_iter<T: IntoIterator<Item = (N, V)>>(pairs: T) -> Self {
+        let mut variables = Self::default();
+        for (name, value) in pairs {
+            variables.add(name.as_ref(), value.as_ref());
+        }
+        variables
+    }
+}
+
+impl std::fmt::Debug for Variables {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Variables(..)")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    /// None for a job's one command.
+    pub name: Option<String>,
+    pub command: Command,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Command {
+    Script(String),
+    Arguments(Vec<String>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub max_duration_ms: Option<u64>,
+    pub idle_timeout_ms: Option<u64>,
+    pub grace_ms: u64,
+    pub millicpus: Option<u64>,
+    pub memory: Option<u64>,
+    pub disk: Option<u64>,
+}

@@ -1,0 +1,53 @@
+//! The stream of `exec`. A frame is a kind (1 byte), a length (4 bytes, big-endian) and a payload.
+
+use std::io::{self, Read};
+
+use serde::{Deserialize, Serialize};
+
+const LARGEST: u32 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// To the node, first: a [`Start`] as JSON.
+    Start = 0,
+    /// To the node. Empty at the end of the input.
+    Input = 1,
+    /// To the node: a [`Size`] as JSON.
+    Resize = 2,
+    Stdout = 3,
+    Stderr = 4,
+    /// From the node, last: the exit code as one byte.
+    Exit = 5,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Start {
+    /// Empty for a shell.
+    pub command: Vec<String>,
+    /// With a terminal of this size.
+    pub size: Option<Size>,
+    pub term: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Size {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+pub fn frame(kind: Kind, payload: &[u8]) -> Vec<u8> {
+    [&[kind as u8][..], &(payload.len() as u32).to_be_bytes(), payload].concat()
+}
+
+/// The kind is None if only a later version knows it.
+pub fn read_frame(from: &mut impl Read) -> io::Result<(Option<Kind>, Vec<u8>)> {
+    let mut header = [0; 5];
+    from.read_exact(&mut header)?;
+    let [number, length @ ..] = header;
+    let length =
+        Some(u32::from_be_bytes(length)).filter(|length| *length <= LARGEST).ok_or(io::ErrorKind::InvalidData)?;
+    let mut payload = vec![0; length as usize];
+    from.read_exact(&mut payload)?;
+    let kinds = [Kind::Start, Kind::Input, Kind::Resize, Kind::Stdout, Kind::Stderr, Kind::Exit];
+    Ok((kinds.into_iter().find(|kind| *kind as u8 == number), payload))
+}

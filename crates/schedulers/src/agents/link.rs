@@ -1,0 +1,383 @@
+//! One connection to an agent: orders out, reports in, and the work that must come before a start or after an end.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::unix::{OwnedReadHalf, OwnedWriteHalf},
+    sync::{mpsc, watch},
+    task::{AbortHandle, JoinSet},
+    time::Instant,
+};
+use towline_core::{
+    Time,
+    board::{Launch, Report},
+    run::{Cause, End, Part},
+    target::MISSED_CHECK_INS,
+};
+use towline_protocol::{
+    VERSION,
+    message::{self as wire, Hello, LOG_CHUNK, Order},
+    now,
+    service::Service,
+    task::Task,
+};
+
+use super::{Agent, render, results::Results, spools::Spools, translate, usage};
+use crate::{Cancel, ConnectionId, Observation, Scheduler};
+
+const LONGEST_LINE: u64 = 4 << 20;
+/// Longer than an agent waits for `nvidia-smi`.
+const HELLO_PATIENCE: Duration = Duration::from_mins(1);
+/// When a machine shuts down: how long its jobs get to be signalled, and then to save.
+const LEAVING: (Duration, Duration) = (Duration::from_millis(300), Duration::from_secs(20));
+
+enum Outgoing {
+    Start(Part, Box<Launch>),
+    /// Its code and checkpoint are on the node, or cannot be put there.
+    Staged(Part, Result<Box<Task>, Box<End>>),
+    Cancel(Part, Cancel),
+    Order(Order),
+    /// The controller has let go of this connection, or the node is leaving.
+    Close,
+}
+
+struct Handle(mpsc::UnboundedSender<Outgoing>);
+
+impl Scheduler for Handle {
+    fn ensure(&self, part: Part, launch: Box<Launch>) {
+        let _ = self.0.send(Outgoing::Start(part, launch));
+    }
+
+    fn cancel(&self, part: Part, how: Cancel) {
+        let _ = self.0.send(Outgoing::Cancel(part, how));
+    }
+
+    fn release(&self, part: Part) {
+        let _ = self.0.send(Outgoing::Order(Order::Release { key: part.to_string() }));
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let _ = self.0.send(Outgoing::Close);
+    }
+}
+
+/// The tasks that have started and not ended.
+pub type Running = watch::Sender<HashMap<Part, Going>>;
+
+#[derive(Clone, Copy)]
+pub struct Going {
+    pub since: Instant,
+    pub stopping: bool,
+}
+
+struct Link {
+    agent: Arc<Agent>,
+    connection: ConnectionId,
+    outgoing: mpsc::UnboundedSender<Outgoing>,
+    results: Arc<Results>,
+    running: Running,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The parts that this node may speak of.
+    own: HashSet<Part>,
+    staging: HashMap<Part, AbortHandle>,
+    /// The node's clock at its last answer. A lease counts from there, so a late ping cannot stretch it.
+    heard_at: i64,
+    /// They end with the connection. The next one does their work again.
+    chores: JoinSet<()>,
+}
+
+impl Agent {
+    /// Speaks with the node's agent until the stream ends or the controller drops its [`Scheduler`].
+    pub async fn converse(self: &Arc<Self>) -> io::Result<()> {
+        static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
+        let keep_logs_in = self.target.is_local().then(|| self.store.files.logs.to_string_lossy().into_owned());
+        let stream = self.transport.open(Service::Agent { keep_logs_in }).await?;
+        let (from, to) = stream.socket()?.into_split();
+        let mut from = BufReader::with_capacity(64 << 10, from);
+        let hello = tokio::time::timeout(HELLO_PATIENCE, hear_hello(&mut from)).await??;
+        let (outgoing, orders) = mpsc::unbounded_channel();
+        let link = Link {
+            agent: self.clone(),
+            connection: CONNECTIONS.fetch_add(1, Ordering::Relaxed),
+            outgoing,
+            results: Arc::new(Results::new(self.clone())),
+            running: Running::default(),
+            state: Mutex::new(State { heard_at: hello.at, ..State::default() }),
+        };
+        link.begin(hello).await?;
+        let reason = tokio::select! {
+            result = link.listen(from) => result,
+            result = link.speak(to, orders) => result,
+            () = link.check_in() => Ok(()),
+            () = usage::record(self, &link.running) => Ok(()),
+        };
+        // The reports before a broken pipe are repeated on the next connection.
+        reason.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+    }
+}
+
+async fn read_line(from: &mut BufReader<OwnedReadHalf>) -> io::Result<Option<Vec<u8>>> {
+    let mut line = Vec::new();
+    from.take(LONGEST_LINE).read_until(b'\n', &mut line).await?;
+    Ok(line.ends_with(b"\n").then_some(line))
+}
+
+async fn hear_hello(from: &mut BufReader<OwnedReadHalf>) -> io::Result<Hello> {
+    let silent = || {
+        io::Error::other("its agent ended before it said hello; its folder must be writable, and not mounted noexec")
+    };
+    let first: serde_json::Value = serde_json::from_slice(&read_line(from).await.ok().flatten().ok_or_else(silent)?)?;
+    let hello = &first["hello"];
+    match hello["protocol"].as_u64() {
+        Some(protocol) if protocol != u64::from(VERSION) => {
+            let (theirs, ours) = (hello["version"].as_str().unwrap_or("?"), env!("CARGO_PKG_VERSION"));
+            let older = if protocol < VERSION.into() { "agent" } else { "server" };
+            Err(io::Error::other(format!(
+                "agent {theirs} and server {ours} speak different protocols; upgrade the {older}"
+            )))
+        }
+        _ => Ok(serde_json::from_value(hello.clone())?),
+    }
+}
+
+impl Link {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no holder panics")
+    }
+
+    fn is_remote(&self) -> bool {
+        !self.agent.target.is_local()
+    }
+
+    fn send(&self, order: Order) {
+        let _ = self.outgoing.send(Outgoing::Order(order));
+    }
+
+    fn reporter(&self, part: Part) -> impl FnOnce(Report) + use<> {
+        let (observations, connection) = (self.agent.observations.clone(), self.connection);
+        move |report| drop(observations.send(Observation::Reported { connection, part, report }))
+    }
+
+    fn spawn(&self, chore: impl Future<Output = ()> + Send + 'static) -> AbortHandle {
+        let mut state = self.state();
+        while state.chores.try_join_next().is_some() {}
+        state.chores.spawn(chore)
+    }
+
+    async fn begin(&self, hello: Hello) -> io::Result<()> {
+        let holding: HashSet<Part> = hello.holding.iter().filter_map(|key| key.parse().ok()).collect();
+        for &part in &holding {
+            let run = self.agent.store.run(part.run).await.map_err(io::Error::other)?;
+            let is_own = run.is_some_and(|run| {
+                run.parts().any(|(other, rank)| other == part && rank.claim.node == self.agent.node)
+            });
+            self.state().own.extend(is_own.then_some(part));
+            if self.is_remote() {
+                let from = if is_own { Spools::length(&self.agent.store.files.logs, part) } else { u64::MAX };
+                self.send(Order::Ship { key: part.to_string(), from });
+            }
+        }
+        self.ping();
+        let (node, scheduler) = (translate::node(&self.agent, hello), Box::new(Handle(self.outgoing.clone())));
+        let _ = self.agent.observations.send(Observation::Connected {
+            connection: self.connection,
+            node: Box::new(node),
+            holding,
+            scheduler,
+        });
+        Ok(())
+    }
+
+    fn ping(&self) {
+        let heard_at = self.state().heard_at;
+        if self.is_remote() {
+            self.send(Order::Ping { lease_until: self.agent.target.lease.map(|lease| heard_at + lease.0 as i64) });
+        }
+    }
+
+    /// Pings, and copies checkpoints off as they fall due.
+    async fn check_in(&self) {
+        if !self.is_remote() {
+            return std::future::pending().await;
+        }
+        loop {
+            tokio::time::sleep(self.agent.target.check_in().into()).await;
+            self.ping();
+            let due: Vec<Part> = self
+                .running
+                .borrow()
+                .iter()
+                .filter(|(part, going)| self.results.take_turn(**part, going.since))
+                .map(|(part, _)| *part)
+                .collect();
+            for part in due {
+                self.spawn(self.results.clone().copy_checkpoint_in_use(part));
+            }
+        }
+    }
+
+    async fn listen(&self, mut from: BufReader<OwnedReadHalf>) -> io::Result<()> {
+        let mut spools = Spools::new(self.agent.store.files.logs.clone());
+        let silence = if self.is_remote() {
+            Duration::from(self.agent.target.check_in()) * MISSED_CHECK_INS as u32
+        } else {
+            Duration::MAX
+        };
+        let silent = |_| io::Error::other("it has stopped answering");
+        while let Some(line) = tokio::time::timeout(silence, read_line(&mut from)).await.map_err(silent)?? {
+            // A report that only a later version knows is passed over.
+            match serde_json::from_slice(&line) {
+                Ok(wire::Report::Log { key, offset, length }) => {
+                    let mut chunk = Vec::with_capacity(length.min(LOG_CHUNK));
+                    let mut rest = (&mut from).take(length.min(LOG_CHUNK) as u64);
+                    while tokio::time::timeout(silence, rest.read_buf(&mut chunk)).await.map_err(silent)?? > 0 {}
+                    if let Some(part) = key.parse().ok().filter(|part| self.state().own.contains(part)) {
+                        spools.write(part, offset, chunk).await?;
+                    }
+                }
+                Ok(wire::Report::Pong { at }) => self.state().heard_at = at,
+                Ok(wire::Report::Leaving) => self.leave(),
+                Ok(report) => self.hear(report, &mut spools)?,
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn hear(&self, report: wire::Report, spools: &mut Spools) -> io::Result<()> {
+        let left = match &report {
+            wire::Report::Ended { exit, .. } => (exit.has_checkpoint, exit.has_outputs),
+            _ => (false, false),
+        };
+        let Some((part, report)) = translate::report(report) else { return Ok(()) };
+        let (tell, is_own) = (self.reporter(part), self.state().own.contains(&part));
+        match report {
+            Report::Started { .. } if is_own => {
+                if self.is_remote() {
+                    spools.open(part)?;
+                }
+                self.running
+                    .send_modify(|running| _ = running.insert(part, Going { since: Instant::now(), stopping: false }));
+            }
+            Report::Stopping { .. } => {
+                self.running.send_modify(|running| _ = running.entry(part).and_modify(|going| going.stopping = true))
+            }
+            Report::Ended(end) if is_own => {
+                self.state().own.remove(&part);
+                self.running.send_modify(|running| _ = running.remove(&part));
+                if self.is_remote() || self.agent.target.artifact_store.is_some() {
+                    let (closed, collected) =
+                        (spools.close(part, end.log_bytes > 0), self.results.collect(part, end, left));
+                    self.spawn(async move {
+                        closed.await;
+                        tell(Report::Ended(collected.await));
+                    });
+                } else {
+                    tell(Report::Ended(end));
+                }
+                return Ok(());
+            }
+            _ => {}
+        }
+        tell(report);
+        Ok(())
+    }
+
+    /// The machine may be shutting down. Jobs that were signalled get time to save, and the others' checkpoints are
+    /// copied as they are.
+    fn leave(&self) {
+        let (mut running, results, outgoing) = (self.running.subscribe(), self.results.clone(), self.outgoing.clone());
+        self.spawn(async move {
+            if !running.borrow().is_empty() {
+                tokio::time::sleep(LEAVING.0).await;
+            }
+            let _ = tokio::time::timeout(
+                LEAVING.1,
+                running.wait_for(|running| running.values().all(|going| !going.stopping)),
+            )
+            .await;
+            let parts: Vec<Part> = running.borrow().keys().copied().collect();
+            futures_util::future::join_all(parts.into_iter().map(|part| results.clone().copy_checkpoint_in_use(part)))
+                .await;
+            results.all_collected().await;
+            let _ = outgoing.send(Outgoing::Close);
+        });
+    }
+
+    async fn speak(&self, mut to: OwnedWriteHalf, mut outgoing: mpsc::UnboundedReceiver<Outgoing>) -> io::Result<()> {
+        let mut group = Vec::new();
+        while outgoing.recv_many(&mut group, 64).await > 0 {
+            let mut lines = Vec::new();
+            for outgoing in group.drain(..) {
+                let order = match outgoing {
+                    Outgoing::Start(part, launch) => self.start(part, launch),
+                    Outgoing::Staged(part, staged) => self.staged(part, staged),
+                    Outgoing::Cancel(part, how) => self.cancel(part, how),
+                    Outgoing::Order(order) => Some(order),
+                    Outgoing::Close => return Ok(()),
+                };
+                order.inspect(|order| wire::encode(order, &mut lines));
+            }
+            to.write_all(&lines).await?;
+        }
+        Ok(())
+    }
+
+    fn start(&self, part: Part, launch: Box<Launch>) -> Option<Order> {
+        self.state().own.insert(part);
+        if self.results.needs_nothing(part, &launch) {
+            let task = render::task(part, &launch, &self.agent.target, &[].into());
+            return self.order_or_fail(part, task);
+        }
+        let (results, outgoing) = (self.results.clone(), self.outgoing.clone());
+        let chore =
+            self.spawn(async move { drop(outgoing.send(Outgoing::Staged(part, results.stage(part, &launch).await))) });
+        self.state().staging.insert(part, chore);
+        None
+    }
+
+    fn staged(&self, part: Part, task: Result<Box<Task>, Box<End>>) -> Option<Order> {
+        self.state().staging.remove(&part)?;
+        self.order_or_fail(part, task)
+    }
+
+    fn order_or_fail(&self, part: Part, task: Result<Box<Task>, Box<End>>) -> Option<Order> {
+        task.map(Order::Start).map_err(|end| self.reporter(part)(Report::Ended(*end))).ok()
+    }
+
+    fn cancel(&self, part: Part, how: Cancel) -> Option<Order> {
+        if let Some(chore) = self.state().staging.remove(&part) {
+            chore.abort();
+            self.reporter(part)(Report::Ended(End::because(Cause::Withdrawn, Time(now()), None)));
+            return None;
+        }
+        let key = part.to_string();
+        Some(match how {
+            Cancel::Gently => Order::Stop { key },
+            Cancel::Now => Order::Kill { key },
+            Cancel::IfNotStarted => Order::Withdraw { key },
+        })
+    }
+}
+
+/// Also when the conversation is dropped in the middle.
+impl Drop for Link {
+    fn drop(&mut self) {
+        let _ = self.agent.observations.send(Observation::Disconnected { connection: self.connection });
+    }
+}

@@ -1,0 +1,177 @@
+//! Turns one part of a run into the task that its node is given.
+
+use std::collections::BTreeMap;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use towline_core::{
+    Time,
+    board::Launch,
+    job::{Command, InfiniBand},
+    launch::{self, Position},
+    network::endpoints,
+    run::{Cause, End, Part},
+    target::Settings,
+};
+use towline_files::Manifest;
+use towline_protocol::task::{self as wire, Code, Container, Mount, NODE_VARIABLES, Step, Task, Variables};
+
+type Secrets = BTreeMap<String, String>;
+
+pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -> Result<Box<Task>, Box<End>> {
+    let job = &launch.submission.job;
+    let refuse = |why: String| {
+        Box::new(End::because(
+            Cause::StartFailed,
+            Time(towline_protocol::now()),
+            Some(&format!("could not start, since {why}")),
+        ))
+    };
+    job.check_on(target).map_err(|error| refuse(error.0))?;
+    let container =
+        job.image_on(target).map(|image| container(image, launch, target, secrets)).transpose().map_err(refuse)?;
+    let code = code(launch, target);
+    let (env, expanded) = variables(part, launch, target, secrets, code == Code::InPlace && container.is_none());
+    let step = |(name, command): (Option<&str>, Command)| Step {
+        name: name.map(Into::into),
+        command: match command {
+            Command::Script(script) => wire::Command::Script(script),
+            Command::Arguments(arguments) => wire::Command::Arguments(arguments),
+        },
+    };
+    Ok(Box::new(Task {
+        key: part.to_string(),
+        run: part.run.to_string(),
+        lane: launch.lane,
+        code,
+        workdir: job.workdir.clone().unwrap_or_default(),
+        env,
+        port: launch.port,
+        setup: Some(expanded + job.setup.as_deref().unwrap_or_default()).filter(|setup| !setup.is_empty()),
+        steps: launch::steps(job).map(step).collect(),
+        limits: wire::Limits {
+            max_duration_ms: job.limits.max_duration.map(|period| period.0),
+            idle_timeout_ms: job.limits.idle_timeout.map(|period| period.0),
+            grace_ms: job.limits.grace().0,
+            millicpus: job.resources.cpus.map(|cpus| cpus.0),
+            memory: job.resources.memory.map(|memory| memory.0),
+            disk: job.resources.disk.map(|disk| disk.0),
+        },
+        gpus: launch.claim.gpus.clone(),
+        outputs: job.outputs.clone(),
+        secrets: secrets.iter().collect(),
+        remote: !target.is_local(),
+        container,
+        mounts: job
+            .mounts
+            .iter()
+            .map(|mount| Mount { from: mount.source().into(), path: mount.path.clone(), read_only: mount.read_only })
+            .collect(),
+        infiniband: job.resources.ib.and_then(|ib| match ib {
+            InfiniBand::Auto => Some(0),
+            InfiniBand::Devices(number) => (number > 0).then_some(number),
+        }),
+    }))
+}
+
+fn code(launch: &Launch, target: &Settings) -> Code {
+    let (job, code) = (&launch.submission.job, &launch.submission.code);
+    match (&job.git, &code.snapshot) {
+        (Some(git), _) => Code::Git {
+            url: git.url.clone(),
+            reference: code.commit.clone().or(git.reference.clone()).unwrap_or("HEAD".into()),
+        },
+        _ if code.in_place && target.is_local() => Code::InPlace,
+        (None, Some(id)) => Code::Snapshot {
+            id: id.clone(),
+            lineage: Manifest::id(job.workdir.as_deref().unwrap_or_default().as_bytes())[..16].into(),
+        },
+        (None, None) => Code::Empty,
+    }
+}
+
+/// Later ones win: the caller's, Towline's, the target's, the job's, the sweep's, its secrets. Also returns shell
+/// text that sets those of the target's which are to be expanded on the node.
+fn variables(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets, inherits: bool) -> (Variables, String) {
+    let (job, caller) = (&launch.submission.job, &launch.submission.environment.0);
+    let endpoints = endpoints(&launch.peers, target.network);
+    let addresses: Vec<String> = endpoints.iter().map(|endpoint| endpoint.address.clone()).collect();
+    let position = Position {
+        run: part.run,
+        name: &launch.name,
+        attempt: part.attempt,
+        rank: part.rank,
+        addresses: &addresses,
+        gpus: &launch.claim.gpus,
+    };
+    let own = launch::variables(job, &position);
+    let mut all = BTreeMap::from([("PYTHONUNBUFFERED", "1")]);
+    if let Some(interface) = &endpoints[part.rank as usize].interface {
+        all.extend(["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"].map(|name| (name, interface.as_str())));
+    }
+    // A caller that is itself a job has these, and they are not this run's.
+    let inherited = caller.iter().filter(|(name, _)| inherits && !name.starts_with("PET_") && *name != "MASTER_PORT");
+    all.extend(inherited.map(|(name, value)| (name.as_str(), value.as_str())));
+    all.extend(own.iter().map(|(name, value)| (*name, value.as_str())));
+
+    let mut jobs: BTreeMap<&str, &str> = job
+        .env
+        .iter()
+        .filter_map(|(name, value)| Some((name.as_str(), value.as_ref().or(caller.get(name))?.as_str())))
+        .collect();
+    jobs.extend(launch.params.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    jobs.extend(job.secrets.iter().filter_map(|name| Some((name.as_str(), secrets.get(name)?.as_str()))));
+    let mut expanded = Vec::new();
+    for (name, value) in target.env.iter().filter(|(name, _)| !jobs.contains_key(name.as_str())) {
+        if value.contains('$') {
+            expanded.push(format!(
+                "export {name}=\"{}\"; ",
+                if value.contains("$(") { value.clone() } else { value.replace('"', "\\\"") }
+            ));
+        } else {
+            all.insert(name, value);
+        }
+    }
+    all.extend(jobs);
+    (all.into_iter().filter(|(name, _)| !NODE_VARIABLES.contains(name)).collect(), expanded.concat())
+}
+
+fn container(image: &str, launch: &Launch, target: &Settings, secrets: &Secrets) -> Result<Box<Container>, String> {
+    let (job, resources) = (&launch.submission.job, &launch.submission.job.resources);
+    let login = job.image_pull_secret.as_ref().and_then(|name| Some((name, secrets.get(name)?)));
+    let unreadable = |name: &String| format!("the secret `{name}` is neither user:password nor a Docker config.json");
+    Ok(Box::new(Container {
+        image: image.into(),
+        engine: target.engine.map(|engine| engine.to_string()),
+        engine_env: target.env.iter().filter(|(_, value)| !value.contains('$')).collect(),
+        login: login
+            .map(|(name, secret)| registry_login(image, secret.trim()).ok_or_else(|| unreadable(name)))
+            .transpose()?
+            .unwrap_or_default(),
+        shared_memory: resources.shm.or(resources.memory).map_or(launch.node_memory.0 / 2, |size| size.0),
+    }))
+}
+
+fn registry_login(image: &str, secret: &str) -> Option<Variables> {
+    let host = image.trim_start_matches("docker://").split_once('/').map(|(host, _)| host);
+    let registry = host
+        .filter(|host| (host.contains(['.', ':']) || *host == "localhost") && *host != "docker.io")
+        .unwrap_or("https://index.docker.io/v1/");
+    let (config, pair) = if secret.starts_with('{') {
+        let config: serde_json::Value = serde_json::from_str(secret).ok()?;
+        let pair = config["auths"][registry]["auth"]
+            .as_str()
+            .and_then(|auth| String::from_utf8(STANDARD.decode(auth).ok()?).ok());
+        // Only the logins: the rest of such a file can name programs to run.
+        (serde_json::json!({"auths": config.get("auths")?}), pair)
+    } else {
+        secret.split_once(':')?;
+        (serde_json::json!({"auths": {registry: {"auth": STANDARD.encode(secret)}}}), Some(secret.into()))
+    };
+    let config = config.to_string();
+    let pair = pair
+        .as_deref()
+        .and_then(|pair| pair.split_once(':'))
+        .into_iter()
+        .flat_map(|(user, password)| [("USERNAME", user), ("PASSWORD", password)]);
+    Some(pair.chain([("CONFIG", config.as_str())]).collect())
+}

@@ -1,0 +1,246 @@
+//! Files that move between server and node: code and checkpoints before a start, checkpoints and outputs after an end.
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{sync::watch, time::Instant};
+use towline_core::{
+    Time,
+    board::Launch,
+    run::{Cause, End, Part},
+};
+use towline_files::transfer::{self, Update};
+use towline_protocol::{now, service::Service, task::Task};
+
+use super::{Agent, render};
+
+/// A node keeps a snapshot far longer than this after its last use.
+const SURELY_THERE: Duration = Duration::from_hours(1);
+const TRIES: u32 = 3;
+
+type CopyLock = Arc<tokio::sync::Mutex<()>>;
+
+pub struct Results {
+    agent: Arc<Agent>,
+    snapshots: Mutex<HashMap<String, Instant>>,
+    /// Runs that share a snapshot wait for one upload.
+    uploading: tokio::sync::Mutex<()>,
+    /// For each part: when its checkpoint was last copied, and a lock that is held during a copy.
+    copies: Mutex<HashMap<Part, (Instant, CopyLock)>>,
+    /// Has a receiver for each collection that is under way.
+    collecting: watch::Sender<()>,
+}
+
+async fn persist<F: Future<Output = io::Result<()>>>(attempt: impl Fn() -> F) -> io::Result<()> {
+    for _ in 1..TRIES {
+        if attempt().await.is_ok() {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    attempt().await
+}
+
+impl Results {
+    pub fn new(agent: Arc<Agent>) -> Self {
+        Self {
+            agent,
+            snapshots: Mutex::default(),
+            uploading: tokio::sync::Mutex::default(),
+            copies: Mutex::default(),
+            collecting: watch::Sender::new(()),
+        }
+    }
+
+    /// The snapshot that must be sent first. `local` shares the server's.
+    fn lacks<'a>(&self, launch: &'a Launch) -> Option<&'a String> {
+        let id = launch.submission.code.snapshot.as_ref().filter(|_| !self.agent.target.is_local())?;
+        self.snapshots
+            .lock()
+            .expect("no holder panics")
+            .get(id)
+            .is_none_or(|sent| sent.elapsed() > SURELY_THERE)
+            .then_some(id)
+    }
+
+    pub fn needs_nothing(&self, part: Part, launch: &Launch) -> bool {
+        part.attempt == 1 && launch.submission.job.declared_secrets().next().is_none() && self.lacks(launch).is_none()
+    }
+
+    pub async fn stage(&self, part: Part, launch: &Launch) -> Result<Box<Task>, Box<End>> {
+        let failed = |cause, why: String| Box::new(End::because(cause, Time(now()), Some(&why)));
+        let secrets =
+            self.agent.store.secrets_for(&launch.submission.job, &launch.target).await.map_err(
+                |error| match error {
+                    towline_store::Error::Refused(why) => failed(Cause::MissingSecret, why),
+                    error => failed(Cause::StartFailed, format!("could not start, since {error}")),
+                },
+            )?;
+        let not_sent = |what: &'static str| {
+            move |error| {
+                failed(
+                    Cause::StartFailed,
+                    format!("could not start, since its {what} did not reach {}: {error}", self.agent.node),
+                )
+            }
+        };
+        persist(|| self.send_code(launch)).await.map_err(not_sent("code"))?;
+        persist(|| self.send_checkpoint(part)).await.map_err(not_sent("checkpoint"))?;
+        render::task(part, launch, &self.agent.target, &secrets)
+    }
+
+    async fn send_code(&self, launch: &Launch) -> io::Result<()> {
+        let _turn = if self.lacks(launch).is_some() { Some(self.uploading.lock().await) } else { None };
+        let Some(id) = self.lacks(launch) else { return Ok(()) };
+        let (snapshots, wanted) = (self.agent.store.files.snapshots.clone(), id.clone());
+        let stream = self.agent.transport.open(Service::ReceiveCode).await?;
+        stream
+            .blocking(move |socket| {
+                transfer::send(socket, snapshots.manifest_bytes(&wanted), |entry| snapshots.blob(entry))
+            })
+            .await?;
+        let mut sent = self.snapshots.lock().expect("no holder panics");
+        sent.retain(|_, at| at.elapsed() < SURELY_THERE);
+        sent.insert(id.clone(), Instant::now());
+        Ok(())
+    }
+
+    /// Every rank's copy goes to every node, where the newest of each file wins. So it does not matter which rank
+    /// saved a file, or which node has which rank now.
+    async fn send_checkpoint(&self, part: Part) -> io::Result<()> {
+        let files = &self.agent.store.files;
+        let copies = fs::read_dir(files.checkpoint_copies(part.run)).into_iter().flatten().flatten();
+        let mut folders: Vec<PathBuf> = copies
+            .filter(|copy| !copy.file_name().to_string_lossy().starts_with('.'))
+            .map(|copy| copy.path())
+            .collect();
+        folders.extend(
+            Some(files.local.checkpoint(part.run.as_str()))
+                .filter(|folder| !self.agent.target.is_local() && folder.exists()),
+        );
+        for folder in folders {
+            let stream = self.agent.transport.open(Service::ReceiveCheckpoint { run: part.run.to_string() }).await?;
+            stream.blocking(move |socket| transfer::send_folder(socket, &folder)).await?;
+        }
+        Ok(())
+    }
+
+    fn copy_lock(&self, part: Part) -> CopyLock {
+        self.copies
+            .lock()
+            .expect("no holder panics")
+            .entry(part)
+            .or_insert_with(|| (Instant::now(), Arc::default()))
+            .1
+            .clone()
+    }
+
+    /// Whether a periodic copy is due. If so, the next is counted from now.
+    pub fn take_turn(&self, part: Part, started: Instant) -> bool {
+        let mut copies = self.copies.lock().expect("no holder panics");
+        let (last, lock) = copies.entry(part).or_insert_with(|| (started, Arc::default()));
+        let is_due = self.agent.target.checkpoint_every().is_some_and(|every| last.elapsed() >= every.into())
+            && lock.try_lock().is_ok();
+        if is_due {
+            *last = Instant::now();
+        }
+        is_due
+    }
+
+    /// A part that was given up must not overwrite what a later attempt has saved.
+    async fn counts(&self, part: Part) -> io::Result<bool> {
+        let run = self.agent.store.run(part.run).await.map_err(io::Error::other)?;
+        Ok(run.is_some_and(|run| run.attempts.last().is_some_and(|attempt| attempt.number == part.attempt)))
+    }
+
+    pub async fn copy_checkpoint_in_use(self: Arc<Self>, part: Part) {
+        let lock = self.copy_lock(part);
+        let _copying = lock.lock().await;
+        if let Err(error) = self.copy_checkpoint(part, true).await {
+            tracing::warn!("the checkpoint of {part} was not copied from {}: {error}", self.agent.node);
+        }
+    }
+
+    async fn copy_checkpoint(&self, part: Part, in_use: bool) -> io::Result<()> {
+        let copy = self.agent.store.files.checkpoint_copies(part.run).join(part.rank.to_string());
+        self.fetch(part, Service::SendCheckpoint { run: part.run.to_string(), in_use }, copy, Update::Mirror).await
+    }
+
+    async fn fetch(&self, part: Part, service: Service, to: PathBuf, update: Update) -> io::Result<()> {
+        if !self.counts(part).await? {
+            return Ok(());
+        }
+        self.agent
+            .transport
+            .open(service)
+            .await?
+            .blocking(move |socket| transfer::receive_folder(socket, &to, update))
+            .await
+    }
+
+    /// Fetches what the task has left on its node. Trouble with that is told, and never changes its result.
+    pub fn collect(self: &Arc<Self>, part: Part, end: End, left: (bool, bool)) -> impl Future<Output = End> + use<> {
+        let (results, collecting) = (self.clone(), self.collecting.subscribe());
+        async move {
+            let _collecting = collecting;
+            results.finish(part, end, left).await
+        }
+    }
+
+    pub async fn all_collected(&self) {
+        self.collecting.closed().await;
+    }
+
+    async fn finish(&self, part: Part, mut end: End, (has_checkpoint, has_outputs): (bool, bool)) -> End {
+        let (node, mut troubles) = (&self.agent.node, Vec::from_iter(end.warning.take()));
+        let lock = self.copy_lock(part);
+        let _copying = lock.lock().await;
+        if has_checkpoint && self.may_go_on(part, &end).await {
+            let copied = persist(|| self.copy_checkpoint(part, false)).await;
+            troubles.extend(copied.err().map(|error| format!("its last checkpoint is only on {node}: {error}")));
+        } else if has_checkpoint {
+            let _ = towline_files::remove(&self.agent.store.files.checkpoint_copies(part.run));
+        }
+        self.copies.lock().expect("no holder panics").remove(&part);
+
+        // Rank 0's outputs are the run's, and each other rank has a folder among them.
+        let below = if part.rank == 0 { String::new() } else { format!("/node-{}", part.rank) };
+        let folder = self.agent.store.files.local.output(&format!("{}{below}", part.run));
+        if has_outputs {
+            let service = Service::SendOutputs { run: part.run.to_string(), then_remove: end.is_success() };
+            let fetched = persist(|| self.fetch(part, service.clone(), folder.clone(), Update::Overlay)).await;
+            troubles.extend(fetched.err().map(|error| format!("its outputs are still on {node}: {error}")));
+        }
+        if let Some(store) = &self.agent.target.artifact_store {
+            let url = format!("{}/{}", store.trim_end_matches('/'), part.run);
+            match self.publish(part, &format!("{url}{below}"), folder).await {
+                Ok(()) => end.artifacts = Some(url),
+                Err(error) => troubles.push(format!("its outputs are on the server, since the upload failed: {error}")),
+            }
+        }
+        End { warning: (!troubles.is_empty()).then(|| troubles.join("; ")), ..end }
+    }
+
+    /// Whether another attempt could follow, and want the checkpoint.
+    async fn may_go_on(&self, part: Part, end: &End) -> bool {
+        !end.is_success() || self.agent.store.run(part.run).await.ok().flatten().is_none_or(|run| run.summary.nodes > 1)
+    }
+
+    async fn publish(&self, part: Part, url: &str, folder: PathBuf) -> towline_store::Result<()> {
+        // The other ranks' files may be arriving, and each rank's own end uploads them.
+        let nodes = self.agent.store.run(part.run).await?.map_or(1, |run| run.summary.nodes);
+        let is_own = |path: &str| {
+            let rank = path.split_once('/').and_then(|(top, _)| top.strip_prefix("node-")?.parse::<u32>().ok());
+            part.rank > 0 || !path.starts_with(".arriving-") && rank.is_none_or(|rank| !(1..nodes).contains(&rank))
+        };
+        if !folder.exists() {
+            return Ok(());
+        }
+        self.agent.store.artifacts(url, &self.agent.target.name).await?.take(&folder, is_own).await
+    }
+}

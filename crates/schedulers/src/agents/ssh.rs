@@ -1,0 +1,185 @@
+//! SSH hosts, reached with the system's `ssh`, so that the user's config, jump hosts and keys all work.
+//!
+//! A host needs a shell and nothing else. The node program is uploaded once for each version.
+
+use std::{
+    borrow::Cow,
+    io,
+    path::PathBuf,
+    process::Stdio,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::UnixStream,
+    process::Command,
+    sync::OnceCell,
+};
+use towline_core::{job::shell_word, target::Settings};
+use towline_files::Manifest;
+use towline_protocol::service::Service;
+
+use super::{Stream, Transport};
+
+const PATIENCE: Duration = Duration::from_mins(2);
+/// What is left of a socket's address once ssh has added its own suffix.
+const LONGEST_CONTROL_PATH: usize = 88;
+
+/// One line, so that any login shell can pass it to `sh`. Its own words are marked, since start-up files may print.
+/// `$1` is the folder, `$2` the node's name in it, and `$3` the service.
+const BOOTSTRAP: &str = r#"d=${1:-$HOME/.towline/nodes}/$2; echo; echo "towline-host $(uname -sm)"; read -r name size || exit; p=$d/$name;
+ test -x "$p" || { (umask 077; mkdir -p "$d") || exit; echo towline-send; head -c "$size" >"$p.$$" && test $(wc -c <"$p.$$") -eq "$size" &&
+ chmod 755 "$p.$$" && mv "$p.$$" "$p" || { rm -f "$p.$$"; exit 1; }; }; echo towline-ready; exec "$p" "$d" "$3""#;
+
+pub struct Ssh {
+    host: String,
+    target: Settings,
+    /// The name of its folder on the host. Hosts may share a home, and servers a host.
+    place: String,
+    /// The server's home, and the node program for the server's own kind of machine.
+    home: PathBuf,
+    program: &'static [u8],
+    control: OnceCell<Option<PathBuf>>,
+}
+
+impl Ssh {
+    pub fn new(host: String, target: Settings, place: String, home: PathBuf, program: &'static [u8]) -> Self {
+        Self { host, target, place, home, program, control: OnceCell::new() }
+    }
+
+    fn ssh(&self) -> Command {
+        let mut command = Command::new("ssh");
+        command.args(self.target.ssh_config.iter().flat_map(|config| ["-F", config]));
+        let alive = format!("ServerAliveInterval={}", self.target.check_in().0.div_ceil(1000));
+        for option in ["BatchMode=yes", "ConnectTimeout=20", "RemoteCommand=none", "ClearAllForwardings=yes", &alive] {
+            command.args(["-o", option]);
+        }
+        command.arg("-T");
+        command
+    }
+
+    /// Other streams share the agent's connection. A user who shares connections already, as for two-factor logins,
+    /// keeps that setting.
+    async fn control_path(&self) -> Option<&PathBuf> {
+        let choose = async || {
+            let settings = self.ssh().args(["-G", "--", &self.host]).stdin(Stdio::null()).output().await.ok()?;
+            let has_own =
+                String::from_utf8_lossy(&settings.stdout).lines().any(|line| line.starts_with("controlpath "));
+            let path = self.home.join(format!("ssh-{}", &Manifest::id(self.place.as_bytes())[..8]));
+            let fits =
+                path.to_str().is_some_and(|path| path.len() <= LONGEST_CONTROL_PATH && !path.contains(['%', '$']));
+            (!has_own && fits).then_some(path)
+        };
+        self.control.get_or_init(choose).await.as_ref()
+    }
+
+    async fn start(&self, service: Service) -> io::Result<Stream> {
+        let mut command = self.ssh();
+        if let Some(path) = self.control_path().await {
+            let is_first = matches!(service, Service::Agent { .. });
+            if is_first {
+                let _ = std::fs::remove_file(path);
+            }
+            command.arg("-S").arg(path).args([
+                "-o",
+                "ControlPersist=no",
+                "-o",
+                if is_first { "ControlMaster=yes" } else { "ControlMaster=no" },
+            ]);
+        }
+        let quoted = |word: &str| if word.contains('\'') { shell_word(word) } else { format!("'{word}'") };
+        let words = [
+            &BOOTSTRAP.replace('\n', ""),
+            "sh",
+            self.target.folder.as_deref().unwrap_or_default(),
+            &self.place,
+            &service.argument(),
+        ];
+        command.args(["--", &self.host, &format!("sh -c {}", words.map(quoted).join(" "))]).stderr(Stdio::piped());
+        let (stream, mut child) = Stream::to_command(command)
+            .map_err(|error| io::Error::other(format!("ssh cannot be run on the server: {error}")))?;
+
+        let said = Arc::new(Mutex::new(Vec::new()));
+        let (mut lines, heard) = (BufReader::new(child.stderr.take().expect("it is piped")).lines(), said.clone());
+        let listener = tokio::spawn(async move {
+            while let Ok(Some(line)) = lines.next_line().await {
+                let mut heard = heard.lock().expect("no holder panics");
+                let excess = heard.len().saturating_sub(2);
+                heard.drain(..excess);
+                heard.push(line.trim().to_owned());
+            }
+        });
+        let mut socket = stream.socket()?;
+        let Err(error) = tokio::time::timeout(PATIENCE, self.shake_hands(&mut socket))
+            .await
+            .unwrap_or_else(|_| Err(io::Error::other("it did not answer")))
+        else {
+            return Ok(stream);
+        };
+        if error.kind() == io::ErrorKind::Other {
+            let _ = child.start_kill();
+            return Err(error);
+        }
+        let _ = tokio::time::timeout(Duration::from_secs(1), listener).await;
+        let said = said.lock().expect("no holder panics").join(" ");
+        let cure = format!("`ssh {} true` must work on the server without asking anything", self.host);
+        Err(io::Error::other(format!(
+            "{}; {cure}",
+            if said.is_empty() { "ssh ended" } else { said.trim_end_matches('.') }
+        )))
+    }
+
+    async fn shake_hands(&self, socket: &mut UnixStream) -> io::Result<()> {
+        let system = marked_line(socket).await?;
+        let program = self.program_for(system.trim_start_matches("host "))?;
+        socket
+            .write_all(format!("towline-node-{} {}\n", &Manifest::id(&program)[..16], program.len()).as_bytes())
+            .await?;
+        if marked_line(socket).await? == "send" {
+            socket.write_all(&program).await?;
+            marked_line(socket).await?;
+        }
+        Ok(())
+    }
+
+    fn program_for(&self, system: &str) -> io::Result<Cow<'static, [u8]>> {
+        let Some(architecture) = system.strip_prefix("Linux ").filter(|name| !name.contains('/')) else {
+            return Err(io::Error::other(format!("it runs {system}, and Towline's nodes must run Linux")));
+        };
+        if architecture == std::env::consts::ARCH {
+            return Ok(self.program.into());
+        }
+        let path = self.home.join(format!("towline-node-{architecture}"));
+        std::fs::read(&path).map(Cow::from).map_err(|_| {
+            io::Error::other(format!(
+                "it is {architecture} and the server is {}, so it needs a node program of its own: install this version of \
+                 Towline on any {architecture} machine, run `towline node-program >FILE` there, and copy FILE to {}",
+                std::env::consts::ARCH,
+                path.display()
+            ))
+        })
+    }
+}
+
+/// Byte by byte, since what follows belongs to the service.
+async fn marked_line(socket: &mut UnixStream) -> io::Result<String> {
+    let mut line = Vec::new();
+    loop {
+        match socket.read_u8().await? {
+            b'\n' if line.starts_with(b"towline-") => {
+                return Ok(String::from_utf8_lossy(&line["towline-".len()..]).into());
+            }
+            b'\n' => line.clear(),
+            byte => line.extend((line.len() < 200).then_some(byte)),
+        }
+    }
+}
+
+impl Transport for Ssh {
+    fn open(&self, service: Service) -> BoxFuture<'_, io::Result<Stream>> {
+        self.start(service).boxed()
+    }
+}

@@ -1,0 +1,271 @@
+//! The targets, and the connection to each of their nodes.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    process::Command,
+    sync::{Arc, Mutex, MutexGuard},
+};
+
+use tokio::{sync::watch, task::AbortHandle};
+use towline_core::{
+    RunId,
+    job::LOCAL_TARGET,
+    name::slug,
+    node::Node,
+    target::{Settings, Target, TargetType},
+    words::{list, nearest, quoted},
+};
+use towline_schedulers::{
+    Observations,
+    agents::{Agent, Transport, local::Local, ssh::Ssh},
+};
+use towline_store::{Holder, Store};
+
+use crate::{
+    App, auth,
+    controller::Change,
+    error::{Error, Result},
+    now,
+};
+
+/// The node program: how to run it here, and its bytes for other machines.
+#[derive(Clone, Copy)]
+pub struct NodeProgram {
+    pub command: fn() -> Command,
+    pub bytes: &'static [u8],
+}
+
+pub struct Fleet {
+    store: Arc<Store>,
+    observations: Observations,
+    program: NodeProgram,
+    installation: String,
+    pub local_is_on: bool,
+    /// Held while targets or nodes are added, changed or removed.
+    pub changing: tokio::sync::Mutex<()>,
+    targets: Mutex<BTreeMap<String, Target>>,
+    links: Mutex<HashMap<String, (Arc<Agent>, AbortHandle)>>,
+    /// Why each node's last connection ended.
+    pub troubles: watch::Sender<HashMap<String, String>>,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("no holder panics")
+}
+
+impl Fleet {
+    /// Also makes the `local` target and its node, the first time.
+    pub async fn load(
+        store: Arc<Store>,
+        observations: Observations,
+        program: NodeProgram,
+        local_is_on: bool,
+    ) -> towline_store::Result<Self> {
+        let mut targets = store.targets().await?;
+        if !targets.iter().any(|target| target.settings.is_local()) {
+            let node = Node { id: LOCAL_TARGET.into(), target: LOCAL_TARGET.into(), ..Node::default() };
+            store.commit(&[], &[], &[(node.id.clone(), Some(node))]).await?;
+            targets.push(new_target(Settings {
+                name: LOCAL_TARGET.into(),
+                kind: TargetType::Local,
+                ..Settings::default()
+            }));
+            store.put_target(&targets[targets.len() - 1]).await?;
+        }
+        Ok(Self {
+            installation: store.installation().await?,
+            store,
+            observations,
+            program,
+            local_is_on,
+            changing: tokio::sync::Mutex::default(),
+            targets: Mutex::new(targets.into_iter().map(|target| (target.settings.name.clone(), target)).collect()),
+            links: Mutex::default(),
+            troubles: watch::Sender::default(),
+        })
+    }
+
+    /// Those that take work.
+    pub fn targets(&self) -> Vec<Target> {
+        locked(&self.targets)
+            .values()
+            .filter(|target| self.local_is_on || !target.settings.is_local())
+            .cloned()
+            .collect()
+    }
+
+    pub fn settings(&self, target: &str) -> Option<Settings> {
+        locked(&self.targets).get(target).map(|target| target.settings.clone())
+    }
+
+    /// By id, by name, or by the start of an id.
+    pub fn find(&self, reference: &str) -> Result<Target> {
+        let (targets, wanted) = (self.targets(), reference.to_ascii_lowercase());
+        if let Some(target) = targets
+            .iter()
+            .find(|target| target.id == wanted)
+            .or(targets.iter().find(|target| target.settings.name == wanted))
+        {
+            return Ok(target.clone());
+        }
+        let names = || targets.iter().map(|target| target.settings.name.as_str());
+        let cure = match nearest(reference, names()) {
+            Some(name) => format!("did you mean `{name}`?"),
+            None if targets.is_empty() => "make one with `towline targets create`".into(),
+            None => format!("use {}", list(names().take(10), "or")),
+        };
+        match targets.iter().filter(|target| !wanted.is_empty() && target.id.starts_with(&wanted)).collect::<Vec<_>>()[..]
+        {
+            _ if wanted == LOCAL_TARGET => {
+                Err(Error::Invalid(format!("`local` is off on this server, so the job needs a `--target`; {cure}")))
+            }
+            [] => Err(Error::NotFound(format!("there is no target {}; {cure}", quoted(reference)))),
+            [target] => Ok(target.clone()),
+            ref several => {
+                let labels = several.iter().map(|target| format!("{} ({})", target.settings.name, target.id));
+                Err(Error::Invalid(format!(
+                    "{} could be {}; give more of the id",
+                    quoted(reference),
+                    list(labels, "or")
+                )))
+            }
+        }
+    }
+
+    pub fn agent(&self, node: &str) -> Option<Arc<Agent>> {
+        locked(&self.links).get(node).filter(|(_, task)| !task.is_finished()).map(|(agent, _)| agent.clone())
+    }
+
+    /// Starts to keep a connection to the node, if it is of a kind that the server reaches out to.
+    pub fn reach(&self, node: &Node) {
+        let Some(target) = self.settings(&node.target) else { return };
+        let transport: Arc<dyn Transport> = match &node.host {
+            _ if target.is_local() => {
+                Arc::new(Local { program: self.program.command, folder: self.store.files.local.0.clone() })
+            }
+            Some(host) => {
+                let (place, home) = (format!("{}-{}", node.id, self.installation), self.store.files.home().into());
+                Arc::new(Ssh::new(host.clone(), target.clone(), place, home, self.program.bytes))
+            }
+            None => return self.disconnect(&node.id),
+        };
+        let ended = self.listener(&node.id);
+        self.link(&node.id, target, transport, |agent| agent.keep_connected(ended));
+    }
+
+    /// What to call with the reason when a connection to the node has ended.
+    pub fn listener(&self, node: &str) -> impl Fn(String) + use<> {
+        let (troubles, node) = (self.troubles.clone(), node.to_owned());
+        troubles.send_modify(|troubles| drop(troubles.remove(&node)));
+        move |why| {
+            troubles.send_modify(|troubles| {
+                if troubles.insert(node.clone(), why.clone()).as_ref() != Some(&why) {
+                    tracing::info!("no connection to {node}: {why}");
+                }
+            });
+        }
+    }
+
+    /// Runs `work` as the node's one connection, in place of any earlier.
+    pub fn link<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        node: &str,
+        target: Settings,
+        transport: Arc<dyn Transport>,
+        work: impl FnOnce(Arc<Agent>) -> F,
+    ) {
+        let agent = Arc::new(Agent {
+            node: node.into(),
+            target,
+            transport,
+            store: self.store.clone(),
+            observations: self.observations.clone(),
+        });
+        let mut links = locked(&self.links);
+        links.remove(node).inspect(|(_, earlier)| earlier.abort());
+        links.insert(node.into(), (agent.clone(), tokio::spawn(work(agent)).abort_handle()));
+    }
+
+    fn disconnect(&self, node: &str) {
+        locked(&self.links).remove(node).inspect(|(_, task)| task.abort());
+    }
+
+    pub fn disconnect_all(&self) {
+        locked(&self.links).drain().for_each(|(_, (_, task))| task.abort());
+    }
+}
+
+pub fn new_target(settings: Settings) -> Target {
+    Target { id: RunId::from_random(fastrand::u64(..)).to_string(), created_at: now(), settings }
+}
+
+pub async fn nodes_of(app: &App, target: &str) -> Result<Vec<Node>> {
+    let target = target.to_owned();
+    app.controller.look(move |board| board.nodes().filter(|node| node.target == target).cloned().collect()).await
+}
+
+/// Stores a new or changed target, and has its nodes connect afresh under its settings.
+pub async fn put_target(app: &App, target: Target) -> Result<()> {
+    let settings = target.settings.clone();
+    let (gone, mut nodes): (Vec<Node>, Vec<Node>) = nodes_of(app, &settings.name)
+        .await?
+        .into_iter()
+        .partition(|node| node.host.as_ref().is_some_and(|host| !settings.hosts.contains(host)));
+    remove_nodes(app, &gone, false).await?;
+    app.store.put_target(&target).await?;
+    locked(&app.fleet.targets).insert(settings.name.clone(), target);
+    for host in &settings.hosts {
+        if !nodes.iter().any(|node| node.host.as_ref() == Some(host)) {
+            let name = host.rsplit('@').next().unwrap_or_default();
+            nodes.push(add_node(app, name, &settings.name, Some(host.clone())).await?);
+        }
+    }
+    for node in &nodes {
+        app.fleet.reach(node);
+    }
+    Ok(())
+}
+
+pub async fn remove_target(app: &App, target: &Target, force: bool) -> Result<()> {
+    let name = target.settings.name.clone();
+    let waiting = app
+        .controller
+        .look(move |board| board.only_for(&name).map(towline_core::Run::label).take(5).collect::<Vec<_>>())
+        .await?;
+    if !waiting.is_empty() && !force {
+        return Err(Error::Conflict(format!(
+            "{} can run only there; cancel first, or add `--force`",
+            list(waiting, "and")
+        )));
+    }
+    remove_nodes(app, &nodes_of(app, &target.settings.name).await?, force).await?;
+    app.controller.change(Change::CancelOnlyFor(target.settings.name.clone())).await?;
+    auth::revoke(app, &Holder::Code(target.id.clone())).await?;
+    app.store.remove_target(target).await?;
+    locked(&app.fleet.targets).remove(&target.settings.name);
+    Ok(())
+}
+
+/// It gets the wanted name, or that with a number if it is taken.
+pub async fn add_node(app: &App, wanted: &str, target: &str, host: Option<String>) -> Result<Node> {
+    let stem = Some(slug(&slug(wanted).chars().take(50).collect::<String>()))
+        .filter(|stem| !stem.is_empty())
+        .unwrap_or("node".into());
+    let free = app.controller.look(move |board| {
+        let mut names = std::iter::once(stem.clone()).chain((2..u32::MAX).map(|number| format!("{stem}-{number}")));
+        names.find(|name| board.node(name).is_none()).unwrap_or_default()
+    });
+    let node = Node { id: free.await?, target: target.into(), host, ..Node::default() };
+    app.controller.change(Change::AddNode(Box::new(node.clone()))).await?;
+    Ok(node)
+}
+
+/// Their agents' credentials stop working.
+pub async fn remove_nodes(app: &App, nodes: &[Node], force: bool) -> Result<()> {
+    app.controller.change(Change::RemoveNodes(nodes.iter().map(|node| node.id.clone()).collect(), force)).await?;
+    for node in nodes {
+        auth::revoke(app, &Holder::Agent(node.id.clone())).await?;
+        app.fleet.disconnect(&node.id);
+    }
+    Ok(())
+}

@@ -1,0 +1,135 @@
+//! The server's port, with or without TLS.
+
+use std::{
+    io,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use rustls::{
+    ServerConfig,
+    crypto::aws_lc_rs::default_provider,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+use serde::{Deserialize, Serialize};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_util::either::Either;
+use towline_api::{Home, tls::fingerprint};
+
+const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Listen {
+    /// `HOST:PORT`.
+    pub address: String,
+    /// Default: everywhere but on loopback.
+    pub tls: Option<bool>,
+    /// The files of a certificate chain and its key. Otherwise the server makes its own.
+    pub certificate: Option<(PathBuf, PathBuf)>,
+    /// Where clients reach it, if that is not its own name and port.
+    pub url: Option<String>,
+    /// Whether the `local` target takes work.
+    pub local: bool,
+}
+
+type Connection = Either<TcpStream, TlsStream<TcpStream>>;
+
+pub struct Port {
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    /// They go on side by side, so that a slow client holds up no other.
+    handshakes: JoinSet<Option<(Connection, SocketAddr)>>,
+    pub address: SocketAddr,
+    pub url: String,
+    pub fingerprint: Option<String>,
+}
+
+impl Port {
+    pub async fn open(listen: &Listen, home: &Home, hostname: &str) -> anyhow::Result<Self> {
+        let wanted = &listen.address;
+        let listener = TcpListener::bind(wanted).await.with_context(|| format!("cannot listen on {wanted}"))?;
+        let address = listener.local_addr()?;
+        let (tls, fingerprint) = if listen.tls.unwrap_or(listen.certificate.is_some() || !address.ip().is_loopback()) {
+            let files = listen.certificate.clone().map_or_else(|| own_certificate(home, hostname, address), Ok)?;
+            Some(acceptor(&files.0, &files.1)?).unzip()
+        } else {
+            (None, None)
+        };
+        let place =
+            if address.ip().is_unspecified() { format!("{hostname}:{}", address.port()) } else { address.to_string() };
+        let url = listen.url.clone().unwrap_or(format!("{}://{place}", if tls.is_some() { "https" } else { "http" }));
+        Ok(Self { listener, tls, handshakes: JoinSet::new(), address, url, fingerprint })
+    }
+}
+
+/// Made once, since every token names it.
+fn own_certificate(home: &Home, hostname: &str, address: SocketAddr) -> anyhow::Result<(PathBuf, PathBuf)> {
+    let [certificate, key] = ["tls-cert.pem", "tls-key.pem"];
+    if !home.path().join(certificate).exists() {
+        let made = rcgen::generate_simple_self_signed([
+            hostname.into(),
+            "localhost".into(),
+            "127.0.0.1".into(),
+            address.ip().to_string(),
+        ])?;
+        home.write_durably(key, made.signing_key.serialize_pem().as_bytes())?;
+        home.write_durably(certificate, made.cert.pem().as_bytes())?;
+    }
+    Ok((home.path().join(certificate), home.path().join(key)))
+}
+
+fn acceptor(certificate: &Path, key: &Path) -> anyhow::Result<(TlsAcceptor, String)> {
+    let chain: Result<Vec<_>, _> = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
+    let chain = chain.with_context(|| format!("cannot read the certificate {}", certificate.display()))?;
+    let Some(pin) = chain.first().map(|own| fingerprint(own)) else {
+        bail!("{} holds no certificate; it must be PEM", certificate.display())
+    };
+    let private = PrivateKeyDer::from_pem_file(key)
+        .with_context(|| format!("cannot read a PEM key without a passphrase from {}", key.display()))?;
+    let config = ServerConfig::builder_with_provider(default_provider().into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth();
+    let config = config
+        .with_single_cert(chain, private)
+        .with_context(|| format!("{} is not the key of {}", key.display(), certificate.display()))?;
+    Ok((TlsAcceptor::from(Arc::new(config)), pin))
+}
+
+impl axum::serve::Listener for Port {
+    type Io = Connection;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (Connection, SocketAddr) {
+        loop {
+            let (stream, from) = tokio::select! {
+                accepted = axum::serve::Listener::accept(&mut self.listener) => accepted,
+                Some(shaken) = self.handshakes.join_next() => match shaken {
+                    Ok(Some(connection)) => return connection,
+                    _ => continue,
+                },
+            };
+            let _ = stream.set_nodelay(true);
+            // Clients that vanish without a word are noticed in the end.
+            let _ = nix::sys::socket::setsockopt(&stream, nix::sys::socket::sockopt::KeepAlive, &true);
+            let Some(tls) = self.tls.clone() else { return (Either::Left(stream), from) };
+            self.handshakes.spawn(async move {
+                Some((
+                    Either::Right(tokio::time::timeout(HANDSHAKE_PATIENCE, tls.accept(stream)).await.ok()?.ok()?),
+                    from,
+                ))
+            });
+        }
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok(self.address)
+    }
+}

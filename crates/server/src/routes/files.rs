@@ -1,0 +1,149 @@
+//! Routes that carry code in and outputs out.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    io::{self, BufRead, Read},
+    time::Duration,
+};
+
+use axum::{
+    Json,
+    body::Body,
+    extract::{Path, Query, State},
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::IntoResponse,
+};
+use futures_util::TryStreamExt;
+use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
+use towline_api::{Collected, Failure, OutputPath, Scope, Upload};
+use towline_core::{Run, words::quoted};
+use towline_files::{Entry, MAX_MANIFEST, Manifest, transfer::pick};
+use towline_store::Artifacts;
+
+use super::{Named, RunPath, Shared};
+use crate::{
+    App,
+    error::{Error, Result, blocking},
+};
+
+const CHUNK: usize = 256 << 10;
+/// A snapshot this new may be about to be submitted.
+const TOO_NEW_TO_COLLECT: Duration = Duration::from_hours(1);
+
+fn refused(error: io::Error) -> Error {
+    let is_callers =
+        matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof | io::ErrorKind::NotFound);
+    if is_callers { Error::Invalid(error.to_string()) } else { error.into() }
+}
+
+/// Begins a snapshot of code from its manifest, and says which files the server lacks.
+#[utoipa::path(post, path = "/snapshots", request_body = Vec<Object>, responses((status = OK, body = Upload), (status = "4XX", body = Failure)))]
+pub async fn begin(State(app): Shared, body: Body) -> Result<Json<Upload>> {
+    let bytes = axum::body::to_bytes(body, MAX_MANIFEST)
+        .await
+        .map_err(|error| Error::Invalid(format!("the manifest cannot be read: {error}")))?;
+    let begin = move || {
+        let snapshots = &app.store.files.snapshots;
+        if let Some(id) = Some(Manifest::id(&bytes)).filter(|id| snapshots.has(id)) {
+            return Ok(Json(Upload { id, missing: Vec::new() }));
+        }
+        let (id, missing) = snapshots.begin(&bytes, &Manifest::parse(&bytes)?)?;
+        if missing.is_empty() {
+            snapshots.finish(&id, &[], &mut io::empty())?;
+        }
+        Ok(Json(Upload { id, missing }))
+    };
+    blocking(move || begin().map_err(refused)).await
+}
+
+/// Finishes a snapshot. The body is the list of missing files as one line of JSON, and then their bytes.
+#[utoipa::path(
+    put, path = "/snapshots/{id}", params(("id" = String, Path)), request_body(content_type = "application/octet-stream"),
+    responses((status = NO_CONTENT), (status = "4XX", body = Failure))
+)]
+pub async fn finish(State(app): Shared, Path(id): Path<String>, body: Body) -> Result<StatusCode> {
+    let mut body = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
+    let mut finish = move || {
+        let (snapshots, mut line) = (&app.store.files.snapshots, Vec::new());
+        (&mut body).take(MAX_MANIFEST as u64).read_until(b'\n', &mut line)?;
+        let (manifest, sent): (_, Vec<usize>) = (snapshots.manifest(&id)?, serde_json::from_slice(&line)?);
+        let sent = pick(&manifest, &sent)?;
+        let hashes: HashSet<&String> = sent.iter().map(|entry| &entry.hash).collect();
+        if let Some(entry) = manifest
+            .files()
+            .find(|entry| !hashes.contains(&entry.hash) && !snapshots.blob(entry).is_ok_and(|blob| blob.exists()))
+        {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                format!("{} is missing, and is not among the files sent", entry.path),
+            ));
+        }
+        snapshots.finish(&id, &sent, &mut body)
+    };
+    blocking(move || finish().map_err(refused)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Deletes the snapshots of runs that have been removed.
+#[utoipa::path(post, path = "/gc", responses((status = OK, body = Collected)))]
+pub async fn collect_garbage(State(app): Shared) -> Result<Json<Collected>> {
+    let keep = app.store.snapshots_in_use().await?;
+    Ok(Json(Collected {
+        freed_bytes: blocking(move || Ok(app.store.files.snapshots.sweep(TOO_NEW_TO_COLLECT, &keep)?)).await?,
+    }))
+}
+
+/// The bucket that the run's outputs went to, if they did.
+async fn artifacts(app: &App, run: &Run) -> Result<Option<Artifacts>> {
+    let mut attempts = run.attempts.iter().rev();
+    let found = attempts.find_map(|attempt| {
+        Some((attempt.ranks.iter().find_map(|rank| rank.end.as_ref()?.artifacts.as_ref())?, &attempt.target))
+    });
+    Ok(match found {
+        Some((url, target)) => Some(app.store.artifacts(url, target).await?),
+        None => None,
+    })
+}
+
+/// Lists a run's outputs: objects with `path`, `kind` (`folder`, `link`, or none for a file), `size` and `link`.
+#[utoipa::path(get, path = "/runs/{run}/outputs", params(RunPath, Scope), responses((status = OK, body = Vec<Object>), (status = "4XX", body = Failure)))]
+pub async fn outputs(State(app): Shared, Named(run): Named) -> Result<Json<Vec<Entry>>> {
+    let mut entries = Vec::new();
+    if let Some(artifacts) = artifacts(&app, &run).await? {
+        entries = artifacts.list().await?;
+    }
+    let folder = app.store.files.local.output(run.id.as_str());
+    entries.extend_from_slice(blocking(move || Ok(Manifest::scan(&folder)?)).await?.entries());
+    entries.retain(|entry| !entry.path.split('/').any(|name| name.starts_with(".arriving-")));
+    Ok(Json(
+        entries
+            .into_iter()
+            .map(|entry| (entry.path.clone(), entry))
+            .collect::<BTreeMap<_, _>>()
+            .into_values()
+            .collect(),
+    ))
+}
+
+/// Gives one file of a run's outputs.
+#[utoipa::path(
+    get, path = "/runs/{run}/output", params(RunPath, Scope, OutputPath),
+    responses((status = OK, content_type = "application/octet-stream"), (status = "4XX", body = Failure))
+)]
+pub async fn output(
+    State(app): Shared,
+    Named(run): Named,
+    Query(OutputPath { path }): Query<OutputPath>,
+) -> Result<impl IntoResponse> {
+    let folder = app.store.files.local.output(run.id.as_str());
+    // A job may have left a link to any file of the server.
+    let inside = folder.canonicalize().ok().and_then(|folder| {
+        folder.join(&path).canonicalize().ok().filter(|file| file.starts_with(folder) && file.is_file())
+    });
+    let body = match (inside, artifacts(&app, &run).await?) {
+        (Some(file), _) => Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::open(file).await?, CHUNK)),
+        (None, Some(artifacts)) => Body::from_stream(artifacts.read(&path).await?),
+        (None, None) => return Err(Error::NotFound(format!("{} has no output {}", run.label(), quoted(&path)))),
+    };
+    Ok(([(CONTENT_TYPE, "application/octet-stream")], body))
+}

@@ -1,0 +1,145 @@
+//! Routes that reach into a running job: `exec`, its ports, and what it uses.
+
+use std::collections::HashSet;
+
+use axum::{
+    Json,
+    extract::{Path, Query, State, WebSocketUpgrade, ws::Message},
+    response::Response,
+};
+use futures_util::{SinkExt, StreamExt, future::ready};
+use towline_api::{self as api, Failure, GpuUsage, Rank, Scope, Usage, bridge::LARGEST_MESSAGE};
+use towline_core::{Run, Time, run::Part, words::count};
+use towline_protocol::service::{Sample, Service};
+
+use super::{Named, RunPath, Shared, find};
+use crate::{
+    App,
+    error::{Error, Result},
+};
+
+const HISTORY: u32 = 1000;
+
+/// Carries the socket over the WebSocket, until either ends or `until` does.
+pub fn bridge(
+    upgrade: WebSocketUpgrade,
+    socket: tokio::net::UnixStream,
+    until: impl Future<Output = ()> + Send + 'static,
+) -> Response {
+    upgrade.max_message_size(LARGEST_MESSAGE).on_upgrade(async move |far| {
+        let (far, arriving) = far.split();
+        let arriving = arriving.take_while(|message| ready(message.is_ok()));
+        let arriving = arriving.filter_map(|message| ready(if let Ok(Message::Binary(bytes)) = message { Some(bytes) } else { None }));
+        tokio::select! {
+            () = api::bridge::bridge(socket, far.with(|bytes| ready(Ok::<_, axum::Error>(Message::Binary(bytes)))), arriving) => {}
+            () = until => {}
+        }
+    })
+}
+
+async fn reach_into(
+    app: &App,
+    run: &Run,
+    rank: Option<u32>,
+    upgrade: WebSocketUpgrade,
+    service: impl FnOnce(String) -> Service,
+) -> Result<Response> {
+    if run.members.is_some() {
+        return Err(Error::Invalid(format!(
+            "{} is a sweep; name one of its members, which `towline ps {}` lists",
+            run.label(),
+            run.id
+        )));
+    }
+    let not_running = || Error::Conflict(format!("{} is {}; this works only while it runs", run.label(), run.state()));
+    let mut parts = run.live_attempt().ok_or_else(not_running)?.parts(run.id);
+    let missing =
+        || Error::Invalid(format!("{} has {}, numbered from 0", run.label(), count(run.summary.nodes, "node")));
+    let (part, rank) = parts.nth(rank.unwrap_or(0) as usize).ok_or_else(missing)?;
+    if rank.started_at.is_none() || rank.preparing || rank.end.is_some() {
+        return Err(not_running());
+    }
+    let node = &rank.claim.node;
+    let unreachable = |why: String| Error::Conflict(format!("{node} cannot be reached: {why}"));
+    let agent = app.fleet.agent(node).ok_or_else(|| unreachable("it is offline".into()))?;
+    let stream =
+        agent.transport.open(service(part.to_string())).await.map_err(|error| unreachable(error.to_string()))?;
+    Ok(bridge(upgrade, stream.socket()?, async move {
+        let _stream = stream;
+        std::future::pending::<()>().await;
+    }))
+}
+
+/// Runs a command beside the job. A WebSocket, whose frames the manual describes.
+#[utoipa::path(get, path = "/runs/{run}/exec", params(RunPath, Scope, Rank), responses((status = SWITCHING_PROTOCOLS), (status = "4XX", body = Failure)))]
+pub async fn exec(
+    State(app): Shared,
+    Named(run): Named,
+    Query(rank): Query<Rank>,
+    upgrade: WebSocketUpgrade,
+) -> Result<Response> {
+    reach_into(&app, &run, rank.node, upgrade, |key| Service::Exec { key }).await
+}
+
+/// Connects to a TCP port where the job runs. A WebSocket, whose frames the manual describes.
+#[utoipa::path(get, path = "/runs/{run}/ports/{port}", params(RunPath, ("port" = u16, Path), Scope, Rank), responses((status = SWITCHING_PROTOCOLS), (status = "4XX", body = Failure)))]
+pub async fn port(
+    State(app): Shared,
+    Path((run, port)): Path<(String, u16)>,
+    Query(scope): Query<Scope>,
+    Query(rank): Query<Rank>,
+    upgrade: WebSocketUpgrade,
+) -> Result<Response> {
+    let run = find(&app, &run, scope.project.as_deref()).await?;
+    reach_into(&app, &run, rank.node, upgrade, |key| Service::Connect { key, port }).await
+}
+
+fn shown(run: &Run, sample: Sample) -> Option<Usage> {
+    let wanted: Part = sample.key.parse().ok()?;
+    let (part, rank) = run.parts().find(|(part, _)| *part == wanted)?;
+    let gpus = sample.gpus.into_iter().map(|gpu| GpuUsage {
+        id: gpu.id,
+        percent: gpu.percent,
+        memory_bytes: gpu.memory_used,
+        total_memory_bytes: gpu.memory_total,
+    });
+    Some(Usage {
+        id: run.id.to_string(),
+        name: run.name.clone(),
+        attempt: part.attempt,
+        rank: part.rank,
+        node: rank.claim.node.clone(),
+        at: Time(sample.at),
+        cpus: sample.cpus,
+        memory_bytes: sample.memory,
+        gpus: gpus.collect(),
+    })
+}
+
+/// Gives the latest sample from each node of each running job. A job has none in its first second.
+#[utoipa::path(get, path = "/usage", params(Scope), responses((status = OK, body = Vec<Usage>)))]
+pub async fn latest(State(app): Shared, Query(scope): Query<Scope>) -> Result<Json<Vec<Usage>>> {
+    let look = app.controller.look(|board| {
+        let mut seen = HashSet::new();
+        board.holders().filter(|(run, _)| seen.insert(run.id)).map(|(run, _)| run.clone()).collect::<Vec<_>>()
+    });
+    let mut all = Vec::new();
+    for run in look.await?.iter().filter(|run| scope.project.as_ref().is_none_or(|project| *project == run.project)) {
+        let samples = app.store.latest_samples(run.id, run.summary.nodes * 3).await?;
+        let mut latest: Vec<Usage> = samples
+            .into_iter()
+            .filter_map(|sample| shown(run, sample))
+            .filter(|usage| usage.attempt == run.attempt_number())
+            .collect();
+        latest.sort_by_key(|usage| usage.rank);
+        latest.dedup_by_key(|usage| usage.rank);
+        all.extend(latest);
+    }
+    Ok(Json(all))
+}
+
+/// Gives what a run has used, oldest first. A long history is thinned to about 1,000 samples.
+#[utoipa::path(get, path = "/runs/{run}/usage", params(RunPath, Scope), responses((status = OK, body = Vec<Usage>), (status = "4XX", body = Failure)))]
+pub async fn history(State(app): Shared, Named(run): Named) -> Result<Json<Vec<Usage>>> {
+    Ok(Json(app.store.samples(run.id, HISTORY).await?.into_iter().filter_map(|sample| shown(&run, sample)).collect()))
+}

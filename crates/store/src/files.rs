@@ -1,0 +1,93 @@
+//! Where logs, code, checkpoints and outputs lie in the home folder.
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use towline_core::{Run, RunId, run::Part};
+use towline_files::{Kind, Manifest, Snapshots};
+use towline_protocol::folder::NodeFolder;
+
+use crate::{Error, Result};
+
+/// Disk space that is held back for the database, so that runs can still be cancelled and removed on a full disk.
+const RESERVE: i64 = 2 << 20;
+
+#[derive(Clone)]
+pub struct Files {
+    home: PathBuf,
+    /// The `local` agent's folder. Its spools are read in place, and it moves them to `logs` when they end.
+    /// Outputs from other nodes are put beside its own.
+    pub local: NodeFolder,
+    pub logs: PathBuf,
+    pub snapshots: Snapshots,
+}
+
+impl Files {
+    pub(crate) fn open(home: &Path) -> Result<Self> {
+        let (logs, local) = (home.join("logs"), NodeFolder(home.join("node")));
+        fs::create_dir_all(&logs).map_err(Error::file(&logs))?;
+        Ok(Self { home: home.into(), snapshots: Snapshots(local.snapshots()), local, logs })
+    }
+
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
+    /// In the order that a spool moves in, so that one that moves meanwhile is still found.
+    fn places(&self, part: Part) -> [PathBuf; 2] {
+        [self.local.spools(), self.logs.clone()].map(|folder| folder.join(part.to_string()))
+    }
+
+    /// None if the part has not started, or ended without output.
+    pub fn read_log(&self, part: Part) -> io::Result<Option<File>> {
+        let mut files = self.places(part).into_iter().map(File::open);
+        files.find(|file| !matches!(file, Err(error) if error.kind() == ErrorKind::NotFound)).transpose()
+    }
+
+    /// Holds, for each node rank, the last whole copy of its checkpoint folder.
+    pub fn checkpoint_copies(&self, run: RunId) -> PathBuf {
+        self.home.join("checkpoint-copies").join(run.as_str())
+    }
+
+    pub fn remove(&self, run: &Run) -> io::Result<()> {
+        let folders = [
+            self.local.checkpoint(run.id.as_str()),
+            self.local.output(run.id.as_str()),
+            self.checkpoint_copies(run.id),
+        ];
+        for path in run.parts().flat_map(|(part, _)| self.places(part)).chain(folders) {
+            towline_files::remove(&path)
+                .or_else(|_| make_writable(&path).and_then(|()| towline_files::remove(&path)))?;
+        }
+        Ok(())
+    }
+
+    /// Holds it if there is room to spare, and gives it up if there is none at all.
+    pub(crate) fn keep_reserve(&self) {
+        let free = nix::sys::statvfs::statvfs(&self.home)
+            .map_or(0, |disk| disk.blocks_available() * disk.fragment_size()) as i64;
+        if free < RESERVE / 8 {
+            self.free_reserve();
+        } else if free > 2 * RESERVE
+            && let Ok(file) = File::create_new(self.home.join("reserve"))
+        {
+            let _ = nix::fcntl::fallocate(file, nix::fcntl::FallocateFlags::empty(), 0, RESERVE);
+        }
+    }
+
+    /// Says whether there was one.
+    pub(crate) fn free_reserve(&self) -> bool {
+        fs::remove_file(self.home.join("reserve")).is_ok()
+    }
+}
+
+fn make_writable(root: &Path) -> io::Result<()> {
+    let manifest = Manifest::scan(root)?;
+    let folders =
+        manifest.entries().iter().filter(|entry| entry.kind == Kind::Folder).map(|entry| root.join(&entry.path));
+    folders.chain([root.into()]).try_for_each(|folder| fs::set_permissions(folder, PermissionsExt::from_mode(0o700)))
+}

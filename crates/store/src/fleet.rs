@@ -1,0 +1,96 @@
+//! Targets, nodes and tokens.
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use sqlx::AnyConnection;
+use towline_core::{Time, node::Node, target::Target};
+
+use crate::{Result, Store};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Token {
+    pub hash: String,
+    pub holder: Holder,
+    pub created_at: Time,
+    pub expires_at: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Holder {
+    /// A person or a program, by the token's name.
+    User(String),
+    /// A registration code, by the id of its target.
+    Code(String),
+    /// An agent, by its node.
+    Agent(String),
+}
+
+impl Store {
+    pub async fn targets(&self) -> Result<Vec<Target>> {
+        self.records("SELECT record FROM targets").await
+    }
+
+    pub async fn put_target(&self, target: &Target) -> Result<()> {
+        let query = sqlx::query(
+            "INSERT INTO targets (id, record) VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = excluded.record",
+        );
+        query
+            .bind(&target.id)
+            .bind(serde_json::to_string(target)?)
+            .execute(&mut *self.database.writer().await?)
+            .await?;
+        Ok(())
+    }
+
+    /// Its secrets go first, so that a later target of the same name cannot inherit them.
+    pub async fn remove_target(&self, target: &Target) -> Result<()> {
+        let mut writer = self.database.writer().await?;
+        let scope = crate::Scope::Target(target.settings.name.clone()).to_string();
+        sqlx::query("DELETE FROM secrets WHERE scope = $1").bind(scope).execute(&mut *writer).await?;
+        sqlx::query("DELETE FROM targets WHERE id = $1").bind(&target.id).execute(&mut *writer).await?;
+        Ok(())
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<Node>> {
+        self.records("SELECT record FROM nodes").await
+    }
+
+    pub async fn tokens(&self) -> Result<Vec<Token>> {
+        self.records("SELECT record FROM tokens").await
+    }
+
+    pub async fn token(&self, hash: &str) -> Result<Option<Token>> {
+        let query = sqlx::query_scalar::<_, String>("SELECT record FROM tokens WHERE hash = $1").bind(hash);
+        Ok(query.fetch_optional(&self.database.readers).await?.as_deref().map(serde_json::from_str).transpose()?)
+    }
+
+    pub async fn add_token(&self, token: &Token) -> Result<()> {
+        let query = sqlx::query("INSERT INTO tokens (hash, record) VALUES ($1, $2)").bind(&token.hash);
+        query.bind(serde_json::to_string(token)?).execute(&mut *self.database.writer().await?).await?;
+        Ok(())
+    }
+
+    /// True for exactly one of the callers that race for a token.
+    pub async fn remove_token(&self, hash: &str) -> Result<bool> {
+        let query = sqlx::query("DELETE FROM tokens WHERE hash = $1").bind(hash);
+        Ok(query.execute(&mut *self.database.writer().await?).await?.rows_affected() > 0)
+    }
+
+    async fn records<T: DeserializeOwned>(&self, sql: &'static str) -> Result<Vec<T>> {
+        let records: Vec<String> = sqlx::query_scalar(sql).fetch_all(&self.database.readers).await?;
+        records.iter().map(|record| Ok(serde_json::from_str(record)?)).collect()
+    }
+}
+
+pub(crate) async fn write_node(connection: &mut AnyConnection, id: &str, node: Option<&Node>) -> Result<()> {
+    let query = match node {
+        Some(node) => sqlx::query(
+            "INSERT INTO nodes (id, record) VALUES ($1, $2) ON CONFLICT (id) DO UPDATE SET record = excluded.record",
+        )
+        .bind(id)
+        .bind(serde_json::to_string(node)?),
+        None => sqlx::query("DELETE FROM nodes WHERE id = $1").bind(id),
+    };
+    query.execute(connection).await?;
+    Ok(())
+}

@@ -1,0 +1,86 @@
+//! Secrets, sealed at rest.
+
+use std::{collections::BTreeMap, fmt};
+
+use sqlx::Connection;
+use towline_core::{
+    Job, Time,
+    words::{list, quoted},
+};
+
+use crate::{Error, Result, Store};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Target(String),
+    Project(String),
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Target(name) => write!(f, "target/{name}"),
+            Self::Project(name) => write!(f, "project/{name}"),
+        }
+    }
+}
+
+impl Store {
+    /// All of them or none.
+    pub async fn set_secrets(&self, scope: &Scope, values: &BTreeMap<String, String>, now: Time) -> Result<()> {
+        let mut writer = self.database.writer().await?;
+        let mut transaction = writer.begin().await?;
+        for (name, value) in values {
+            let query = sqlx::query(
+                "INSERT INTO secrets (scope, name, sealed, updated_at) VALUES ($1, $2, $3, $4) \
+                 ON CONFLICT (scope, name) DO UPDATE SET sealed = excluded.sealed, updated_at = excluded.updated_at",
+            );
+            let sealed = self.sealer.seal(&format!("{scope}/{name}"), value.as_bytes());
+            query.bind(scope.to_string()).bind(name).bind(sealed).bind(now.0).execute(&mut *transaction).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+
+    /// Names, and when each was last set.
+    pub async fn secret_names(&self, scope: &Scope) -> Result<Vec<(String, Time)>> {
+        let query = sqlx::query_as("SELECT name, updated_at FROM secrets WHERE scope = $1 ORDER BY name")
+            .bind(scope.to_string());
+        let rows: Vec<(String, i64)> = query.fetch_all(&self.database.readers).await?;
+        Ok(rows.into_iter().map(|(name, at)| (name, Time(at))).collect())
+    }
+
+    pub async fn remove_secret(&self, scope: &Scope, name: &str) -> Result<bool> {
+        let query =
+            sqlx::query("DELETE FROM secrets WHERE scope = $1 AND name = $2").bind(scope.to_string()).bind(name);
+        Ok(query.execute(&mut *self.database.writer().await?).await?.rows_affected() > 0)
+    }
+
+    pub(crate) async fn secrets(&self, scope: &Scope) -> Result<BTreeMap<String, String>> {
+        let query = sqlx::query_as("SELECT name, sealed FROM secrets WHERE scope = $1").bind(scope.to_string());
+        let rows: Vec<(String, Vec<u8>)> = query.fetch_all(&self.database.readers).await?;
+        let open = |(name, sealed): (String, Vec<u8>)| {
+            let value = self.sealer.unseal(&format!("{scope}/{name}"), &sealed)?;
+            Ok((name, String::from_utf8_lossy(&value).into_owned()))
+        };
+        rows.into_iter().map(open).collect()
+    }
+
+    /// The secrets that the job declares: its project's, or else the target's. One that is not set is refused by name.
+    pub async fn secrets_for(&self, job: &Job, target: &str) -> Result<BTreeMap<String, String>> {
+        if job.declared_secrets().next().is_none() {
+            return Ok(BTreeMap::new());
+        }
+        let mut secrets = self.secrets(&Scope::Target(target.into())).await?;
+        secrets.extend(self.secrets(&Scope::Project(job.project().into())).await?);
+        secrets.retain(|name, _| job.declared_secrets().any(|declared| declared == name));
+        let missing: Vec<&String> = job.declared_secrets().filter(|name| !secrets.contains_key(*name)).collect();
+        let Some(first) = missing.first() else { return Ok(secrets) };
+        let names = list(missing.iter().map(|name| quoted(name)), "and");
+        let what = if missing.len() == 1 {
+            format!("the secret {names}, which is")
+        } else {
+            format!("the secrets {names}, which are")
+        };
+        Err(Error::Refused(format!("needs {what} not set; run `towline secrets set --target {target} {first}`")))
+    }
+}

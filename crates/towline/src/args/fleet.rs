@@ -1,0 +1,218 @@
+//! The commands that an admin sets machines up with. The doc comments are the help.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand, ValueEnum};
+use towline_core::{
+    Period,
+    target::{Engine, TargetType},
+};
+
+#[derive(Subcommand)]
+pub enum TargetsCommand {
+    /// Make a target
+    Create {
+        #[arg(long)]
+        name: String,
+        /// dedicated (machines that dial in) or ssh
+        #[arg(long = "type", alias = "kind", value_name = "TYPE")]
+        kind: Option<TargetType>,
+        #[command(flatten)]
+        settings: Box<TargetFlags>,
+    },
+    /// List the targets
+    #[command(visible_alias = "ls")]
+    List,
+    /// Show a target with its nodes
+    Show { target: String },
+    /// Change a target's settings. Running jobs go on
+    Update {
+        target: String,
+        #[command(flatten)]
+        settings: Box<TargetFlags>,
+        /// Take a setting away: image, lease, env.NAME
+        #[arg(long, value_name = "SETTING")]
+        unset: Vec<String>,
+    },
+    /// Delete a target with its nodes and secrets
+    Delete {
+        target: String,
+        /// Also if it has runs, which are given up
+        #[arg(long)]
+        force: bool,
+    },
+    /// Reach each of a target's nodes, and say what is wrong
+    Test { target: String },
+    /// Let a machine join a dedicated target
+    #[command(subcommand)]
+    RegistrationCode(CodeCommand),
+}
+
+#[derive(Subcommand)]
+pub enum CodeCommand {
+    /// Print a code that works once
+    Create {
+        #[arg(long)]
+        target: String,
+        /// [default: 1h]
+        #[arg(long, value_name = "TIME")]
+        expires_in: Option<Period>,
+    },
+}
+
+#[derive(Args)]
+pub struct TargetFlags {
+    #[arg(long, value_name = "TEXT")]
+    pub description: Option<String>,
+    /// An SSH host, as ssh takes it. In an update, these replace the earlier ones
+    #[arg(long, value_delimiter = ',')]
+    pub host: Vec<String>,
+    /// The server's ssh reads this file instead of ~/.ssh/config
+    #[arg(long, value_name = "FILE")]
+    pub ssh_config: Option<PathBuf>,
+    /// Where SSH hosts keep code, checkpoints and logs [default: ~/.towline/nodes]
+    #[arg(long, value_name = "DIR")]
+    pub folder: Option<String>,
+    /// A variable for every job. $NAME in its value is expanded on the node
+    #[arg(short, long, value_name = "K=V")]
+    pub env: Vec<String>,
+    /// The image of jobs that name none
+    #[arg(long)]
+    pub image: Option<String>,
+    /// docker, podman or apptainer [default: the first that works]
+    #[arg(long)]
+    pub engine: Option<Engine>,
+    /// Put outputs in a bucket: `s3://BUCKET/PREFIX`, or likewise `gs://` or `az://`
+    #[arg(long, value_name = "URL")]
+    pub artifact_store: Option<String>,
+    /// The network that a run's nodes talk over: 10.0.0.0/24
+    #[arg(long, value_name = "CIDR")]
+    pub network: Option<String>,
+    /// How often nodes are asked for a word; after three silences one is offline [default: 10s]
+    #[arg(long, value_name = "TIME")]
+    pub check_in: Option<Period>,
+    /// Kill a job whose node is out of contact this long, so that it can be retried elsewhere
+    #[arg(long, value_name = "TIME")]
+    pub lease: Option<Period>,
+    /// How often checkpoints are copied to the server; 0 for only at the end [default: 10m]
+    #[arg(long, value_name = "TIME")]
+    pub checkpoint_every: Option<Period>,
+}
+
+#[derive(Subcommand)]
+pub enum NodesCommand {
+    /// Let a node finish its runs, and give it no new ones
+    Drain {
+        node: String,
+        /// The same as `nodes resume`
+        #[arg(long)]
+        undo: bool,
+    },
+    /// Let a drained node take work again
+    #[command(alias = "undrain")]
+    Resume { node: String },
+    /// Remove a node, and revoke its agent's credential
+    #[command(visible_alias = "revoke")]
+    Remove {
+        node: String,
+        /// Also if it has runs, which are given up
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct SecretsArgs {
+    #[command(subcommand)]
+    pub command: SecretsCommand,
+    /// The target that the secrets belong to. Or give --project, whose value wins
+    #[arg(long, global = true)]
+    pub target: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum SecretsCommand {
+    /// Set or rotate secrets
+    Set {
+        /// With a name alone, the value is asked for or read from stdin. With none, stdin has K=V lines
+        #[arg(value_name = "K=V")]
+        pairs: Vec<String>,
+        /// A file of K=V lines; or, after a name alone, that secret's value
+        #[arg(long, visible_alias = "from-file", alias = "env-file")]
+        file: Option<PathBuf>,
+    },
+    /// List the names. Values are never shown
+    #[command(visible_alias = "ls")]
+    List,
+    /// Delete secrets
+    Delete {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+        /// Ask nothing
+        #[arg(short, long, hide = true)]
+        yes: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum TokensCommand {
+    /// Print a new token, which gives full access to the server
+    Create {
+        #[arg(required_unless_present = "flag")]
+        name: Option<String>,
+        #[arg(long = "name", id = "flag", hide = true, conflicts_with = "name")]
+        flag: Option<String>,
+        /// [default: never]
+        #[arg(long, value_name = "TIME")]
+        expires_in: Option<Period>,
+    },
+    /// List the tokens
+    #[command(visible_alias = "ls")]
+    List,
+    /// Revoke a token
+    Delete { name: String },
+}
+
+#[derive(Args)]
+pub struct LoginArgs {
+    /// The server's URL
+    #[arg(required_unless_present = "flag")]
+    pub server: Option<String>,
+    #[arg(long = "server", id = "flag", hide = true, conflicts_with = "server")]
+    pub flag: Option<String>,
+    /// Otherwise it is asked for, or read from stdin
+    #[arg(long, env = "TOWLINE_TOKEN", hide_env_values = true)]
+    pub token: Option<String>,
+    /// Allow plain HTTP to another machine
+    #[arg(long)]
+    pub insecure_http: bool,
+}
+
+#[derive(Args)]
+pub struct AgentArgs {
+    /// The server's URL. It is remembered
+    #[arg(long, value_name = "URL")]
+    pub server: Option<String>,
+    /// A registration code. Only the first start needs one
+    #[arg(long, env = "TOWLINE_CODE", hide_env_values = true)]
+    pub code: Option<String>,
+    /// The node's name when it joins [default: its host name]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Where a run's other nodes reach this one. It is remembered
+    #[arg(long, value_name = "IP")]
+    pub address: Option<String>,
+    /// Allow plain HTTP to another machine
+    #[arg(long)]
+    pub insecure_http: bool,
+    /// Go on as a systemd unit, which starts at boot [default: system for root, otherwise user]
+    #[arg(long, value_name = "SCOPE", num_args = 0..=1, default_missing_value = "auto", hide_possible_values = true)]
+    pub install: Option<UnitScope>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum UnitScope {
+    Auto,
+    System,
+    User,
+}

@@ -1,0 +1,137 @@
+//! `login`, `logout`, `tokens` and `secrets`.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, IsTerminal},
+    path::Path,
+};
+
+use anyhow::{Context, bail};
+use towline_api::{Home, NewToken, SecretScope, SecretValues};
+use towline_core::{name::check_secret_name, words::list};
+use towline_formats::{Source, env_file};
+
+use super::Exit;
+use crate::{
+    args::{Global, LoginArgs, SecretsArgs, SecretsCommand, TokensCommand},
+    connection::{Connection, Login},
+    output::{self, moment},
+};
+
+/// Asked for without an echo at a terminal; otherwise all of stdin.
+fn read_hidden(what: &str) -> anyhow::Result<String> {
+    if io::stdin().is_terminal() {
+        output::stderr(format!("{what}: "));
+        return Ok(console::Term::stderr().read_secure_line()?);
+    }
+    read_value(Path::new("-"))
+}
+
+/// Without the one line break that an editor or `echo` adds.
+fn read_value(file: &Path) -> anyhow::Result<String> {
+    let source = Source::open(file).map_err(|invalid| anyhow::anyhow!(invalid.brief()))?;
+    Ok(source.text().strip_suffix('\n').unwrap_or(source.text()).into())
+}
+
+pub async fn login(args: LoginArgs) -> Exit {
+    let token = args.token.filter(|token| token != "-").map_or_else(|| read_hidden("Token"), Ok)?;
+    let mut login =
+        Login::new(args.server.or(args.flag).unwrap_or_default().trim_end_matches('/').into(), token.trim().into());
+    login.insecure_http |= args.insecure_http;
+    let server = login.client(None)?.server().await.with_context(|| format!("cannot log in to {}", login.server))?;
+    login.write(&Home::open()?, Login::FILE)?;
+    output::say(format!(
+        "commands now go to {} (Towline {}); `towline logout` undoes that",
+        login.server, server.version
+    ));
+    Ok(0)
+}
+
+pub fn logout() -> Exit {
+    towline_files::remove(&Home::open()?.path().join(Login::FILE))?;
+    output::say("commands now go to this machine's own server");
+    Ok(0)
+}
+
+pub async fn tokens(connection: &Connection, command: TokensCommand, json: bool) -> Exit {
+    match command {
+        TokensCommand::Create { name, flag, expires_in } => {
+            let request = NewToken { name: name.or(flag), expires_in: expires_in.map(|time| time.to_string()) };
+            let token = connection.call_once(async |client| client.create_token(&request).await).await?;
+            output::json_or(json, &token, || output::print(token.secret.as_deref().unwrap_or_default()));
+        }
+        TokensCommand::List => {
+            let tokens = connection.call(async |client| client.tokens().await).await?;
+            let rows = tokens.iter().map(|token| {
+                vec![token.name.clone(), moment(token.created_at), token.expires_at.map_or("never".into(), moment)]
+            });
+            output::json_or(json, &tokens, || output::table(&["NAME", "CREATED", "EXPIRES"], rows.collect()));
+        }
+        TokensCommand::Delete { name } => {
+            connection.call_once(async |client| client.delete_token(&name).await).await?;
+            output::say(format!("revoked `{name}`"));
+        }
+    }
+    Ok(0)
+}
+
+pub async fn secrets(connection: &Connection, SecretsArgs { command, target }: SecretsArgs, global: &Global) -> Exit {
+    let scope =
+        SecretScope { project: if target.is_some() { global.project.clone() } else { global.project() }, target };
+    match command {
+        SecretsCommand::Set { pairs, file } => {
+            let values = SecretValues(gather(&pairs, file.as_deref())?);
+            connection.call(async |client| client.set_secrets(&scope, &values).await).await?;
+            for (name, _) in values.0.iter().filter(|(_, value)| value.len() < 8) {
+                output::warn(format!("`{name}` is shorter than 8 bytes, so it is not masked in logs"));
+            }
+            output::say(format!(
+                "set {}; a job gets only those that its `secrets` names",
+                list(values.0.keys(), "and")
+            ));
+        }
+        SecretsCommand::List => {
+            let secrets = connection.call(async |client| client.secrets(&scope).await).await?;
+            let rows = secrets.iter().map(|secret| vec![secret.name.clone(), moment(secret.updated_at)]);
+            output::json_or(global.json, &secrets, || output::table(&["NAME", "UPDATED"], rows.collect()));
+        }
+        SecretsCommand::Delete { names, .. } => {
+            for name in names {
+                connection.call_once(async |client| client.delete_secret(&scope, &name).await).await?;
+                output::say(format!("deleted `{name}`"));
+            }
+        }
+    }
+    Ok(0)
+}
+
+/// No error here shows a value, or what may be one.
+fn gather(pairs: &[String], file: Option<&Path>) -> anyhow::Result<BTreeMap<String, String>> {
+    let (given, bare): (Vec<&String>, Vec<&String>) =
+        pairs.iter().filter(|pair| *pair != "-").partition(|pair| pair.contains('='));
+    let mut values: BTreeMap<String, String> =
+        given.iter().filter_map(|pair| pair.split_once('=')).map(|(name, value)| (name.into(), value.into())).collect();
+    bare.iter().try_for_each(|name| check_secret_name(name))?;
+    match (bare.as_slice(), file) {
+        ([name], Some(file)) => drop(values.insert((*name).clone(), read_value(file)?)),
+        ([name], None) => drop(values.insert((*name).clone(), read_hidden(name)?)),
+        ([], None) if !given.is_empty() => {}
+        ([], None) if io::stdin().is_terminal() => {
+            bail!("say what to set: NAME=value, or a name alone to be asked for its value")
+        }
+        ([], file) => {
+            let source =
+                Source::open(file.unwrap_or(Path::new("-"))).map_err(|invalid| anyhow::anyhow!(invalid.brief()))?;
+            for (name, value) in env_file::read(&source)? {
+                values.insert(
+                    name,
+                    value
+                        .with_context(|| format!("a line of {} has no `=`; write NAME=value on each", source.name()))?,
+                );
+            }
+        }
+        _ => bail!("only one value can be read at a time; write the others as NAME=value"),
+    }
+    anyhow::ensure!(!values.is_empty(), "there was nothing to set; give NAME=value lines");
+    Ok(values)
+}

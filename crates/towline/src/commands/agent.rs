@@ -1,0 +1,183 @@
+//! `agent`: makes this machine a node of a dedicated target.
+//!
+//! It only dials out. For each stream that the server asks for, it starts the node program and connects the two.
+
+use std::{
+    fs,
+    os::{fd::OwnedFd, unix::net::UnixStream},
+    time::Duration,
+};
+
+use anyhow::{Context, bail};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    task::JoinSet,
+    time::timeout,
+};
+use towline_api::{Call, Client, ClientError, Home, Join, tls::sha256};
+use towline_protocol::service::Service;
+
+use super::{Exit, systemd};
+use crate::{
+    args::AgentArgs,
+    connection::{Login, is_passing},
+    daemon, node_program, output,
+};
+
+/// Files in the home: the credential, the hash of the code that it was traded for, and `--address`.
+const CREDENTIAL: &str = "agent.json";
+const USED_CODE: &str = "agent-code";
+const ADDRESS: &str = "agent-address";
+const DIAL_PATIENCE: Duration = Duration::from_secs(15);
+const REDIAL: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(5));
+/// How long the server gets to copy checkpoints off after SIGTERM.
+const FAREWELL: Duration = Duration::from_mins(1);
+
+pub async fn agent(args: AgentArgs) -> Exit {
+    towline_node::inventory::check_settings().map_err(anyhow::Error::msg)?;
+    let home = Home::open()?;
+    let lock = home.lock_file("agent.lock")?;
+    if lock.try_lock().is_err() {
+        bail!(
+            "an agent is already running from {}; stop it, or set TOWLINE_HOME to another folder",
+            home.path().display()
+        );
+    }
+    let login = join(&home, &args).await?;
+    args.address.as_ref().map(|address| home.write_durably(ADDRESS, address.as_bytes())).transpose()?;
+    if let Some(scope) = args.install {
+        drop(lock);
+        return systemd::install(&home, scope);
+    }
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (leaving, client) = (watch::Sender::new(false), login.client(None)?);
+    let mut serving = std::pin::pin!(serve(&home, &client, &login.server, leaving.subscribe()));
+    tokio::select! {
+        result = &mut serving => return result.map(|()| 0),
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    leaving.send_replace(true);
+    output::say("stopping; running jobs go on, and the next start adopts them");
+    tokio::select! {
+        _ = timeout(FAREWELL, serving) => {}
+        _ = interrupt.recv() => {}
+    }
+    Ok(0)
+}
+
+/// The same command line works again later, though its code has been used.
+async fn join(home: &Home, args: &AgentArgs) -> anyhow::Result<Login> {
+    let known = Login::read(home, CREDENTIAL)?;
+    let Some(server) = args.server.clone().or(known.as_ref().map(|known| known.server.clone())) else {
+        bail!("this machine has not joined a server; add `--server URL --code CODE`");
+    };
+    let code = args.code.as_ref().filter(|code| {
+        known.is_none() || fs::read_to_string(home.path().join(USED_CODE)).ok() != Some(sha256(code.as_bytes()))
+    });
+    let Some(token) = code.or(known.as_ref().map(|known| &known.token)) else {
+        bail!("this machine has not joined yet; add `--code`, which `towline targets registration-code create` prints");
+    };
+    let mut login = Login::new(server, token.clone());
+    login.insecure_http |= args.insecure_http || known.as_ref().is_some_and(|known| known.insecure_http);
+    let client = login.client(None)?;
+    if let Some(code) = code {
+        let joined = client.join(&Join { name: args.name.clone().unwrap_or_else(daemon::hostname) }).await;
+        let joined = joined.with_context(|| format!("cannot join {}", login.server))?;
+        output::say(format!("joined `{}` as node `{}`", joined.target, joined.node));
+        login.token = joined.credential;
+        login.write(home, CREDENTIAL)?;
+        home.write(USED_CODE, sha256(code.as_bytes()).as_bytes())?;
+    } else if args.server.is_some() {
+        login.write(home, CREDENTIAL)?;
+    }
+    Ok(login)
+}
+
+/// Dials again and again, until the server refuses this agent or it is leaving.
+async fn serve(home: &Home, client: &Client, server: &str, mut leaving: watch::Receiver<bool>) -> anyhow::Result<()> {
+    let (mut pause, mut told) = (REDIAL.0, String::new());
+    loop {
+        let mut was_connected = false;
+        let error = session(home, client, leaving.clone(), || {
+            was_connected = true;
+            output::say(format!("connected to {server}"));
+        });
+        let error = error.await;
+        if *leaving.borrow() {
+            return Ok(());
+        } else if matches!(&error, ClientError::Refused(failure) if failure.error != "internal") && !is_passing(&error)
+        {
+            return Err(error.into());
+        } else if was_connected || told != error.to_string() {
+            told = error.to_string();
+            output::say(format!("{told}; jobs go on, and the agent keeps trying"));
+        }
+        pause = if was_connected { REDIAL.0 } else { (pause * 2).min(REDIAL.1) };
+        // At random, so that a restarted server does not get all its agents at once.
+        if timeout(pause.mul_f64(0.5 + fastrand::f64() / 2.0), leaving.changed()).await.is_ok() {
+            return Ok(());
+        }
+    }
+}
+
+/// Returns why it ended. Its streams end with it.
+async fn session(
+    home: &Home,
+    client: &Client,
+    mut leaving: watch::Receiver<bool>,
+    connected: impl FnOnce(),
+) -> ClientError {
+    let silent = || ClientError::Cut("it has stopped answering".into());
+    let mut control = tokio::select! {
+        dialled = timeout(DIAL_PATIENCE, client.agent_control()) => match dialled.unwrap_or_else(|_| Err(silent())) {
+            Ok(control) => control,
+            Err(error) => return error,
+        },
+        _ = leaving.changed() => return silent(),
+    };
+    connected();
+    let (mut streams, mut patience, mut agent) = (JoinSet::new(), DIAL_PATIENCE, None);
+    loop {
+        let call = tokio::select! {
+            call = timeout(patience, control.call()) => call.unwrap_or_else(|_| Err(silent())),
+            Some(_) = streams.join_next() => continue,
+            Ok(()) = leaving.changed() => match agent {
+                Some(pid) if kill(pid, Signal::SIGTERM).is_ok() => continue,
+                _ => return silent(),
+            },
+        };
+        match call {
+            Ok(Some(Call::Beat { within_ms })) => patience = Duration::from_millis(within_ms),
+            Ok(Some(Call::Open { stream, service })) => match start(home, &service) {
+                Ok((pid, socket)) => {
+                    agent = if matches!(service, Service::Agent { .. }) { pid } else { agent };
+                    let client = client.clone();
+                    streams.spawn(async move {
+                        if let Ok(Ok(far)) = timeout(DIAL_PATIENCE, client.agent_stream(stream)).await {
+                            far.bridge(socket).await;
+                        }
+                    });
+                }
+                Err(error) => output::warn(format!("cannot start the node program: {error}")),
+            },
+            Ok(None) => {}
+            Err(error) => return error,
+        }
+    }
+}
+
+fn start(home: &Home, service: &Service) -> std::io::Result<(Option<Pid>, tokio::net::UnixStream)> {
+    let (near, far) = UnixStream::pair()?;
+    let mut command = tokio::process::Command::from(node_program::command());
+    command.arg(home.path().join("agent")).arg(service.argument()).current_dir("/").process_group(0);
+    command.envs(fs::read_to_string(home.path().join(ADDRESS)).map(|address| ("TOWLINE_ADDRESS", address)));
+    let child = command.stdin(OwnedFd::from(far.try_clone()?)).stdout(OwnedFd::from(far)).spawn()?;
+    near.set_nonblocking(true)?;
+    Ok((child.id().map(|pid| Pid::from_raw(pid as i32)), tokio::net::UnixStream::from_std(near)?))
+}

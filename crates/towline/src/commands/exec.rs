@@ -1,0 +1,142 @@
+//! `exec` and `port-forward`: into a running job.
+
+use std::{
+    io::{self, IsTerminal},
+    os::fd::AsFd,
+};
+
+use anyhow::{Context, bail};
+use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
+    net::{TcpListener, TcpStream},
+    signal::unix::{SignalKind, signal},
+};
+use towline_api::{Client, log};
+use towline_protocol::{
+    service::CONNECTED,
+    terminal::{Kind, Size, Start, frame},
+};
+
+use super::Exit;
+use crate::{args::variable, connection::Connection, follow, output};
+
+const BUFFER: usize = 256 << 10;
+
+/// Keys go to the job as they are typed, until this is dropped.
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter() -> io::Result<Self> {
+        let before = tcgetattr(io::stdin())?;
+        let mut raw = before.clone();
+        cfmakeraw(&mut raw);
+        tcsetattr(io::stdin(), SetArg::TCSANOW, &raw)?;
+        Ok(Self(before))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        let _ = tcsetattr(io::stdin(), SetArg::TCSANOW, &self.0);
+    }
+}
+
+fn size() -> Size {
+    towline_node::terminal_size(io::stdout().as_fd()).unwrap_or(Size { rows: 24, columns: 80 })
+}
+
+pub async fn exec(connection: &Connection, run: &str, node: Option<u32>, command: Vec<String>) -> Exit {
+    let socket = connection.call(async |client| client.exec(run, node).await).await?;
+    let (near, far) = tokio::io::duplex(BUFFER);
+    tokio::spawn(socket.bridge(far));
+    let (from, mut to) = tokio::io::split(near);
+    let is_terminal = io::stdin().is_terminal() && io::stdout().is_terminal();
+    let start = Start { command, size: is_terminal.then(size), term: variable("TERM").filter(|_| is_terminal) };
+    to.write_all(&frame(Kind::Start, &serde_json::to_vec(&start)?)).await?;
+    let _raw = is_terminal.then(RawMode::enter).transpose()?;
+    tokio::spawn(send_input(to));
+    show_output(from).await.ok().context("the command was cut off: its run has ended, or the connection broke")
+}
+
+async fn send_input(mut to: impl AsyncWrite + Unpin) -> io::Result<()> {
+    let (mut stdin, mut resized, mut chunk, mut is_open) =
+        (tokio::io::stdin(), signal(SignalKind::window_change())?, vec![0; 32 << 10], true);
+    loop {
+        let frame = tokio::select! {
+            read = stdin.read(&mut chunk), if is_open => {
+                let length = read.unwrap_or(0);
+                is_open = length > 0;
+                frame(Kind::Input, &chunk[..length])
+            }
+            _ = resized.recv() => frame(Kind::Resize, &serde_json::to_vec(&size())?),
+        };
+        to.write_all(&frame).await?;
+    }
+}
+
+/// Returns the exit code.
+async fn show_output(mut from: impl AsyncRead + Unpin) -> io::Result<u8> {
+    loop {
+        let (kind, mut payload) = (from.read_u8().await?, Vec::new());
+        let length = from.read_u32().await?;
+        (&mut from).take(length.into()).read_to_end(&mut payload).await?;
+        match kind {
+            _ if kind == Kind::Stdout as u8 => follow::write(log::Kind::Stdout, &payload),
+            _ if kind == Kind::Stderr as u8 => follow::write(log::Kind::Stderr, &payload),
+            _ if kind == Kind::Exit as u8 => return Ok(payload.first().copied().unwrap_or(1)),
+            _ => {}
+        }
+    }
+}
+
+pub async fn port_forward(connection: &Connection, run: &str, node: Option<u32>, ports: &str) -> Exit {
+    let (wanted, port) = ports.split_once(':').unwrap_or((ports, ports));
+    let Ok((wanted, port)) = wanted.parse::<u16>().and_then(|wanted| Ok((wanted, port.parse::<u16>()?))) else {
+        bail!("`{ports}` is not a port; write 8888, or LOCAL:REMOTE as in 9000:8888");
+    };
+    let mut run = connection.call(async |client| client.run(run).await).await?;
+    if run.is_finished() || run.counts.is_some() {
+        // For the server's own words on why not.
+        connection.call(async |client| client.port(&run.id, node, port).await).await?;
+    }
+    // A job on this very machine needs its port for itself.
+    let is_own_port = run.target == towline_core::job::LOCAL_TARGET && connection.remote.is_none() && wanted == port;
+    let listener = match TcpListener::bind(("127.0.0.1", if is_own_port { 0 } else { wanted })).await {
+        Err(_) if !ports.contains(':') => TcpListener::bind(("127.0.0.1", 0)).await,
+        bound => bound,
+    };
+    let listener = listener
+        .with_context(|| format!("cannot listen on port {wanted}; choose another, as in 0:{port} for any free one"))?;
+    output::print(listener.local_addr()?);
+    output::say(format!("forwarding that to port {port} of {}, until Ctrl-C or the run's end", run.label()));
+    let (client, id) = (connection.client.clone(), run.id.clone());
+    tokio::spawn(async move {
+        while let Ok((local, _)) = listener.accept().await {
+            let (client, id) = (client.clone(), id.clone());
+            tokio::spawn(async move {
+                forward(local, &client, &id, node, port)
+                    .await
+                    .inspect_err(|error| output::warn(output::plain(&error.to_string())))
+            });
+        }
+    });
+    super::wait::until_finished(connection, &mut run).await?;
+    output::say(output::standing(&run));
+    Ok(0)
+}
+
+async fn forward(mut local: TcpStream, client: &Client, run: &str, node: Option<u32>, port: u16) -> anyhow::Result<()> {
+    local.set_nodelay(true)?;
+    let (near, far) = tokio::io::duplex(BUFFER);
+    tokio::spawn(client.port(run, node, port).await?.bridge(far));
+    let (mut near, mut answer) = (BufReader::new(near), String::new());
+    near.read_line(&mut answer).await?;
+    anyhow::ensure!(
+        answer.trim() == CONNECTED,
+        "{}",
+        if answer.is_empty() { "the job's node did not answer" } else { &answer }
+    );
+    let _ = tokio::io::copy_bidirectional_with_sizes(&mut local, &mut near, BUFFER, BUFFER).await;
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! `targets`: the groups of machines that work is sent to.
+
+use anyhow::Context;
+use serde_json::{Map, Value, json};
+use towline_api::{NewToken, Node, Target, TargetSettings};
+use towline_core::{target::TargetType, words::count};
+
+use super::{Exit, nodes};
+use crate::{
+    args::{CodeCommand, TargetFlags, TargetsCommand},
+    connection::Connection,
+    output::{self, plain},
+};
+
+pub async fn targets(connection: &Connection, command: TargetsCommand, json: bool) -> Exit {
+    match command {
+        TargetsCommand::Create { name, kind, settings } => {
+            let kind = kind.unwrap_or(if settings.host.is_empty() { TargetType::Dedicated } else { TargetType::Ssh });
+            let mut settings = changes(&settings, connection)?;
+            settings.0.extend([("name".into(), name.into()), ("type".into(), kind.as_str().into())]);
+            let target = connection.call_once(async |client| client.create_target(&settings).await).await?;
+            output::say(format!("made the target `{}` ({})", target.name, target.id));
+            if kind == TargetType::Dedicated {
+                output::say(format!(
+                    "add a machine with `towline targets registration-code create --target {}`",
+                    target.name
+                ));
+            }
+            reach_hosts(connection, target, json).await?;
+        }
+        TargetsCommand::Update { target, settings, unset } => {
+            let mut settings = changes(&settings, connection)?;
+            for key in unset {
+                match key.split_once('.') {
+                    Some(("env", name)) => settings.0.entry("env").or_insert(json!({}))[name] = Value::Null,
+                    _ => drop(settings.0.insert(key.replace('-', "_"), Value::Null)),
+                }
+            }
+            let target = connection.call(async |client| client.update_target(&target, &settings).await).await?;
+            output::say(format!("changed `{}`", target.name));
+            reach_hosts(connection, target, json).await?;
+        }
+        TargetsCommand::List => {
+            let targets = connection.call(async |client| client.targets().await).await?;
+            output::json_or(json, &targets, || {
+                output::table(
+                    &["ID", "NAME", "TYPE", "STATE", "NODES ONLINE", "GPUS FREE"],
+                    targets.iter().map(row).collect(),
+                )
+            });
+        }
+        TargetsCommand::Show { target } => {
+            let target = connection.call(async |client| client.target(&target).await).await?;
+            let mut nodes = connection.call(async |client| client.nodes().await).await?;
+            nodes.retain(|node| node.target == target.name);
+            output::json_or(json, &target, || show(&target, &nodes));
+        }
+        TargetsCommand::Delete { target, force } => {
+            let target = connection.call_once(async |client| client.delete_target(&target, force).await).await?;
+            output::json_or(json, &target, || output::say(format!("deleted `{}`", target.name)));
+        }
+        TargetsCommand::Test { target } => {
+            let nodes = connection.call(async |client| client.test_target(&target).await).await?;
+            anyhow::ensure!(
+                !nodes.is_empty(),
+                "no machine has joined; add one with `towline targets registration-code create --target {target}`"
+            );
+            output::json_or(json, &nodes, || nodes::show(&nodes));
+            return Ok(nodes.iter().any(|node| !node.online).into());
+        }
+        TargetsCommand::RegistrationCode(CodeCommand::Create { target, expires_in }) => {
+            let request = NewToken { name: None, expires_in: expires_in.map(|time| time.to_string()) };
+            let code = connection.call(async |client| client.create_code(&target, &request).await).await?;
+            let secret = code.secret.as_deref().unwrap_or_default();
+            output::json_or(json, &json!({"code": secret, "target": code.name, "expires_at": code.expires_at}), || {
+                output::print(secret)
+            });
+            if std::io::IsTerminal::is_terminal(&std::io::stdout()) {
+                let url = connection.remote.clone().or(connection.client.server().await?.url).unwrap_or_default();
+                let until = code.expires_at.map(output::moment).unwrap_or_default();
+                output::say(format!(
+                    "it works once, until {until}. On the machine, run:\n  towline agent --server {url} --code {secret}"
+                ));
+            }
+        }
+    }
+    Ok(0)
+}
+
+/// Waits for an SSH target's hosts, so that one that cannot be reached is named at once.
+async fn reach_hosts(connection: &Connection, mut target: Target, json: bool) -> anyhow::Result<()> {
+    if target.kind == TargetType::Ssh.as_str() {
+        let nodes = connection.call(async |client| client.test_target(&target.id).await).await?;
+        output::say(format!(
+            "{} of {} online",
+            nodes.iter().filter(|node| node.online).count(),
+            count(nodes.len(), "host")
+        ));
+        nodes::warn(&nodes);
+        target = connection.call(async |client| client.target(&target.id).await).await?;
+    }
+    output::json_or(json, &target, || {});
+    Ok(())
+}
+
+fn changes(flags: &TargetFlags, connection: &Connection) -> anyhow::Result<TargetSettings> {
+    let variable = |pair: &String| {
+        pair.split_once('=').map(|(name, value)| (name.into(), value.into())).context("write `--env` as NAME=value")
+    };
+    let env: Map<String, Value> = flags.env.iter().map(variable).collect::<anyhow::Result<_>>()?;
+    let ssh_config = flags
+        .ssh_config
+        .as_ref()
+        .map(|path| if connection.remote.is_none() { std::path::absolute(path) } else { Ok(path.clone()) });
+    let mut all: Map<String, Value> = serde_json::from_value(json!({
+        "description": flags.description,
+        "hosts": Some(&flags.host).filter(|hosts| !hosts.is_empty()),
+        "ssh_config": ssh_config.transpose()?,
+        "folder": flags.folder,
+        "env": Some(env).filter(|env| !env.is_empty()),
+        "image": flags.image,
+        "engine": flags.engine,
+        "artifact_store": flags.artifact_store,
+        "network": flags.network,
+        "check_in": flags.check_in,
+        "lease": flags.lease,
+        "checkpoint_every": flags.checkpoint_every,
+    }))?;
+    all.retain(|_, value| !value.is_null());
+    Ok(TargetSettings(all))
+}
+
+fn row(target: &Target) -> Vec<String> {
+    let gpus = if target.gpus == 0 { "-".into() } else { format!("{}/{}", target.free_gpus, target.gpus) };
+    vec![
+        target.id.clone(),
+        target.name.clone(),
+        target.kind.clone(),
+        output::state(&target.state),
+        format!("{}/{}", target.online_nodes, target.nodes),
+        gpus,
+    ]
+}
+
+fn show(target: &Target, nodes: &[Node]) {
+    let text = |value: &Value| plain(&value.as_str().map_or_else(|| value.to_string(), Into::into));
+    let own = [
+        ("name", target.name.clone()),
+        ("id", target.id.clone()),
+        ("type", target.kind.clone()),
+        ("state", output::state(&target.state)),
+    ];
+    output::facts(
+        own.into_iter()
+            .chain(target.settings.iter().map(|(key, value)| (key.as_str(), text(value))))
+            .map(|(key, value)| (key, Some(value))),
+    );
+    if !nodes.is_empty() {
+        output::print("");
+        nodes::show(nodes);
+    }
+}

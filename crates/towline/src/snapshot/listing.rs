@@ -1,0 +1,124 @@
+//! Which files of a workdir are shipped: those that git would keep, less those in `.towlineignore`.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fs::Metadata,
+    path::{Component, Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, bail};
+use ignore::{WalkBuilder, gitignore::Gitignore};
+use towline_core::{Bytes, words::count};
+use towline_files::{Entry, Kind};
+
+use crate::{args::variable, output};
+
+const IGNORE_FILE: &str = ".towlineignore";
+const MOST_FILES: usize = 100_000;
+const MOST_BYTES: Bytes = Bytes(1 << 30);
+
+/// `root` must be canonical. Towline's own home is left out, since it holds keys.
+pub fn list(root: &Path, home: &Path) -> anyhow::Result<Vec<(Entry, Metadata)>> {
+    let in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
+    let mut ask_git = Command::new("git");
+    ask_git
+        .args(["ls-files", "-z", "--cached", "--ignored", "--exclude-standard"])
+        .current_dir(root)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null());
+    let tracked = in_repository.then(|| ask_git.spawn().ok()).flatten();
+
+    let home = home.canonicalize().unwrap_or_default();
+    let mut walk = WalkBuilder::new(root);
+    walk.hidden(false)
+        .ignore(false)
+        .require_git(in_repository)
+        .parents(in_repository)
+        .add_custom_ignore_filename(IGNORE_FILE);
+    walk.filter_entry(move |item| item.file_name() != ".git" && item.path() != home);
+    let mut found = Vec::new();
+    for item in walk.build().skip(1).take(2 * MOST_FILES + 1) {
+        let item = item.context("the workdir cannot be read; mend that, or list the path in .towlineignore")?;
+        let metadata = item.metadata()?;
+        found.extend(Entry::describe(root, item.path(), &metadata)?.map(|entry| (entry, metadata)));
+    }
+    if let Some(Ok(tracked)) = tracked.map(std::process::Child::wait_with_output) {
+        add_tracked(root, &String::from_utf8_lossy(&tracked.stdout), &mut found)?;
+    }
+    for (entry, _) in found.iter_mut().filter(|(entry, _)| entry.kind == Kind::Link) {
+        check_link(root, entry);
+    }
+    Ok(found)
+}
+
+/// Git keeps a file that was added by force, whatever the ignore rules say.
+fn add_tracked(root: &Path, paths: &str, found: &mut Vec<(Entry, Metadata)>) -> anyhow::Result<()> {
+    if paths.is_empty() {
+        return Ok(());
+    }
+    let (own_rules, _) = Gitignore::new(root.join(IGNORE_FILE));
+    let mut known: HashSet<PathBuf> = found.iter().map(|(entry, _)| entry.path.clone().into()).collect();
+    let is_shipped = |path: &&Path| {
+        root.join(path).symlink_metadata().is_ok() && !own_rules.matched_path_or_any_parents(path, false).is_ignore()
+    };
+    for path in paths.split_terminator('\0').map(Path::new).filter(is_shipped).flat_map(Path::ancestors) {
+        if !path.as_os_str().is_empty() && known.insert(path.into()) {
+            let metadata = root.join(path).symlink_metadata()?;
+            found.extend(Entry::describe(root, &root.join(path), &metadata)?.map(|entry| (entry, metadata)));
+        }
+    }
+    Ok(())
+}
+
+/// A link travels as a link. One that names an inner file by its whole path is made relative.
+fn check_link(root: &Path, entry: &mut Entry) {
+    let folder = Path::new(&entry.path).parent().unwrap_or(Path::new(""));
+    let mut target = PathBuf::new();
+    for part in root.join(folder).join(&entry.link).components() {
+        if part == Component::ParentDir {
+            target.pop();
+        } else {
+            target.push(part);
+        }
+    }
+    match target.strip_prefix(root) {
+        Ok(inside) if entry.link.starts_with('/') => {
+            entry.link = format!("{}./{}", "../".repeat(folder.components().count()), inside.display())
+        }
+        Ok(_) => {}
+        Err(_) => output::warn(format!(
+            "{} is a link to {}, outside the workdir; the link is shipped, but not what it points at",
+            entry.path, entry.link
+        )),
+    }
+}
+
+pub fn check_size(root: &Path, entries: &[(Entry, Metadata)]) -> anyhow::Result<()> {
+    let limit =
+        variable("TOWLINE_MAX_UPLOAD").map_or(Ok(MOST_BYTES), |limit| limit.parse()).context("TOWLINE_MAX_UPLOAD")?;
+    let total = Bytes(entries.iter().map(|(entry, _)| entry.size).sum());
+    if total <= limit && entries.len() <= MOST_FILES {
+        return Ok(());
+    }
+    let mut tops: HashMap<&str, (u64, u64)> = HashMap::new();
+    for (entry, _) in entries.iter().filter(|(entry, _)| entry.kind != Kind::Folder) {
+        let top = tops.entry(entry.path.split_inclusive('/').next().unwrap_or_default()).or_default();
+        *top = (top.0 + entry.size, top.1 + 1);
+    }
+    let mut tops: Vec<_> = tops.into_iter().collect();
+    tops.sort_by_key(|(_, (bytes, files))| std::cmp::Reverse(if total > limit { *bytes } else { *files }));
+    let line = |(path, (bytes, files)): &(&str, (u64, u64))| {
+        format!("  {:>10}  {:>12}  {}", Bytes(*bytes).rounded(), count(files, "file"), output::plain(path))
+    };
+    bail!(
+        "the workdir {} is too large to ship: {}{} in {} entries, and the most is {} in {MOST_FILES}\n{}\n\
+         List what the job does not need in {IGNORE_FILE}, which reads like .gitignore. TOWLINE_MAX_UPLOAD raises the size.",
+        root.display(),
+        if entries.len() > 2 * MOST_FILES { "at least " } else { "" },
+        total.rounded(),
+        entries.len(),
+        limit.rounded(),
+        tops.iter().take(5).map(line).collect::<Vec<_>>().join("\n")
+    )
+}

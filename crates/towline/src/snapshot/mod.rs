@@ -1,0 +1,138 @@
+//! The snapshot of a workdir: its hashes, and the upload of what the server lacks.
+
+pub mod listing;
+
+use std::{
+    collections::HashMap,
+    fs::{self, Metadata},
+    io::{self, BufWriter, Write},
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use towline_api::Home;
+use towline_files::{Entry, Kind, Manifest, hash_file, transfer};
+
+use crate::{connection::Connection, output};
+
+const CHUNK: usize = 256 << 10;
+/// Fewer files than this are hashed faster than their hashes are looked up and stored.
+const WORTH_CACHING: (usize, u64) = (50, 1 << 20);
+
+pub struct Snapshot {
+    root: PathBuf,
+    pub manifest: Arc<Manifest>,
+    bytes: bytes::Bytes,
+    pub id: String,
+}
+
+impl Snapshot {
+    pub fn take(root: &Path, home: &Home) -> anyhow::Result<Self> {
+        let mut entries = listing::list(root, home.path())?;
+        listing::check_size(root, &entries)?;
+        let mut files: Vec<_> = entries.iter_mut().filter(|(entry, _)| entry.kind == Kind::File).collect();
+        if files.len() < WORTH_CACHING.0 && files.iter().map(|(entry, _)| entry.size).sum::<u64>() < WORTH_CACHING.1 {
+            hash_all(root, &mut files)?;
+        } else {
+            hash_with_cache(root, home, files)?;
+        }
+        let manifest = Manifest::new(entries.into_iter().map(|(entry, _)| Entry { modified: 0, ..entry }).collect())?;
+        let bytes = manifest.to_bytes();
+        Ok(Self { root: root.into(), manifest: manifest.into(), id: Manifest::id(&bytes), bytes: bytes.into() })
+    }
+
+    /// `check` is called first if there is much to send.
+    pub async fn upload(
+        &self,
+        connection: &Connection,
+        check: impl AsyncFnOnce() -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let missing = connection.call(async |client| client.begin_snapshot(self.bytes.clone()).await).await?.missing;
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let size = transfer::pick(&self.manifest, &missing)?.iter().map(|entry| entry.size).sum();
+        if size > WORTH_CACHING.1 {
+            check().await?;
+        }
+        let bar = output::transfer_bar("uploading", size);
+        let (sender, mut chunks) = tokio::sync::mpsc::channel(4);
+        let (root, manifest, progress) = (self.root.clone(), self.manifest.clone(), bar.clone());
+        let reader = tokio::task::spawn_blocking(move || {
+            let mut body = BufWriter::with_capacity(CHUNK, progress.wrap_write(Chunks(sender)));
+            writeln!(body, "{}", serde_json::to_string(&missing)?)?;
+            transfer::pick(&manifest, &missing)?
+                .into_iter()
+                .try_for_each(|entry| transfer::send_file(&root.join(&entry.path), entry, &mut body))?;
+            body.flush()
+        });
+        let sent = connection
+            .client
+            .finish_snapshot(&self.id, futures_util::stream::poll_fn(move |context| chunks.poll_recv(context)))
+            .await;
+        bar.finish_and_clear();
+        match reader.await? {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(sent?),
+        }
+    }
+}
+
+struct Chunks(tokio::sync::mpsc::Sender<io::Result<bytes::Bytes>>);
+
+impl Write for Chunks {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.blocking_send(Ok(bytes.to_vec().into())).map(|()| bytes.len()).or(Err(io::ErrorKind::BrokenPipe.into()))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn hash_all(root: &Path, files: &mut [&mut (Entry, Metadata)]) -> io::Result<()> {
+    let hash = |files: &mut [&mut (Entry, Metadata)]| {
+        files.iter_mut().try_for_each(|(entry, _)| hash_file(&root.join(&entry.path)).map(|hash| entry.hash = hash))
+    };
+    if files.len() < WORTH_CACHING.0 {
+        return hash(files);
+    }
+    let share = files.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from).min(8));
+    std::thread::scope(|scope| {
+        let workers: Vec<_> = files.chunks_mut(share).map(|files| scope.spawn(move || hash(files))).collect();
+        workers.into_iter().try_for_each(|worker| worker.join().expect("hashing does not panic"))
+    })
+}
+
+/// A file with the same inode, size and change time has the same bytes. Each line of the cache is `STAMP HASH`.
+fn hash_with_cache(root: &Path, home: &Home, files: Vec<&mut (Entry, Metadata)>) -> io::Result<()> {
+    let (name, began) =
+        (format!("hashes/{}", &Manifest::id(root.as_os_str().as_encoded_bytes())[..16]), output::now().0);
+    let stamp =
+        |file: &Metadata| format!("{:x}-{:x}-{:x}.{:x}", file.ino(), file.len(), file.ctime(), file.ctime_nsec());
+    let text = fs::read_to_string(home.path().join(&name)).unwrap_or_default();
+    let cache: HashMap<&str, &str> =
+        text.lines().filter_map(|line| line.split_once(' ')).filter(|(_, hash)| hash.len() == 64).collect();
+    let (mut lines, mut unknown) = (String::with_capacity(text.len()), Vec::new());
+    for file in files {
+        let stamp = stamp(&file.1);
+        if let Some(hash) = cache.get(stamp.as_str()) {
+            file.0.hash = (*hash).into();
+            lines.extend([&stamp, " ", hash, "\n"]);
+        } else {
+            unknown.push(file);
+        }
+    }
+    hash_all(root, &mut unknown)?;
+    // A second change within one tick of the file system's clock would leave the stamp as it is.
+    let has_settled = |file: &Metadata| {
+        began - (file.ctime() * 1000 + file.ctime_nsec() / 1_000_000) > if file.ctime_nsec() == 0 { 2000 } else { 20 }
+    };
+    unknown.retain(|(_, file)| has_settled(file));
+    if !unknown.is_empty() {
+        lines.extend(unknown.iter().map(|(entry, file)| format!("{} {}\n", stamp(file), entry.hash)));
+        let _ = fs::create_dir_all(home.path().join("hashes")).and_then(|()| home.write(&name, lines.as_bytes()));
+    }
+    Ok(())
+}

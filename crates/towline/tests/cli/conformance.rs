@@ -1,0 +1,222 @@
+//! What every scheduler must do. A new one is a line in `on_every_scheduler!`.
+//!
+//! The jobs use only what busybox has, and share no file with the test.
+
+use serde_json::json;
+
+use crate::{
+    sandbox::{GATE, Sandbox, has, quote, slay, until},
+    team::Team,
+};
+
+/// A client whose default target is the one under test.
+struct Bed {
+    local: Option<Sandbox>,
+    team: Option<Team>,
+    nodes: usize,
+}
+
+impl Bed {
+    #[expect(clippy::unnecessary_wraps, reason = "the others may be skipped")]
+    fn local() -> Option<Self> {
+        Some(Self { local: Some(Sandbox::new()), team: None, nodes: 1 })
+    }
+
+    fn of(team: Option<Team>, nodes: usize) -> Option<Self> {
+        Some(Self { local: None, team: Some(team?), nodes })
+    }
+
+    fn client(&self) -> &Sandbox {
+        self.local.as_ref().unwrap_or_else(|| &self.team.as_ref().unwrap().laptop)
+    }
+
+    fn server(&self) -> &Sandbox {
+        self.team.as_ref().map_or(self.client(), |team| &team.server)
+    }
+
+    fn target(&self) -> &str {
+        if self.local.is_some() { "local" } else { "box" }
+    }
+}
+
+fn exit_codes_and_bytes_are_exact(bed: &Bed) {
+    let (client, mut random) = (bed.client(), fastrand::Rng::with_seed(4));
+    let bytes: Vec<u8> = (0..700_000).map(|_| random.u8(..)).collect();
+    client.write("bytes", &bytes);
+    let done = client.towline("run --name seven -- 'cat bytes; head -c 999 bytes >&2; exit 7'");
+    assert!(done.code == 7 && done.stdout == bytes, "{}", done.err());
+    let stored = client.towline("logs seven");
+    assert!(stored.stdout == bytes && stored.stderr == bytes[..999]);
+    client.fails("run --name killed -- sh -c 'kill -9 $$'", 137);
+    assert_eq!(client.status("killed")["signal"], "SIGKILL");
+    has(&client.fails("run -- no-such-program", 127), &["`no-such-program` was not found"]);
+}
+
+fn variables_arrive_as_written_and_setup_carries_over(bed: &Bed) {
+    let client = bed.client();
+    let nasty = "a 'b' \"c\", \\ `false` $(false) $HOME\nline é";
+    let steps = json!({"one": r#"printf '%s\n' "$NASTY" "$FROM_SETUP" >file"#, "two": r#"cat file; echo $TOWLINE_ATTEMPT "[$CUDA_VISIBLE_DEVICES]" $(umask)"#});
+    client.write(
+        "towline.json",
+        json!({"env": {"NASTY": nasty}, "setup": "export FROM_SETUP=yes; umask 027", "steps": steps}).to_string(),
+    );
+    assert_eq!(client.ok("run"), format!("{nasty}\nyes\n1 [] 0027\n"));
+    client.fails("run --name bad --setup 'exit 3' -- echo never", 3);
+    assert_eq!(client.status("bad")["reason"], "setup_failed");
+}
+
+fn output_is_live_and_exec_and_top_reach_the_job(bed: &Bed) {
+    let client = bed.client();
+    let follower =
+        client.spawn(&format!(r#"run --name live --setup 'export SET=up' -- 'printf "50%%\r"; {GATE}; echo done'"#));
+    follower.stdout.shows("50%\r");
+    let done = client.towline("exec live -- sh -c 'echo $SET $TOWLINE_RUN_NAME; echo err >&2; exit 5'");
+    assert_eq!((done.code, done.out().as_str(), done.err().as_str()), (5, "up live\n", "err\n"));
+    assert_eq!(client.shell("seq 100000 | $TOWLINE exec live -- tail -n 1"), "100000");
+    until("a sample", || client.json("top")[0]["memory_bytes"].as_u64().filter(|bytes| *bytes > 0));
+    client.towline("exec live -- touch gate");
+    assert_eq!(follower.done().out(), "50%\rdone\n");
+    assert!(client.json("top live")[0]["cpus"].is_number());
+    has(&client.fails("exec live -- true", 1), &["only while it runs"]);
+}
+
+fn cancel_gives_the_handler_its_time_and_leaves_nothing(bed: &Bed) {
+    let (client, marker) = (bed.client(), fastrand::u32(1_000_000..));
+    let script = format!(
+        "setsid sleep {marker} & trap 'sleep 1; echo saved; exit 0' TERM; echo up; while :; do sleep 0.1 || :; done"
+    );
+    let follower = client.spawn(&format!("run --name held -- {}", quote(&script)));
+    follower.stdout.shows("up");
+    client.ok("cancel held");
+    assert_eq!(follower.done().out(), "up\nsaved\n");
+    assert_eq!(client.state("held"), "cancelled");
+    assert!(!is_in_a_command_line(&format!("sleep\0{marker}")));
+}
+
+fn limits_end_a_job(bed: &Bed) {
+    let client = bed.client();
+    client.towline("run --name long --max-duration 2s --grace 1s -- 'trap \"\" TERM; sleep 600'");
+    client.towline("run --name quiet --idle-timeout 1s -- sleep 600");
+    client.towline("run --name greedy --memory 40Mi -- dd if=/dev/zero of=/dev/null bs=200M count=9999");
+    let reasons = ["long", "quiet", "greedy"].map(|run| client.status(run)["reason"].clone());
+    assert_eq!(reasons, ["max_duration", "idle_timeout", "out_of_memory"]);
+}
+
+fn a_retry_finds_its_checkpoint_and_outputs_come_back_from_a_failure(bed: &Bed) {
+    let client = bed.client();
+    client.write("src/tool.sh", "echo $TOWLINE_ATTEMPT >>$TOWLINE_CHECKPOINT_DIR/seen");
+    let script = "sh src/tool.sh; mkdir -p model; cp $TOWLINE_CHECKPOINT_DIR/seen model/w; echo 1 >a.json; echo own >$TOWLINE_OUTPUT_DIR/own; exit 4";
+    let said = client.fails(
+        &format!("run --name flaky --retries 2 --output model/ --output '*.json' --output absent -- {}", quote(script)),
+        4,
+    );
+    has(&said, &["the output absent was not found"]);
+    client.ok("outputs flaky --to got");
+    assert_eq!(
+        client.shell("cd got; find . -type f | sort | xargs; cat model/w | xargs"),
+        "./a.json ./model/w ./own\n1 2 3"
+    );
+}
+
+fn a_sweep_runs_each_member_once_with_its_own_outputs(bed: &Bed) {
+    let client = bed.client();
+    assert_eq!(client.ok("run --name grid --sweep N=1..4 -- 'echo $N | tee $TOWLINE_OUTPUT_DIR/n'"), "1\n2\n3\n4\n");
+    client.ok("outputs grid --to got");
+    assert_eq!(client.read("got/grid-3/n"), "3");
+}
+
+fn secrets_reach_only_who_declares_them_and_show_nowhere(bed: &Bed) {
+    let (client, value) = (bed.client(), format!("s3cret-{}", fastrand::u64(..)));
+    client.write("../secrets", format!("KEY={value}\nOTHER=another-value\n"));
+    client.ok(&format!("secrets set --target {} --file ../secrets", bed.target()));
+    let script = format!("echo $KEY | rev; echo \"[$OTHER] https://u:$KEY@x\" >&2; {GATE}; exit 1");
+    let follower = client.spawn(&format!("run --name keyed --secret KEY -- {}", quote(&script)));
+    follower.stdout.shows(&value.chars().rev().collect::<String>());
+    follower.stderr.shows("[] https://u:***@x");
+    assert!(!is_in_a_command_line(&value));
+    client.towline("exec keyed -- touch gate");
+    follower.done();
+    for command in
+        ["status keyed --json", "why keyed --json", "events keyed", &format!("secrets list --target {}", bed.target())]
+    {
+        assert!(!client.ok(command).contains(&value));
+    }
+    assert_eq!(bed.server().shell(&format!("grep -rlD skip {value} $TOWLINE_HOME || :")), "");
+    has(&client.fails("run --name lacking --secret ABSENT -- echo never", 125), &["`ABSENT`"]);
+    let lacking = client.status("lacking");
+    assert!(lacking["reason"] == "missing_secret" && lacking["started_at"].is_null());
+}
+
+fn a_job_outlives_the_server(bed: &Bed) {
+    let client = bed.client();
+    let follower = client.spawn(&format!("run --name on -- 'echo first; seq 50000; {GATE}; echo last; exit 6'"));
+    follower.stdout.shows("first");
+    slay(bed.server().server("pid"));
+    bed.server().ok("server start");
+    until("exec to get through", || (client.towline("exec on -- true").code == 0).then_some(()));
+    client.towline("exec on -- touch gate");
+    let done = follower.done();
+    assert_eq!((done.code, done.out()), (6, format!("first\n{}\nlast\n", client.shell("seq 50000"))));
+    assert_eq!(client.status("on")["attempt"], 1);
+}
+
+fn nodes_start_together_and_the_first_failure_stops_the_rest(bed: &Bed) {
+    let client = bed.client();
+    if bed.nodes == 1 {
+        return has(&client.fails("run --nodes 2 -- true", 125), &["has 1 machine"]);
+    }
+    let report = "echo $TOWLINE_NUM_NODES $PET_NNODES $TOWLINE_NODE_ADDRS $MASTER_ADDR $MASTER_PORT; echo $PET_NODE_RANK >$TOWLINE_OUTPUT_DIR/rank";
+    let output = client.ok(&format!("run --name pair --nodes 2 -- {}", quote(report)));
+    let first = client.ok("logs --node 0 pair");
+    assert!(first.starts_with("2 2 ") && first.contains(','), "{first}");
+    has(&output, &[&format!("[0] {first}"), &format!("[1] {first}")]);
+    client.ok("outputs pair --to got");
+    assert_eq!([client.read("got/rank"), client.read("got/node-1/rank")], ["0", "1"]);
+
+    client.fails(
+        "run --name broken --nodes 2 --retries 1 -- 'test $TOWLINE_NODE_RANK = 1 || sleep 600; echo bad shard; exit 3'",
+        3,
+    );
+    let status = client.status("broken");
+    assert_eq!((&status["message"], &status["attempt"]), (&json!("node 1 exited with code 3"), &json!(2)));
+    has(&client.ok("why broken"), &["node 1", "first to fail", "bad shard"]);
+}
+
+fn is_in_a_command_line(text: &str) -> bool {
+    let lines = std::fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|process| std::fs::read(process.path().join("cmdline")).ok());
+    lines.into_iter().any(|line| String::from_utf8_lossy(&line).contains(text))
+}
+
+macro_rules! on_every_scheduler {
+    ($cases:tt; $($scheduler:ident => $bed:expr),+ $(,)?) => { $(on_every_scheduler!(@one $scheduler, $bed, $cases);)+ };
+    (@one $scheduler:ident, $bed:expr, [$($case:ident),+ $(,)?]) => {
+        mod $scheduler {
+            use super::*;
+            $(#[test] fn $case() { $bed.inspect(super::$case); })+
+        }
+    };
+}
+
+on_every_scheduler!(
+    [
+        exit_codes_and_bytes_are_exact,
+        variables_arrive_as_written_and_setup_carries_over,
+        output_is_live_and_exec_and_top_reach_the_job,
+        cancel_gives_the_handler_its_time_and_leaves_nothing,
+        limits_end_a_job,
+        a_retry_finds_its_checkpoint_and_outputs_come_back_from_a_failure,
+        a_sweep_runs_each_member_once_with_its_own_outputs,
+        secrets_reach_only_who_declares_them_and_show_nowhere,
+        a_job_outlives_the_server,
+        nodes_start_together_and_the_first_failure_stops_the_rest,
+    ];
+    local => Bed::local(),
+    dedicated => Bed::of(Some(Team::with_machines(2, "")), 2),
+    ssh => Bed::of(Team::with_ssh_hosts(), 2),
+    podman => Bed::of(Team::with_engine("podman"), 1),
+    docker => Bed::of(Team::with_engine("docker"), 1),
+    apptainer => Bed::of(Team::with_engine("apptainer"), 1),
+);

@@ -1,0 +1,110 @@
+//! What containers add to the conformance suite.
+
+use std::io::{Read, Write};
+
+use crate::{
+    sandbox::{Sandbox, has, slay, testbed, until},
+    team::Team,
+};
+
+fn with_both(case: fn(&Team, &str)) {
+    for engine in ["podman", "docker"] {
+        Team::with_engine(engine).inspect(|team| case(team, engine));
+    }
+}
+
+#[test]
+fn a_container_has_its_images_variables_its_limits_its_mounts_and_room_in_shm() {
+    with_both(|team, _| {
+        let data = team.machines[0].place.path("data");
+        team.machines[0].place.write("data/set", "rows\n");
+        let script = "echo $FROM_IMAGE $PATH; cat /data/set; ! touch /data/new 2>&-; dd if=/dev/zero of=/dev/shm/x bs=1M count=512 2>/dev/null; \
+                      cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us 2>&- | cut -d' ' -f1";
+        let job = serde_json::json!({"run": script, "mounts": [{"path": "/data", "from": data, "read_only": true}], "resources": {"cpus": 0.5}});
+        team.laptop.write("towline.json", job.to_string());
+        assert_eq!(team.laptop.ok("run"), "yes /bin\nrows\n50000\n");
+        assert!(!data.join("new").exists());
+        team.laptop.write("towline.json", r#"{"run": "true", "mounts": [{"path": "/no/such/data"}]}"#);
+        has(&team.laptop.fails("run", 125), &["/no/such/data cannot be mounted"]);
+    });
+}
+
+#[test]
+fn a_private_image_needs_its_secret_and_shows_its_pull() {
+    with_both(|team, engine| {
+        let (image, login) = (testbed("TESTBED_PRIVATE_IMAGE").unwrap(), testbed("TESTBED_REGISTRY_LOGIN").unwrap());
+        let place = &team.machines[0].place;
+        place.shell(&format!("{engine} rmi {image} || :"));
+        has(
+            &team.laptop.fails(&format!("run --name denied --image {image} -- true"), 125),
+            &["could not pull", "image_pull_secret"],
+        );
+        assert_eq!(team.laptop.status("denied")["reason"], "image_pull");
+        team.laptop.ok(&format!("secrets set --target box regcred={login}"));
+        team.laptop.write(
+            "towline.yaml",
+            format!("image: {image}\nimage_pull_secret: regcred\nrun: env | grep -c regcred || :"),
+        );
+        let done = team.laptop.towline("run");
+        assert_eq!((done.code, done.out().as_str()), (0, "0\n"), "{}", done.err());
+        assert!(done.err().contains("pulling") && done.err().lines().count() > 4, "{}", done.err());
+        assert_eq!(place.shell("ls -A $TOWLINE_HOME/agent/containers"), "");
+    });
+}
+
+#[test]
+fn a_port_inside_is_reached_and_a_killed_runner_takes_its_container_along() {
+    with_both(|team, engine| {
+        team.laptop.write("page", "from inside");
+        let follower = team.laptop.spawn("run --name web -e SHOWN=never-inspected -- 'httpd -p 127.0.0.1:$MASTER_PORT; echo $MASTER_PORT; sleep 600'");
+        follower.stdout.shows("\n");
+        let forwarder = team.laptop.spawn(&format!("port-forward web 0:{}", follower.stdout.text().trim()));
+        forwarder.stdout.shows("\n");
+        let (mut socket, mut page) =
+            (std::net::TcpStream::connect(forwarder.stdout.text().trim()).unwrap(), String::new());
+        socket.write_all(b"GET /page HTTP/1.0\r\n\r\n").unwrap();
+        socket.read_to_string(&mut page).unwrap();
+        has(&page, &["from inside"]);
+
+        let (place, id) = (&team.machines[0].place, team.laptop.status("web")["id"].as_str().unwrap().to_owned());
+        assert!(!place.shell(&format!("{engine} inspect towline-{id}-1-0")).contains("never-inspected"));
+        slay(place.shell(&format!("pgrep -f '^towline-runner {id}'")).parse().unwrap());
+        assert_eq!(team.laptop.finished("web")["reason"], "node_lost");
+        assert_eq!(place.shell(&format!("{engine} ps -aq --filter name={id}")), "");
+    });
+}
+
+#[test]
+fn files_written_in_a_container_belong_to_the_user() {
+    let Some((image, host)) = testbed("TESTBED_IMAGE").zip(testbed("DOCKER_HOST")) else { return };
+    let (sandbox, socket) = (Sandbox::new().with("DOCKER_HOST", &host), host.trim_start_matches("unix://"));
+    let user = format!("setpriv --reuid 61001 --regid 61001 --groups $(stat -c %g {socket}) ../towline");
+    let script = format!(
+        "cp $TOWLINE ../towline; chown -R 61001 ..; trap '{user} server stop; rm -r $TOWLINE_HOME' EXIT; {user} run --image {image} -- 'touch made $HOME/cache'"
+    );
+    sandbox.shell(&script);
+    assert_eq!(sandbox.shell("stat -c %u:%g made"), "61001:61001");
+}
+
+/// No GPU is here, so this looks only at what the engines are asked for.
+#[test]
+fn an_engine_is_asked_for_the_runs_gpus_and_no_others() {
+    for (engine, one_and_two) in
+        [("docker", "--gpus \"device=1,2\""), ("podman", "--device=nvidia.com/gpu=1 --device=nvidia.com/gpu=2")]
+    {
+        let sandbox = Sandbox::new();
+        sandbox.install(engine, r#"test "$1" = run || exit 0; echo "$@" >"$HOME/work/line"; head -n 1 >"$HOME/work/task"; echo "Error: no such device" >&2; exit 125"#);
+        sandbox.ok(&format!("targets update local --engine {engine}"));
+        let holder = sandbox.submit("--gpus 1", "sleep 600");
+        until("the holder", || (sandbox.state(&holder) == "running").then_some(()));
+        has(
+            &sandbox.fails("run --image cuda --gpus 2 --memory 4Gi -- true", 125),
+            &["could not start its container: Error: no such device"],
+        );
+        has(&sandbox.read("line"), &[one_and_two, "--memory=4294967296", "--shm-size=4294967296"]);
+        has(&sandbox.read("task"), &["CUDA_VISIBLE_DEVICES=0,1\\u0000"]);
+        assert!(!sandbox.read("task").contains("TOWLINE_HOME"));
+        sandbox.fails("run --image cuda -- true", 125);
+        has(&sandbox.read("line"), &["NVIDIA_VISIBLE_DEVICES=void"]);
+    }
+}
