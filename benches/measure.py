@@ -19,6 +19,7 @@ from probe import Figures, run
 from subjects import SUBJECTS, SWEEPS
 
 RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
+FLAT_MIB = 16.0
 COLUMNS = {
     "one_ms": "one job, ms",
     "sweep_1000": "1,000 jobs, per s",
@@ -64,7 +65,7 @@ def shown(value: float | None) -> str:
 
 def goals(rows: dict[str, Figures]) -> list[tuple[str, float, float, bool]]:
     """For each goal whose peer was measured: its name, Towline's figure, the bound, and whether it is met."""
-    ours = rows.get("towline", {})
+    ours = rows.get("towline", {}) | rows.get("towline_team", {})
     at_most = [("idle memory, MiB", "idle_mib", 40.0), ("idle wake-ups per s", "wakeups", 0.0)]
     at_least = [(f"{size:,} jobs, share of xargs", f"share_{size}", 0.6) for size in SWEEPS]
     if theirs := rows.get("hyperqueue"):
@@ -73,6 +74,13 @@ def goals(rows: dict[str, Figures]) -> list[tuple[str, float, float, bool]]:
         at_least += [(f"{size:,} jobs, per s: HyperQueue", f"sweep_{size}", theirs[f"sweep_{size}"]) for size in SWEEPS]
     if theirs := rows.get("pueue"):
         at_most.append(("list, ms: twice pueue", "list_ms", theirs["list_ms"] * 2))
+    if "rsync_ms" in ours:
+        at_most += [
+            ("first output on an agent, ms: twice local", "agent_first_output_ms", ours["local_first_output_ms"] * 2),
+            ("resubmitting 10,000 files, ms: twice rsync", "resubmit_ms", ours["rsync_ms"] * 2),
+            ("memory rise with 1 GB of logs, MiB", "logs_rise_mib", FLAT_MIB),
+            ("memory rise with 1 GB of outputs, MiB", "outputs_rise_mib", FLAT_MIB),
+        ]
     met = [(name, ours[key], bound, ours[key] <= bound) for name, key, bound in at_most if key in ours]
     return met + [(name, ours[key], bound, ours[key] >= bound) for name, key, bound in at_least if key in ours]
 
@@ -93,7 +101,7 @@ def main(arguments: list[str]) -> int:
             rows[name] = measure(name, programs)
         else:
             print(f"{name} is not installed", file=sys.stderr)
-    table = [[name, *(shown(row.get(key)) for key in COLUMNS)] for name, row in rows.items()]
+    table = [[name, *(shown(row.get(key)) for key in COLUMNS)] for name, row in rows.items() if name != "towline_team"]
     print_table(["", *COLUMNS.values()], table)
     results = goals(rows)
     table = [[name, shown(ours), shown(bound), "met" if met else "MISSED"] for name, ours, bound, met in results]

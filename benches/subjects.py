@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from probe import Figures, http, idle, median_ms, run, seconds, serve, succeeds, until
+from team import towline_team
 
 SWEEPS = (1000, 10000)
 NOBODY = 65534
@@ -169,5 +170,5 @@ def dstack() -> Figures:
 
 
 SUBJECTS: dict[str, Callable[[], Figures]] = {
-    subject.__name__: subject for subject in (towline, hyperqueue, pueue, torchx, nomad, skypilot, dstack)
+    subject.__name__: subject for subject in (towline, towline_team, hyperqueue, pueue, torchx, nomad, skypilot, dstack)
 }

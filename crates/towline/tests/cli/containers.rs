@@ -43,7 +43,7 @@ fn a_private_image_needs_its_secret_and_shows_its_pull() {
         team.laptop.ok(&format!("secrets set --target box regcred={login}"));
         team.laptop.write(
             "towline.yaml",
-            format!("image: {image}\nimage_pull_secret: regcred\nrun: env | grep -c regcred || :"),
+            format!("image: {image}\nimage_pull_secret: regcred\nrun: env | grep -c regcred || true"),
         );
         let done = team.laptop.towline("run");
         assert_eq!((done.code, done.out().as_str()), (0, "0\n"), "{}", done.err());
