@@ -202,8 +202,10 @@ async fn refusal(response: Response) -> ClientError {
 }
 
 async fn json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
-    serde_json::from_slice(&send(request).await?.bytes().await?)
-        .map_err(|error| ClientError::Garbled(error.to_string()))
+    let body = send(request).await?.bytes().await?;
+    // Lets the connection go back to the pool. Otherwise the next request finds it busy, and dials a second.
+    tokio::task::yield_now().await;
+    serde_json::from_slice(&body).map_err(|error| ClientError::Garbled(error.to_string()))
 }
 
 pub struct LogStream {

@@ -154,3 +154,39 @@ fn postgresql_is_remembered_and_a_refused_commit_loses_nothing() {
     assert_eq!(sql(&url, "SELECT count(*) FROM runs"), "1");
     assert!(!sandbox.path("never").exists() && !sandbox.home().join("towline.db").exists());
 }
+
+#[test]
+fn a_full_disk_holds_a_job_up_and_still_lets_runs_be_removed() {
+    let sandbox = Sandbox::new();
+    if !sandbox
+        .program("unshare")
+        .args(["--map-root-user", "--mount", "true"])
+        .status()
+        .is_ok_and(|status| status.success())
+    {
+        return crate::sandbox::skip("no user namespace can be made");
+    }
+    let script = r#"
+        mkdir $TOWLINE_HOME; mount -t tmpfs -o size=24m,mode=700 tmpfs $TOWLINE_HOME
+        trap '$TOWLINE cancel --all --now; $TOWLINE server stop' EXIT
+        free() { df --output=avail $TOWLINE_HOME | tail -n 1; }
+        $TOWLINE run --name old -- head -c 14000000 /dev/zero >/dev/null
+        $TOWLINE run -d --name flood -- head -c 9000000 /dev/zero >/dev/null
+        until test $(free) -lt 6144; do sleep 0.02; done
+        ! cat /dev/zero >$TOWLINE_HOME/filler
+        $TOWLINE rm old
+        $TOWLINE logs -f flood | wc -c"#;
+    sandbox.write("full.sh", script);
+    assert_eq!(sandbox.shell("timeout 120 unshare --map-root-user --mount bash -e full.sh"), "9000000");
+}
+
+#[test]
+fn a_daemon_ends_with_its_home_and_is_replaced_without_its_socket() {
+    let sandbox = Sandbox::new();
+    sandbox.ok("run --name kept -- true");
+    std::fs::remove_file(sandbox.home().join("towline.sock")).unwrap();
+    assert_eq!(sandbox.state("kept"), "succeeded");
+    let old = sandbox.server("pid");
+    sandbox.shell("mv $TOWLINE_HOME gone; rm -r gone");
+    until("the daemon to end", || (!is_alive(old)).then_some(()));
+}

@@ -55,6 +55,9 @@ fn worker_retries_restart_workers_within_one_attempt_and_why_reads_their_error()
     assert_eq!(sandbox.status("flaky")["attempt"], 1);
     sandbox.fails("run --runtime torchrun -- python flaky.py", 1);
     has(&sandbox.ok("why flaky"), &["cannot find the module `peft_missing`"]);
+    sandbox.write("killed.py", "import os\nos.kill(os.getpid(), 9)\n");
+    sandbox.fails("run --runtime torchrun -- killed.py", 1);
+    has(&sandbox.ok("why killed"), &["A worker got SIGKILL"]);
 }
 
 #[test]

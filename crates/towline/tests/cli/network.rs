@@ -42,17 +42,18 @@ fn cable(sandbox: &Sandbox, ends: [(&Namespace, &str, &str); 2]) {
     }
 }
 
-#[test]
-fn ddp_trains_across_two_agents_while_the_server_is_killed_and_a_link_is_cut() {
-    let Some(bin) = testbed("TESTBED_PYTHON_BIN") else { return };
+fn start_server(server: &Sandbox, hub: &Namespace) {
+    server.shell(&format!("{} $TOWLINE server start --listen 0.0.0.0:7433", hub.enter()));
+}
+
+/// A server with a cable to each of two machines, which also have one between them. `bin` has their Python.
+fn lab(bin: &str) -> (Team, [Namespace; 3]) {
     let server = Sandbox::new();
     let [hub, one, two] = [(); 3].map(|()| Namespace::new(&server));
     cable(&server, [(&hub, "to1", "10.1.1.1/24"), (&one, "uplink", "10.1.1.2/24")]);
     cable(&server, [(&hub, "to2", "10.1.2.1/24"), (&two, "uplink", "10.1.2.2/24")]);
     cable(&server, [(&one, "eno1", "10.2.0.1/24"), (&two, "eth0", "10.2.0.2/24")]);
-    let start_server =
-        |server: &Sandbox| server.shell(&format!("{} $TOWLINE server start --listen 0.0.0.0:7433", hub.enter()));
-    start_server(&server);
+    start_server(&server, &hub);
     assert!(server.json("server status")["url"].as_str().unwrap().starts_with("https://"));
 
     // The laptop is on the server's machine, and uses its socket.
@@ -65,7 +66,26 @@ fn ddp_trains_across_two_agents_while_the_server_is_killed_and_a_link_is_cut() {
         team.url = format!("https://10.1.{number}.1:7433");
         team.join_through("box", place.with("PATH", &path), &namespace.enter().split(' ').collect::<Vec<_>>());
     }
+    (team, [hub, one, two])
+}
 
+#[test]
+fn each_launcher_numbers_its_workers_across_two_nodes() {
+    let Some(bin) = testbed("TESTBED_PYTHON_BIN") else { return };
+    let (team, _namespaces) = lab(&bin);
+    let report = "import os, torch.distributed as dist\ndist.init_process_group('gloo')\ndist.barrier()\n\
+                  os.write(1, f\"worker {dist.get_rank()} of {dist.get_world_size()}\\n\".encode())\n";
+    team.laptop.write("report.py", report);
+    for runtime in ["deepspeed", "accelerate"] {
+        let output = team.laptop.ok(&format!("run --runtime {runtime} --nodes 2 --gpus 1 -- report.py"));
+        has(&output, &["[0] worker 0 of 2", "[1] worker 1 of 2"]);
+    }
+}
+
+#[test]
+fn ddp_trains_across_two_agents_while_the_server_is_killed_and_a_link_is_cut() {
+    let Some(bin) = testbed("TESTBED_PYTHON_BIN") else { return };
+    let (team, [hub, _one, _two]) = lab(&bin);
     let laptop = &team.laptop;
     let run = laptop.ok(&format!("run -d {} --nodes 2 --workers 1 -e STEPS=6000", example("ddp/towline.yaml")));
     let run = run.trim();
@@ -79,7 +99,7 @@ fn ddp_trains_across_two_agents_while_the_server_is_killed_and_a_link_is_cut() {
         &["10.2.0.1 eth0"],
     );
     slay(team.server.server("pid"));
-    start_server(&team.server);
+    start_server(&team.server, &hub);
     team.node_is("m1", "online");
     laptop.shell(&format!("{} ip link set to1 down", hub.enter()));
     team.node_is("m1", "offline");

@@ -107,6 +107,7 @@ fn retries_keep_the_checkpoint_folder_and_rm_deletes_it() {
     has(&sandbox.ok(&format!("events {run}")), &["retry 1 of 1", "queued again"]);
     has(&sandbox.fails(&format!("retry {run}"), 1), &["nothing to retry"]);
 
+    has(&sandbox.fails(&format!("rm {}", &run[..3]), 1), &["give more of the id"]);
     let live = sandbox.submit("", GATE);
     has(&sandbox.fails(&format!("rm {live} {run}"), 1), &["cancel it first", "removed"]);
     assert!(!std::path::Path::new(status["checkpoint_dir"].as_str().unwrap()).exists());

@@ -86,6 +86,10 @@ fn after_waits_for_success_and_fails_with_a_failure() {
     sandbox.ok("retry data");
     sandbox.ok("retry train");
     sandbox.ok("wait train");
+    sandbox.fails("run --name broken -- false", 1);
+    sandbox.fails("run --name orphan --after broken -- true", 125);
+    sandbox.ok("rm broken");
+    has(&sandbox.fails("retry orphan", 1), &["which was removed"]);
     has(&sandbox.fails("run --after nothing -- true", 125), &["no run `nothing`"]);
 }
 

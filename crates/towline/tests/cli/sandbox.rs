@@ -304,14 +304,14 @@ pub fn slay(pid: i32) {
 }
 
 /// A variable that a testbed sets. Without it the test says that it is skipped, which in CI is a failure.
-#[expect(clippy::print_stderr)]
 pub fn testbed(variable: &str) -> Option<String> {
-    let value = std::env::var(variable).ok();
-    if value.is_none() {
-        assert!(std::env::var_os("TOWLINE_TEST_NO_SKIP").is_none(), "{variable} is not set");
-        eprintln!("skipped: {variable} is not set");
-    }
-    value
+    std::env::var(variable).inspect_err(|_| skip(&format!("{variable} is not set"))).ok()
+}
+
+#[expect(clippy::print_stderr)]
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("TOWLINE_TEST_NO_SKIP").is_none(), "{why}");
+    eprintln!("skipped: {why}");
 }
 
 pub fn example(path: &str) -> String {

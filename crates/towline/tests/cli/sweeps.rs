@@ -12,6 +12,8 @@ fn every_combination_runs_and_the_output_is_in_order() {
     assert_eq!(sandbox.ok("logs grid-3"), "0.10 1\n");
     let (sweep, members) = (sandbox.status("grid"), sandbox.json("ps grid"));
     assert_eq!((&members[3]["parent"], &members[3]["params"]), (&sweep["id"], &json!({"LR": "0.10", "SEED": "2"})));
+    assert_eq!(sandbox.ok("run --sweep N=1..2,7 -- printenv N"), "1\n2\n7\n");
+    has(&sandbox.fails("run --sweep N=1 --sweep N=2 -- true", 125), &["given twice"]);
     sandbox.ok("rm grid");
     sandbox.fails("status grid-3", 1);
 }
