@@ -127,7 +127,7 @@ fn from_exit(outcome: &Outcome, worker_signal: Option<i32>, job: &Job, retry: &s
         Some(Reason::NoCapacity) => (Cause::NoCapacity, "", format!("Free some space and {retry}; or submit it with a lower `resources.disk`.")),
         Some(Reason::NodeLost) => (Cause::NodeLost, "", format!("Go on from its checkpoint with {retry}. With `retries` that happens by itself.")),
         Some(Reason::ImagePull) => (Cause::ImagePull, "", "Check the image's name and tag. For a private registry, set `image_pull_secret`.".into()),
-        Some(Reason::MissingSecret) => (Cause::MissingSecret, "", format!("Set it, then {retry}.")),
+        Some(Reason::MissingSecret) => (Cause::MissingSecret, "", format!("After that, {retry}.")),
         Some(Reason::StartFailed) => (Cause::StartFailed, "", format!("Mend that, then {retry}.")),
         Some(Reason::SetupFailed) => (Cause::SetupFailed, "The job itself never began.", "Mend `setup`. It runs in `bash -e`, so the first command that fails ends it.".into()),
         _ => {

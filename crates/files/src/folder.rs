@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     io,
     os::unix::fs::{OpenOptionsExt, symlink},
-    path::Path,
+    path::{Path, PathBuf},
     time::{Duration, UNIX_EPOCH},
 };
 
@@ -34,15 +34,20 @@ pub fn from_file(source: &Path) -> impl FnOnce(&mut File) -> io::Result<()> {
 }
 
 /// Copies a file or a whole folder to where nothing is yet. Only a link at the top is followed.
-pub fn copy(from: &Path, to: &Path) -> io::Result<()> {
-    let Some(top) = Entry::describe(from, from, &fs::metadata(from).map_err(at(from))?)? else { return Ok(()) };
+/// Returns what had to be left out.
+pub fn copy(from: &Path, to: &Path) -> io::Result<Vec<PathBuf>> {
+    let Some(top) = Entry::describe(from, from, &fs::metadata(from).map_err(at(from))?)? else { return Ok(Vec::new()) };
     let below = if top.kind == Kind::Folder { Manifest::scan(from)? } else { Manifest::default() };
     place(to, &top, from_file(from))?;
-    below.entries().iter().try_for_each(|entry| place(&to.join(&entry.path), entry, from_file(&from.join(&entry.path))))
+    below
+        .entries()
+        .iter()
+        .try_for_each(|entry| place(&to.join(&entry.path), entry, from_file(&from.join(&entry.path))))?;
+    Ok(below.left_out)
 }
 
 pub fn link_or_copy(from: &Path, to: &Path) -> io::Result<()> {
-    fs::hard_link(from, to).or_else(|_| copy(from, to))
+    fs::hard_link(from, to).or_else(|_| copy(from, to).map(drop))
 }
 
 /// Puts `new` in place of `old`, in one step where the file system can. What was there may be left at `new`.

@@ -5,9 +5,10 @@ use std::{
     fs::{self, Metadata},
     io,
     os::unix::fs::MetadataExt,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
+use nix::unistd::{AccessFlags, access, geteuid};
 use serde::{Deserialize, Serialize};
 
 use crate::{at, invalid};
@@ -81,7 +82,11 @@ pub(crate) fn modified(metadata: &Metadata) -> i64 {
 /// Sorted by path, and with every entry's folder listed before it. So nothing lies under a link, and unpacking in
 /// order cannot leave the tree.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Manifest(Vec<Entry>);
+pub struct Manifest {
+    entries: Vec<Entry>,
+    /// What a scan had to leave out: it cannot be read, or its name is not UTF-8.
+    pub left_out: Vec<PathBuf>,
+}
 
 impl Manifest {
     pub fn new(mut entries: Vec<Entry>) -> io::Result<Self> {
@@ -103,7 +108,7 @@ impl Manifest {
                 return Err(invalid(format!("{:?} is not one place inside a listed folder", entry.path)));
             }
         }
-        Ok(Self(entries))
+        Ok(Self { entries, left_out: Vec::new() })
     }
 
     pub fn parse(bytes: &[u8]) -> io::Result<Self> {
@@ -112,7 +117,8 @@ impl Manifest {
 
     /// A folder that is not there is empty, and so is what goes away meanwhile.
     pub fn scan(root: &Path) -> io::Result<Self> {
-        let (mut entries, mut folders) = (Vec::new(), vec![root.to_owned()]);
+        let (mut entries, mut left_out, mut folders) = (Vec::new(), Vec::new(), vec![root.to_owned()]);
+        let user = geteuid().as_raw();
         while let Some(folder) = folders.pop().filter(|_| entries.len() <= MAX_ENTRIES) {
             let listing = match fs::read_dir(&folder) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
@@ -121,27 +127,37 @@ impl Manifest {
             for item in listing {
                 let item = item?;
                 let Ok(metadata) = item.metadata() else { continue };
-                entries.extend(Entry::describe(root, &item.path(), &metadata)?);
-                folders.extend(metadata.is_dir().then(|| item.path()));
+                let (path, needed) = (item.path(), if metadata.is_dir() { 0o500 } else { 0o400 });
+                let is_plainly_readable =
+                    metadata.uid() == user && metadata.mode() & needed == needed || metadata.is_symlink();
+                let is_readable =
+                    is_plainly_readable || access(&path, AccessFlags::from_bits_truncate(needed as i32 >> 6)).is_ok();
+                match Entry::describe(root, &path, &metadata) {
+                    Ok(entry) if is_readable => {
+                        entries.extend(entry);
+                        folders.extend(metadata.is_dir().then_some(path));
+                    }
+                    _ => left_out.push(path),
+                }
             }
         }
-        Self::new(entries)
+        Ok(Self { left_out, ..Self::new(entries)? })
     }
 
     pub fn entries(&self) -> &[Entry] {
-        &self.0
+        &self.entries
     }
 
     pub fn get(&self, path: &str) -> Option<&Entry> {
-        self.0.binary_search_by(|entry| entry.path.as_str().cmp(path)).ok().map(|at| &self.0[at])
+        self.entries.binary_search_by(|entry| entry.path.as_str().cmp(path)).ok().map(|at| &self.entries[at])
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Entry> {
-        self.0.iter().filter(|entry| entry.kind == Kind::File)
+        self.entries.iter().filter(|entry| entry.kind == Kind::File)
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        serde_json::to_vec(&self.0).expect("entries are plain data")
+        serde_json::to_vec(&self.entries).expect("entries are plain data")
     }
 
     /// The id of the snapshot whose manifest has these bytes.

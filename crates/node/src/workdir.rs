@@ -5,8 +5,9 @@
 
 use std::{
     fs, io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use towline_files::{Entry, Kind, Manifest, Snapshots, at, folder, remove};
@@ -59,7 +60,7 @@ fn take_spare(node: &NodeFolder, lineage: &str, wanted: &str, root: &Path, snaps
 }
 
 /// After the task: takes its workdir away, unless the job left something in it.
-pub fn put_away(node: &NodeFolder, key: &str, code: &Code) -> io::Result<()> {
+pub fn put_away(node: &NodeFolder, key: &str, code: &Code, made_at: SystemTime) -> io::Result<()> {
     let root = node.workdirs().join(key);
     let (id, lineage) = match code {
         Code::InPlace => return Ok(()),
@@ -74,10 +75,11 @@ pub fn put_away(node: &NodeFolder, key: &str, code: &Code) -> io::Result<()> {
         manifest.get(&entry.path).is_some_and(|shipped| {
             let same = (entry.kind, entry.size, entry.executable, &entry.link)
                 == (shipped.kind, shipped.size, shipped.executable, &shipped.link);
-            same && (entry.kind != Kind::File || entry.modified % SECOND == mark(shipped))
+            same && (entry.kind != Kind::File
+                || entry.modified % SECOND == mark(shipped) && changed_at(&root.join(&entry.path)) <= made_at)
         })
     };
-    if !rest.iter().all(is_untouched) {
+    if !found.left_out.is_empty() || !rest.iter().all(is_untouched) {
         return Ok(());
     } else if rest.len() < manifest.entries().len() {
         return remove(&root);
@@ -105,8 +107,15 @@ pub fn sweep(node: &NodeFolder) -> io::Result<()> {
     Snapshots(node.snapshots()).sweep(KEPT_FOR, &[].into()).map(drop)
 }
 
-/// Counts the time that a workdir is kept from now.
-pub fn touch(node: &NodeFolder, key: &str) {
-    let _ =
-        fs::File::open(node.workdirs().join(key)).and_then(|folder| folder.set_modified(std::time::SystemTime::now()));
+/// Counts the time that a workdir is kept from now, and returns the file system's idea of now.
+pub fn touch(node: &NodeFolder, key: &str) -> SystemTime {
+    let root = node.workdirs().join(key);
+    let _ = fs::File::open(&root).and_then(|folder| folder.set_modified(SystemTime::now()));
+    changed_at(&root)
+}
+
+/// Unlike the time of modification, a job cannot set this back.
+fn changed_at(path: &Path) -> SystemTime {
+    let time = |file: fs::Metadata| UNIX_EPOCH + Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32);
+    fs::symlink_metadata(path).map_or(UNIX_EPOCH, time)
 }

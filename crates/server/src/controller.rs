@@ -58,6 +58,7 @@ pub enum Change {
     CancelOnlyFor(String),
     AddNode(Box<Node>),
     Drain(String, bool),
+    Evict(String),
     /// With force, also those that have runs.
     RemoveNodes(Vec<String>, bool),
 }
@@ -248,7 +249,7 @@ impl Controller {
         if let Some((run, claim)) = self.board.holders().find(|(_, claim)| !force && nodes.contains(&claim.node)) {
             let (run, node) = (run.label(), &claim.node);
             return Err(Error::Conflict(format!(
-                "{run} is on {node}; drain the node and wait, or add `--force` to take its runs as lost"
+                "{run} is on {node}; drain the node and wait, or add `--force`, which kills its runs, or gives them up if it is offline"
             )));
         }
         for node in nodes {
@@ -279,6 +280,7 @@ impl Controller {
                 }
             }
             Change::AddNode(node) => self.board.add_node(*node),
+            Change::Evict(node) => self.board.evict(&node),
             Change::Drain(node, drained) => self.board.drain(&node, drained),
             Change::RemoveNodes(nodes, force) => self.remove_nodes(&nodes, force)?,
             // These two work from the store, so it must be up to date.

@@ -4,11 +4,13 @@ use std::{
     collections::{BTreeMap, HashMap},
     process::Command,
     sync::{Arc, Mutex, MutexGuard},
+    time::{Duration, Instant},
 };
 
 use tokio::{sync::watch, task::AbortHandle};
 use towline_core::{
     RunId,
+    board::Board,
     job::LOCAL_TARGET,
     name::slug,
     node::Node,
@@ -27,6 +29,9 @@ use crate::{
     error::{Error, Result},
     now,
 };
+
+/// Time for a node that is being removed to hand over checkpoints and outputs.
+const EVICTION_PATIENCE: Duration = Duration::from_mins(1);
 
 /// The node program: how to run it here, and its bytes for other machines.
 #[derive(Clone, Copy)]
@@ -238,8 +243,8 @@ pub async fn remove_target(app: &App, target: &Target, force: bool) -> Result<()
             list(waiting, "and")
         )));
     }
-    remove_nodes(app, &nodes_of(app, &target.settings.name).await?, force).await?;
     app.controller.change(Change::CancelOnlyFor(target.settings.name.clone())).await?;
+    remove_nodes(app, &nodes_of(app, &target.settings.name).await?, force).await?;
     auth::revoke(app, &Holder::Code(target.id.clone())).await?;
     app.store.remove_target(target).await?;
     locked(&app.fleet.targets).remove(&target.settings.name);
@@ -262,6 +267,21 @@ pub async fn add_node(app: &App, wanted: &str, target: &str, host: Option<String
 
 /// Their agents' credentials stop working.
 pub async fn remove_nodes(app: &App, nodes: &[Node], force: bool) -> Result<()> {
+    // What can be killed is dead before its retry starts elsewhere.
+    let deadline = Instant::now() + EVICTION_PATIENCE;
+    for node in nodes.iter().filter(|node| force && node.online) {
+        app.controller.change(Change::Evict(node.id.clone())).await?;
+    }
+    for node in nodes.iter().filter(|_| force) {
+        let is_busy = |id: String| {
+            move |board: &Board| {
+                board.node(&id).is_some_and(|node| node.online) && board.holders().any(|(_, claim)| claim.node == id)
+            }
+        };
+        while Instant::now() < deadline && app.controller.look(is_busy(node.id.clone())).await? {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
     app.controller.change(Change::RemoveNodes(nodes.iter().map(|node| node.id.clone()).collect(), force)).await?;
     for node in nodes {
         auth::revoke(app, &Holder::Agent(node.id.clone())).await?;

@@ -84,6 +84,8 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
         None => None,
     };
     let store = Arc::new(Store::open(home.path(), database.as_deref()).await?);
+    let (files, started) = (store.files.clone(), std::time::SystemTime::now() - Duration::from_millis(10));
+    std::thread::spawn(move || files.remove_partial(started));
     let watches = Arc::new(Watches::default());
     let (observer, observations) = mpsc::unbounded_channel();
     let fleet = Fleet::load(store.clone(), observer, node_program, listen.is_none_or(|listen| listen.local)).await?;

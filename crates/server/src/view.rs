@@ -86,7 +86,7 @@ pub fn warnings(run: &Run) -> Vec<String> {
     let ranks = run.attempts.last().into_iter().flat_map(|attempt| &attempt.ranks).enumerate();
     let troubles = ranks.filter_map(|(number, rank)| Some((number, rank.end.as_ref()?.warning.as_ref()?)));
     let each = troubles.flat_map(|(number, warning)| {
-        warning.split("; ").filter(move |one| number == 0 || !one.ends_with(" was not found"))
+        warning.lines().filter(move |one| number == 0 || !one.ends_with(" was not found"))
     });
     each.map(Into::into).collect()
 }

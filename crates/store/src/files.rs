@@ -5,6 +5,7 @@ use std::{
     io::{self, ErrorKind},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use towline_core::{Run, RunId, run::Part};
@@ -64,6 +65,20 @@ impl Files {
                 .or_else(|_| make_writable(&path).and_then(|()| towline_files::remove(&path)))?;
         }
         Ok(())
+    }
+
+    /// Deletes what transfers that a crash cut short have left. Those that began since `started` are under way.
+    pub fn remove_partial(&self, started: SystemTime) {
+        let list = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
+        let copies = list(self.home.join("checkpoint-copies")).flat_map(|run| list(run.path()));
+        let arriving = list(self.local.output(""))
+            .chain(copies)
+            .filter(|item| item.file_name().to_string_lossy().starts_with(".arriving-"));
+        for item in arriving.chain(list(self.snapshots.0.join("drafts"))) {
+            if item.metadata().and_then(|item| item.modified()).is_ok_and(|at| at < started) {
+                let _ = towline_files::remove(&item.path());
+            }
+        }
     }
 
     /// Holds it if there is room to spare, and gives it up if there is none at all.

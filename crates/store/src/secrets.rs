@@ -81,6 +81,9 @@ impl Store {
         } else {
             format!("the secrets {names}, which are")
         };
-        Err(Error::Refused(format!("needs {what} not set; run `towline secrets set --target {target} {first}`")))
+        Err(Error::Refused(format!(
+            "needs {what} not set; run `towline secrets set --target {target} {}`",
+            if missing.len() == 1 { first } else { "NAME" }
+        )))
     }
 }

@@ -95,6 +95,6 @@ impl Socket {
     /// The next call on a control connection. None for one that only a later version knows.
     pub async fn call(&mut self) -> Result<Option<Call>> {
         let message = self.0.next().await.unwrap_or(Err(tungstenite::Error::ConnectionClosed));
-        Ok(serde_json::from_slice(&message.map_err(|error| ClientError::Cut(error.to_string()))?.into_data()).ok())
+        Ok(serde_json::from_slice(&message.map_err(|_| ClientError::Cut("it was closed".into()))?.into_data()).ok())
     }
 }

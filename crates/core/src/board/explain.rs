@@ -68,8 +68,17 @@ impl Board {
             .collect();
         if !silent.is_empty() {
             let summary =
-                format!("Towline is out of contact with {}. The job may well be going on there.", list(silent, "and"));
-            return Explanation::new(Cause::OutOfContact, summary).next(format!("Check the machine with `towline nodes`. If it is gone for good, `towline retry --force {}` starts the run elsewhere.", run.id));
+                format!("Towline is out of contact with {}. The job may well be going on there.", list(&silent, "and"));
+            let leased = silent.iter().find_map(|id| self.nodes.get(*id)?.lease);
+            let details = leased
+                .map(|lease| {
+                    format!(
+                        "its lease is {lease}: unless contact is back by then, the node kills it, and `retries` applies"
+                    )
+                })
+                .into_iter()
+                .collect();
+            return Explanation { details, ..Explanation::new(Cause::OutOfContact, summary) }.next(format!("Check the machine with `towline nodes`. If it is gone for good, `towline retry --force {}` starts the run elsewhere.", run.id));
         }
         if run.state() == crate::State::Stopping {
             let summary =

@@ -123,6 +123,8 @@ pub struct Board {
     changed_nodes: BTreeSet<String>,
     /// Tasks that a node holds though the board has no use for them, until they have ended.
     strays: HashMap<Part, String>,
+    /// Parts that are being killed because their node is being removed.
+    evicted: BTreeSet<Part>,
     dependents: HashMap<RunId, BTreeSet<RunId>>,
     /// Finished runs whose dependents have not heard yet. A list, since chains can be too long to recurse over.
     unannounced: Vec<RunId>,

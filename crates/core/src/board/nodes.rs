@@ -1,6 +1,6 @@
 //! What admins do to nodes, and giving up on those that are out of contact.
 
-use super::Board;
+use super::{Board, Verb};
 use crate::{
     RunId, Time,
     node::Node,
@@ -27,6 +27,15 @@ impl Board {
         if let Some(node) = self.nodes.get_mut(id) {
             node.drained = drained;
             self.changed_nodes.insert(id.into());
+        }
+    }
+
+    /// Drains the node, and kills what runs there. Each part ends as lost once the node has confirmed that.
+    pub fn evict(&mut self, id: &str) {
+        self.drain(id, true);
+        for (part, _) in self.live_parts().into_iter().filter(|(_, node)| node == id) {
+            self.evicted.insert(part);
+            self.tell(id, part, Verb::Kill);
         }
     }
 
@@ -58,13 +67,19 @@ impl Board {
     }
 
     fn silent_parts(&self) -> Vec<(Part, String)> {
+        let mut parts = self.live_parts();
+        parts.retain(|(_, node)| !self.nodes.get(node).is_some_and(|node| node.online));
+        parts
+    }
+
+    fn live_parts(&self) -> Vec<(Part, String)> {
         let attempts = self
             .lanes
             .values()
             .flat_map(|lane| lane.runs.iter().rev())
             .filter_map(|run| Some((*run, self.runs[run].live_attempt()?)));
         (attempts.flat_map(|(run, attempt)| attempt.parts(run)))
-            .filter(|(_, rank)| rank.end.is_none() && !self.nodes.get(&rank.claim.node).is_some_and(|node| node.online))
+            .filter(|(_, rank)| rank.end.is_none())
             .map(|(part, rank)| (part, rank.claim.node.clone()))
             .collect()
     }

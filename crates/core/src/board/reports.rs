@@ -145,7 +145,10 @@ impl Board {
         }
     }
 
-    pub(super) fn end(&mut self, part: Part, end: End, now: Time) {
+    pub(super) fn end(&mut self, part: Part, mut end: End, now: Time) {
+        if self.evicted.remove(&part) && end.cause == Some(Cause::Stopped) {
+            (end.cause, end.detail) = (Some(Cause::Lost), Some("was killed, since its node was removed".into()));
+        }
         let failed = !end.is_success();
         if let Some(started_at) = self.live_rank(part).and_then(|rank| rank.started_at) {
             let entry = self.entries.get_mut(&self.runs[&part.run].submission()).expect("a live run has an entry");

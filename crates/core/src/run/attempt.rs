@@ -92,6 +92,9 @@ pub struct End {
     /// What went wrong with its outputs or its checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
+    /// Its outputs could not be fetched from its node.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub outputs_left: bool,
     /// The URL that its outputs went to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub artifacts: Option<String>,

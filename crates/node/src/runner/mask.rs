@@ -18,9 +18,11 @@ pub struct Mask {
 
 impl Mask {
     pub fn new(secrets: &Variables) -> Self {
-        // A value from a file often ends in a line break, which a job then strips.
-        let values =
-            secrets.iter().flat_map(|(_, value)| [value, value.trim()]).filter(|value| value.len() >= SHORTEST);
+        // Each line counts too, since a shell turns the line breaks of an unquoted value into spaces.
+        let values = secrets
+            .iter()
+            .flat_map(|(_, value)| value.lines().map(str::trim).chain([value]))
+            .filter(|value| value.len() >= SHORTEST);
         let mut secrets: Vec<Vec<u8>> = values.map(|value| value.as_bytes().to_vec()).collect();
         secrets.dedup();
         Self { secrets, held: Vec::new(), covered: 0 }

@@ -4,7 +4,7 @@ use std::{
     fs::File,
     io,
     path::Path,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use nix::{
@@ -61,11 +61,13 @@ fn run(mut task: Task, started: &Started, spool: File, inherited: &Inheritance) 
     let (node, key, code) = (&inherited.folder, task.key.clone(), task.code.clone());
     let folders = Folders::of(&task, node);
     let runner = prepare(&mut task, started, &folders, node).and_then(|()| Runner::new(task, &mut spool, inherited));
+    // A shipped workdir gives the file system's own clock, which is what the job's files get their times from.
+    let made_at = if code == Code::InPlace { SystemTime::now() } else { workdir::touch(node, &key) };
     let exit = runner.map_or_else(
         |exit| *exit,
         |runner| {
             let (exit, task) = runner.supervise();
-            let warning = outputs::gather(&task, &folders.output);
+            let warning = outputs::gather(&task, &folders.output, made_at);
             if matches!(code, Code::Git { .. }) && Path::new(".git").exists() && helpers::is_clean_checkout() {
                 let _ = towline_files::remove(&node.workdirs().join(&key));
             }
@@ -74,7 +76,7 @@ fn run(mut task: Task, started: &Started, spool: File, inherited: &Inheritance) 
     );
     if code != Code::InPlace {
         workdir::touch(node, &key);
-        let _ = workdir::put_away(node, &key, &code);
+        let _ = workdir::put_away(node, &key, &code, made_at);
     }
     folders.tidy(began.elapsed() < WORTH_SYNCING);
     spool.record(&Record::Exit(exit));

@@ -35,7 +35,11 @@ pub fn receive_checkpoint(node: &NodeFolder, run: &str) -> io::Result<()> {
 
 pub fn send_outputs(node: &NodeFolder, run: &str, then_remove: bool) -> io::Result<()> {
     transfer::send_folder(&mut Stdio::open()?, &node.output(run))?;
-    if then_remove { remove(&node.output(run)) } else { Ok(()) }
+    if then_remove && Manifest::scan(&node.output(run))?.left_out.is_empty() {
+        remove(&node.output(run))
+    } else {
+        Ok(())
+    }
 }
 
 pub fn send_checkpoint(node: &NodeFolder, run: &str, in_use: bool) -> io::Result<()> {
@@ -58,9 +62,10 @@ fn freeze(root: &Path, frozen: &Path) -> io::Result<Manifest> {
             Kind::File => folder::link_or_copy(&root.join(&entry.path), &frozen.join(&entry.path)),
             _ => folder::place(&frozen.join(&entry.path), entry, |_| Ok(())),
         });
-        let is_still = linked.is_ok() && !is_being_written(root) && Manifest::scan(frozen)? == before;
+        let is_still =
+            linked.is_ok() && !is_being_written(root) && Manifest::scan(frozen)?.entries() == before.entries();
         std::thread::sleep(QUIET);
-        if is_still && Manifest::scan(if tried < FUSSY_TRIES { root } else { frozen })? == before {
+        if is_still && Manifest::scan(if tried < FUSSY_TRIES { root } else { frozen })?.entries() == before.entries() {
             return Ok(before);
         }
     }

@@ -46,6 +46,24 @@ async fn persist<F: Future<Output = io::Result<()>>>(attempt: impl Fn() -> F) ->
     attempt().await
 }
 
+/// Rank 0's outputs are the run's, and each other rank has a folder among them. Returns that, and the whole path.
+fn output_place(agent: &Agent, part: Part) -> (String, PathBuf) {
+    let below = if part.rank == 0 { String::new() } else { format!("/node-{}", part.rank) };
+    let folder = agent.store.files.local.output(&format!("{}{below}", part.run));
+    (below, folder)
+}
+
+impl Agent {
+    /// Fetches outputs that did not arrive when the part ended.
+    pub async fn fetch_outputs(&self, part: Part) -> io::Result<()> {
+        let (stream, (_, folder)) = (
+            self.transport.open(Service::SendOutputs { run: part.run.to_string(), then_remove: false }).await?,
+            output_place(self, part),
+        );
+        stream.blocking(move |socket| transfer::receive_folder(socket, &folder, Update::Overlay)).await
+    }
+}
+
 impl Results {
     pub fn new(agent: Arc<Agent>) -> Self {
         Self {
@@ -208,13 +226,13 @@ impl Results {
         }
         self.copies.lock().expect("no holder panics").remove(&part);
 
-        // Rank 0's outputs are the run's, and each other rank has a folder among them.
-        let below = if part.rank == 0 { String::new() } else { format!("/node-{}", part.rank) };
-        let folder = self.agent.store.files.local.output(&format!("{}{below}", part.run));
+        let (below, folder) = output_place(&self.agent, part);
         if has_outputs {
             let service = Service::SendOutputs { run: part.run.to_string(), then_remove: end.is_success() };
-            let fetched = persist(|| self.fetch(part, service.clone(), folder.clone(), Update::Overlay)).await;
-            troubles.extend(fetched.err().map(|error| format!("its outputs are still on {node}: {error}")));
+            if let Err(error) = persist(|| self.fetch(part, service.clone(), folder.clone(), Update::Overlay)).await {
+                troubles.push(format!("its outputs were left on {node}, and `towline outputs` tries again: {error}"));
+                end.outputs_left = true;
+            }
         }
         if let Some(store) = &self.agent.target.artifact_store {
             let url = format!("{}/{}", store.trim_end_matches('/'), part.run);
@@ -223,7 +241,7 @@ impl Results {
                 Err(error) => troubles.push(format!("its outputs are on the server, since the upload failed: {error}")),
             }
         }
-        End { warning: (!troubles.is_empty()).then(|| troubles.join("; ")), ..end }
+        End { warning: (!troubles.is_empty()).then(|| troubles.join("\n")), ..end }
     }
 
     /// Whether another attempt could follow, and want the checkpoint.

@@ -125,7 +125,13 @@ impl Ssh {
         }
         let _ = tokio::time::timeout(Duration::from_secs(1), listener).await;
         let said = said.lock().expect("no holder panics").join(" ");
-        let cure = format!("`ssh {} true` must work on the server without asking anything", self.host);
+        // ssh itself fails with 255, and otherwise passes on the shell's code.
+        let cure = match tokio::time::timeout(Duration::from_secs(1), child.wait()).await {
+            Ok(Ok(status)) if status.code() != Some(255) => {
+                "give the target a `--folder` that its user can write to".into()
+            }
+            _ => format!("`ssh {} true` must work on the server without asking anything", self.host),
+        };
         Err(io::Error::other(format!(
             "{}; {cure}",
             if said.is_empty() { "ssh ended" } else { said.trim_end_matches('.') }

@@ -83,5 +83,6 @@ fn end(exit: wire::Exit) -> End {
         log_bytes: exit.log_bytes,
         warning: exit.warning,
         artifacts: None,
+        outputs_left: false,
     }
 }

@@ -108,6 +108,15 @@ async fn artifacts(app: &App, run: &Run) -> Result<Option<Artifacts>> {
 /// Lists a run's outputs: objects with `path`, `kind` (`folder`, `link`, or none for a file), `size` and `link`.
 #[utoipa::path(get, path = "/runs/{run}/outputs", params(RunPath, Scope), responses((status = OK, body = Vec<Object>), (status = "4XX", body = Failure)))]
 pub async fn outputs(State(app): Shared, Named(run): Named) -> Result<Json<Vec<Entry>>> {
+    let last = run.attempts.last().into_iter().flat_map(|attempt| attempt.parts(run.id));
+    for (part, rank) in
+        last.filter(|(_, rank)| rank.end.as_ref().is_some_and(|end| end.outputs_left)).collect::<Vec<_>>()
+    {
+        // The run's warning says that they are missing, if this fails too.
+        if let Some(agent) = app.fleet.agent(&rank.claim.node) {
+            let _ = agent.fetch_outputs(part).await;
+        }
+    }
     let mut entries = Vec::new();
     if let Some(artifacts) = artifacts(&app, &run).await? {
         entries = artifacts.list().await?;

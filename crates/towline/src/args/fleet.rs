@@ -37,7 +37,7 @@ pub enum TargetsCommand {
     /// Delete a target with its nodes and secrets
     Delete {
         target: String,
-        /// Also if it has runs, which are given up
+        /// Also if it has runs. They are killed, or given up if their node is offline
         #[arg(long)]
         force: bool,
     },
@@ -115,7 +115,7 @@ pub enum NodesCommand {
     #[command(visible_alias = "revoke")]
     Remove {
         node: String,
-        /// Also if it has runs, which are given up
+        /// Also if it has runs. They are killed, or given up if their node is offline
         #[arg(long)]
         force: bool,
     },

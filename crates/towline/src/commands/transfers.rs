@@ -52,6 +52,7 @@ pub async fn outputs(connection: &Connection, reference: &str, to: Option<PathBu
     let total = format!("{} ({})", count(all.len(), "file"), Bytes(all.iter().map(|(_, size)| size).sum()).rounded());
     let files: Vec<_> = all.iter().map(|(path, size)| serde_json::json!({"path": path, "size": size})).collect();
     output::json_or(json, &files, || match all.as_slice() {
+        [] if !top.warnings.is_empty() => output::say("no outputs came back"),
         [] => output::say(format!(
             "{} has no outputs; a job names them in `outputs`, or writes to $TOWLINE_OUTPUT_DIR",
             top.label()

@@ -166,7 +166,7 @@ fn a_full_disk_holds_a_job_up_and_still_lets_runs_be_removed() {
     {
         return crate::sandbox::skip("no user namespace can be made");
     }
-    let script = r#"
+    let script = r"
         mkdir $TOWLINE_HOME; mount -t tmpfs -o size=24m,mode=700 tmpfs $TOWLINE_HOME
         trap '$TOWLINE cancel --all --now; $TOWLINE server stop' EXIT
         free() { df --output=avail $TOWLINE_HOME | tail -n 1; }
@@ -175,7 +175,7 @@ fn a_full_disk_holds_a_job_up_and_still_lets_runs_be_removed() {
         until test $(free) -lt 6144; do sleep 0.02; done
         ! cat /dev/zero >$TOWLINE_HOME/filler
         $TOWLINE rm old
-        $TOWLINE logs -f flood | wc -c"#;
+        $TOWLINE logs -f flood | wc -c";
     sandbox.write("full.sh", script);
     assert_eq!(sandbox.shell("timeout 120 unshare --map-root-user --mount bash -e full.sh"), "9000000");
 }

@@ -80,6 +80,11 @@ fn saver() -> String {
     )
 }
 
+/// The same, but it fails if the attempt before it is still alive.
+fn lone_saver() -> String {
+    format!("cd $TOWLINE_CHECKPOINT_DIR; test ! -e pid || test ! -e /proc/$(cat pid); echo $$ >pid; {}", saver())
+}
+
 fn pid_after(team: &Team, run: &str, attempts: &str) -> String {
     until("the job's line", || {
         Some(
@@ -139,14 +144,24 @@ fn a_forced_retry_gets_the_last_copy_and_the_old_job_is_killed_when_its_node_is_
 #[test]
 fn with_a_lease_the_job_is_dead_before_it_starts_elsewhere() {
     let team = Team::with_machines(2, "--check-in 1s --lease 5s --checkpoint-every 100ms");
-    let script =
-        format!("cd $TOWLINE_CHECKPOINT_DIR; test ! -e pid || test ! -e /proc/$(cat pid); echo $$ >pid; {}", saver());
-    let run = team.laptop.submit("--retries 1", &script);
+    let run = team.laptop.submit("--retries 1", &lone_saver());
     pid_after(&team, &run, "1");
     copy_arrives(&team, &run);
     team.machine_of(&run).signal(Signal::SIGSTOP);
     pid_after(&team, &run, "1 2");
     has(&team.laptop.ok(&format!("events {run}")), &["longer than the target's lease"]);
+}
+
+#[test]
+fn a_node_that_is_removed_by_force_kills_its_job_before_the_retry() {
+    let team = Team::with_machines(2, "");
+    let run = team.laptop.submit("--retries 1", &lone_saver());
+    pid_after(&team, &run, "1");
+    let node = &team.machine_of(&run).name;
+    has(&team.laptop.fails(&format!("nodes revoke {node}"), 1), &["--force"]);
+    team.laptop.ok(&format!("nodes revoke --force {node}"));
+    pid_after(&team, &run, "1 2");
+    has(&team.laptop.ok(&format!("events {run}")), &["its node was removed"]);
 }
 
 #[test]
@@ -257,7 +272,7 @@ fn an_ssh_host_that_cannot_be_used_says_why() {
         &create("locked", "--host nobody@host1"),
         &["0 of 1 host online", "Permission denied", "ssh nobody@host1 true"],
     );
-    has(&create("cramped", "--host host1 --folder /proc/towline"), &["/proc/towline"]);
+    has(&create("cramped", "--host host1 --folder /proc/towline"), &["/proc/towline", "--folder"]);
     sandbox.fails("targets test locked", 1);
     has(&sandbox.fails("targets create --name odd --type ssh --host=-oProxyCommand=x", 1), &["is not a host"]);
 }

@@ -72,6 +72,7 @@ fn each_run_gets_the_code_as_it_was_whatever_the_last_one_did_to_its_copy() {
     for meddling in [
         "echo bad >file",
         "cp -p many/8 many/7",
+        "cp -p file ../was; sleep 0.05; echo bad >file; touch -r ../was file",
         "rm file",
         "mkdir __pycache__; touch __pycache__/x",
         "echo result >extra",
@@ -133,6 +134,28 @@ fn outputs_never_lead_out_of_their_folder() {
         assert_eq!(crate::api::http(&team.server, &format!("GET /api/v1/runs/sly/output?path={path}"), "").0, 404);
     }
     has(&laptop.fails("run --output ../up -- true", 125), &["not in the workdir"]);
+}
+
+#[test]
+fn one_odd_output_holds_up_no_other_and_what_did_not_arrive_is_fetched_later() {
+    let team = Team::with_machines(1, "");
+    let laptop = &team.laptop;
+    laptop.write(
+        "odd.sh",
+        "echo 1 >twice; cd $TOWLINE_OUTPUT_DIR; echo 2 >twice; echo m >model; echo x >$(printf 'bad\\377')",
+    );
+    has(
+        &laptop.towline("run --name odd --output twice -- sh odd.sh").err(),
+        &["not UTF-8", "twice stays in the workdir"],
+    );
+    laptop.ok("outputs odd --to ../got");
+    assert_eq!(laptop.shell("cat ../got/*"), "m\n2");
+    assert_eq!(team.machines[0].place.shell("cat $TOWLINE_HOME/agent/outputs/*/bad*"), "x");
+
+    team.server.shell("cd $TOWLINE_HOME/node; mv outputs aside; touch outputs");
+    has(&laptop.towline("run --name late -- 'echo m >$TOWLINE_OUTPUT_DIR/model'").err(), &["succeeded", "left on m1"]);
+    team.server.shell("cd $TOWLINE_HOME/node; rm outputs; mv aside outputs");
+    has(&laptop.ok("outputs late --list"), &["model"]);
 }
 
 fn outputs_go_to_a_bucket(url: &str, secrets: &str, wrong: &str) {
