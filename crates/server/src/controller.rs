@@ -408,7 +408,7 @@ impl Controller {
             self.start_over().await;
         } else if self.written > BUSY_SPELL && self.board.shrink_if_small() {
             self.written = 0;
-            give_memory_back();
+            crate::memory::give_back();
         }
     }
 
@@ -439,15 +439,5 @@ impl Controller {
             Verb::Withdraw => scheduler.cancel(part, Cancel::IfNotStarted),
             Verb::Release => scheduler.release(part),
         }
-    }
-}
-
-/// glibc keeps what a large sweep has freed, unless it is asked.
-pub fn give_memory_back() {
-    #[cfg(target_env = "gnu")]
-    #[expect(unsafe_code)]
-    // SAFETY: it takes an integer, and may be called from any thread.
-    unsafe {
-        nix::libc::malloc_trim(0);
     }
 }

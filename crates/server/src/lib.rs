@@ -6,6 +6,7 @@ mod error;
 mod fleet;
 mod listen;
 mod logs;
+mod memory;
 mod routes;
 mod view;
 mod watches;
@@ -78,6 +79,7 @@ fn now() -> Time {
 /// Serves until it is told to stop, and calls `ready` with its port once it answers. Running jobs go on without it.
 pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> anyhow::Result<()> {
     let Config { home, database, daemon, listen, node_program } = config;
+    memory::keep_little_in_reserve();
     let lock = take_home(&home).await?;
     let port = match &listen {
         Some(listen) => Some(Port::open(listen, &home, &daemon.hostname).await?),

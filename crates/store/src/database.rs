@@ -53,6 +53,15 @@ impl Database {
         // Without lifetimes the pool needs no timer, so an idle server never wakes.
         let options = AnyPoolOptions::new().max_connections(READERS).idle_timeout(None).max_lifetime(None);
         let options = options.test_before_acquire(engine == Engine::Postgres).acquire_timeout(PATIENCE);
+        // The kernel caches the file anyway, and every commit empties a reader's own cache.
+        let options = options.after_connect(move |reader, _| {
+            Box::pin(async move {
+                if engine != Engine::Postgres {
+                    sqlx::raw_sql("PRAGMA cache_size = -256").execute(reader).await?;
+                }
+                Ok(())
+            })
+        });
         let readers = options.connect_lazy(&url).map_err(|error| unreachable_database(&url, &error))?;
         let database = Self { url, engine, writer: Mutex::new(None), readers };
         database.migrate().await?;

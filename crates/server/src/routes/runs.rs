@@ -200,7 +200,7 @@ pub async fn remove(State(app): Shared, Named(run): Named) -> Result<Json<api::R
     let files = app.store.files.clone();
     let left =
         blocking(move || Ok(runs.iter().map(|run| files.remove(run)).fold(Ok(()), std::io::Result::and))).await?;
-    crate::controller::give_memory_back();
+    crate::memory::give_back();
     removed.warnings.extend(left.err().map(|error| format!("some of its files are left: {error}")));
     Ok(Json(removed))
 }
