@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Entry, Kind, MAX_MANIFEST, Manifest, Snapshots, at, folder, invalid, manifest::modified};
+use crate::{ARRIVING, Entry, Kind, MAX_MANIFEST, Manifest, Snapshots, at, folder, invalid, manifest::modified};
 
 const CHUNK: usize = 256 << 10;
 
@@ -76,7 +76,7 @@ pub enum Update {
 /// Nothing in `root` changes until every file has arrived.
 pub fn receive_folder(stream: &mut (impl Read + Write), root: &Path, update: Update) -> io::Result<()> {
     let bytes = hear(stream)?;
-    let staging = root.with_file_name(format!(".arriving-{}", fastrand::u64(..)));
+    let staging = root.with_file_name(format!("{ARRIVING}{}", fastrand::u64(..)));
     let mut receive = || {
         let (manifest, present) = (Manifest::parse(&bytes)?, Manifest::scan(root)?);
         let is_here = |entry: &Entry| {

@@ -73,7 +73,7 @@ impl Files {
         let copies = list(self.home.join("checkpoint-copies")).flat_map(|run| list(run.path()));
         let arriving = list(self.local.output(""))
             .chain(copies)
-            .filter(|item| item.file_name().to_string_lossy().starts_with(".arriving-"));
+            .filter(|item| item.file_name().to_string_lossy().starts_with(towline_files::ARRIVING));
         for item in arriving.chain(list(self.snapshots.0.join("drafts"))) {
             if item.metadata().and_then(|item| item.modified()).is_ok_and(|at| at < started) {
                 let _ = towline_files::remove(&item.path());
@@ -83,8 +83,7 @@ impl Files {
 
     /// Holds it if there is room to spare, and gives it up if there is none at all.
     pub(crate) fn keep_reserve(&self) {
-        let free = nix::sys::statvfs::statvfs(&self.home)
-            .map_or(0, |disk| disk.blocks_available() * disk.fragment_size()) as i64;
+        let free = towline_files::space(&self.home).map_or(0, |disk| disk.free) as i64;
         if free < RESERVE / 8 {
             self.free_reserve();
         } else if free > 2 * RESERVE

@@ -82,6 +82,11 @@ pub fn plain(text: &str) -> String {
     text.trim_end().chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
+/// A JSON list of names, with commas between them.
+pub fn names(list: &serde_json::Value) -> Option<String> {
+    Some(list.as_array()?.iter().filter_map(serde_json::Value::as_str).collect::<Vec<_>>().join(", "))
+}
+
 /// Columns two spaces apart. Cells may hold colour codes.
 pub fn table(header: &[&str], rows: Vec<Vec<String>>) {
     let header = (!header.is_empty()).then(|| header.iter().map(|title| paint(DIM, title)).collect());

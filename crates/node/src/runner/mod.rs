@@ -385,8 +385,7 @@ impl<'a> Runner<'a> {
 
     /// A flood of output must not take the last of the disk, which the server needs in order to cancel it.
     fn is_disk_low(&self) -> bool {
-        let Ok(disk) = nix::sys::statvfs::statvfs(&self.inherited.folder.0) else { return false };
-        disk.blocks_available() * disk.fragment_size() < HEADROOM.min(disk.blocks() * disk.fragment_size() / 4)
+        towline_files::space(&self.inherited.folder.0).is_some_and(|disk| disk.free < HEADROOM.min(disk.total / 4))
     }
 
     fn tell(&self, report: &Report) {

@@ -9,7 +9,6 @@ use std::{
 
 use nix::{
     sched::{CpuSet, sched_setaffinity},
-    sys::statvfs::statvfs,
     unistd::{self, Pid},
 };
 use towline_protocol::{
@@ -110,7 +109,7 @@ fn prepare(task: &mut Task, started: &Started, folders: &Folders, node: &NodeFol
 
 fn check_machine(task: &Task) -> Result<(), Box<Exit>> {
     if let Some(wanted) = task.limits.disk {
-        let free = statvfs(".").map_or(u64::MAX, |disk| disk.blocks_available() * disk.fragment_size());
+        let free = towline_files::space(Path::new(".")).map_or(u64::MAX, |disk| disk.free);
         if free < wanted {
             let detail = format!(
                 "asks for {} of disk, but {} has {} free",

@@ -56,11 +56,12 @@ fn output_place(agent: &Agent, part: Part) -> (String, PathBuf) {
 impl Agent {
     /// Fetches outputs that did not arrive when the part ended.
     pub async fn fetch_outputs(&self, part: Part) -> io::Result<()> {
-        let (stream, (_, folder)) = (
-            self.transport.open(Service::SendOutputs { run: part.run.to_string(), then_remove: false }).await?,
-            output_place(self, part),
-        );
-        stream.blocking(move |socket| transfer::receive_folder(socket, &folder, Update::Overlay)).await
+        let service = Service::SendOutputs { run: part.run.to_string(), then_remove: false };
+        self.fetch_folder(service, output_place(self, part).1, Update::Overlay).await
+    }
+
+    async fn fetch_folder(&self, service: Service, to: PathBuf, update: Update) -> io::Result<()> {
+        self.transport.open(service).await?.blocking(move |socket| transfer::receive_folder(socket, &to, update)).await
     }
 }
 
@@ -193,12 +194,7 @@ impl Results {
         if !self.counts(part).await? {
             return Ok(());
         }
-        self.agent
-            .transport
-            .open(service)
-            .await?
-            .blocking(move |socket| transfer::receive_folder(socket, &to, update))
-            .await
+        self.agent.fetch_folder(service, to, update).await
     }
 
     /// Fetches what the task has left on its node. Trouble with that is told, and never changes its result.
@@ -254,7 +250,8 @@ impl Results {
         let nodes = self.agent.store.run(part.run).await?.map_or(1, |run| run.summary.nodes);
         let is_own = |path: &str| {
             let rank = path.split_once('/').and_then(|(top, _)| top.strip_prefix("node-")?.parse::<u32>().ok());
-            part.rank > 0 || !path.starts_with(".arriving-") && rank.is_none_or(|rank| !(1..nodes).contains(&rank))
+            part.rank > 0
+                || !path.starts_with(towline_files::ARRIVING) && rank.is_none_or(|rank| !(1..nodes).contains(&rank))
         };
         if !folder.exists() {
             return Ok(());

@@ -123,7 +123,7 @@ pub async fn outputs(State(app): Shared, Named(run): Named) -> Result<Json<Vec<E
     }
     let folder = app.store.files.local.output(run.id.as_str());
     entries.extend_from_slice(blocking(move || Ok(Manifest::scan(&folder)?)).await?.entries());
-    entries.retain(|entry| !entry.path.split('/').any(|name| name.starts_with(".arriving-")));
+    entries.retain(|entry| !entry.path.split('/').any(|name| name.starts_with(towline_files::ARRIVING)));
     Ok(Json(
         entries
             .into_iter()
@@ -149,10 +149,11 @@ pub async fn output(
     let inside = folder.canonicalize().ok().and_then(|folder| {
         folder.join(&path).canonicalize().ok().filter(|file| file.starts_with(folder) && file.is_file())
     });
-    let body = match (inside, artifacts(&app, &run).await?) {
-        (Some(file), _) => Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::open(file).await?, CHUNK)),
-        (None, Some(artifacts)) => Body::from_stream(artifacts.read(&path).await?),
-        (None, None) => return Err(Error::NotFound(format!("{} has no output {}", run.label(), quoted(&path)))),
+    let body = if let Some(file) = inside {
+        Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::open(file).await?, CHUNK))
+    } else {
+        let missing = || Error::NotFound(format!("{} has no output {}", run.label(), quoted(&path)));
+        Body::from_stream(artifacts(&app, &run).await?.ok_or_else(missing)?.read(&path).await?)
     };
     Ok(([(CONTENT_TYPE, "application/octet-stream")], body))
 }

@@ -71,8 +71,7 @@ impl Checks {
     }
 
     fn home(&mut self, home: &Home) {
-        let free =
-            nix::sys::statvfs::statvfs(home.path()).map_or(0, |disk| disk.blocks_available() * disk.fragment_size());
+        let free = towline_files::space(home.path()).map_or(0, |disk| disk.free);
         let about = format!("{}, {} free", home.path().display(), Bytes(free).rounded());
         if free < LITTLE_SPACE {
             self.add(

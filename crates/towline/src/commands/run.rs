@@ -110,12 +110,7 @@ fn show_plan(plan: &Plan, snapshot: Option<&Snapshot>, json: bool) {
         ("sweep", plan.job.get("sweep").map(|_| count(plan.runs, "run"))),
         ("image", plan.image.clone()),
         ("git", plan.job["git"]["url"].as_str().map(plain)),
-        (
-            "secrets",
-            plan.job["secrets"]
-                .as_array()
-                .map(|names| names.iter().filter_map(|name| name.as_str()).collect::<Vec<_>>().join(", ")),
-        ),
+        ("secrets", output::names(&plan.job["secrets"])),
         (
             "ships",
             snapshot.map(|snapshot| {

@@ -45,12 +45,7 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
         ("run", command.map(|command| console::truncate_str(&plain(&command), 200, "…").into_owned())),
         ("steps", steps),
         ("image", job["image"].as_str().map(plain)),
-        (
-            "secrets",
-            job["secrets"]
-                .as_array()
-                .map(|names| names.iter().filter_map(|name| name.as_str()).collect::<Vec<_>>().join(", ")),
-        ),
+        ("secrets", output::names(&job["secrets"])),
         ("workdir", job["workdir"].as_str().map(plain)),
         ("unpacked in", elsewhere.and_then(|first| on_node(&first.workdir))),
         ("git", run.git.as_ref().map(|git| format!("{}{}", git.commit, if git.dirty { " (dirty)" } else { "" }))),

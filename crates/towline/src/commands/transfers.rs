@@ -11,7 +11,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
 use towline_api::{Home, Run};
 use towline_core::{Bytes, words::count};
-use towline_files::{Entry, Kind, Manifest, folder};
+use towline_files::{ARRIVING, Entry, Kind, Manifest, folder};
 
 use super::{Exit, ps::list_all};
 use crate::{
@@ -68,7 +68,7 @@ pub async fn outputs(connection: &Connection, reference: &str, to: Option<PathBu
 
 /// Into a folder of its own first, so that no file is left half-written and none is written through a link.
 async fn download(connection: &Connection, run: &Run, manifest: &Manifest, to: &Path) -> anyhow::Result<()> {
-    let staging = to.join(format!(".arriving-{}", std::process::id()));
+    let staging = to.join(format!("{ARRIVING}{}", std::process::id()));
     fs::create_dir_all(&staging).with_context(|| format!("cannot write in {}", to.display()))?;
     let bar = output::transfer_bar("downloading", manifest.files().map(|entry| entry.size).sum());
     let fetch = async {
