@@ -12,7 +12,7 @@ apt_install() ( # without starting the packages' services
   DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 install --no-install-recommends "$@"
 )
 
-# These three want D, the testbed's folder, where NAME.pid holds a server's process id.
+# These want D, the testbed's folder, where NAME.pid holds a server's process id.
 await() {
   for _ in {1..300}; do "$@" &>/dev/null && return; sleep 0.2; done
   echo "timed out: $*; logs in $D" >&2
@@ -20,6 +20,9 @@ await() {
 }
 alive() { [ -f "$D/$1.pid" ] && grep -qsF "$TESTBED_DIR" "/proc/$(<"$D/$1.pid")/cmdline"; }
 gone() { ! alive "$1"; }
+stop_host() { # ends the process 1 of a host made with unshare, which outlives everything inside
+  if alive "$1"; then ps -o pid= --ppid "$(<"$D/$1.pid")" | xargs -r kill -KILL; await gone "$1"; fi
+}
 
 dispatch() {
   case ${1:-} in

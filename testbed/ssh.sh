@@ -17,9 +17,6 @@ start() {
     /usr/sbin/sshd -De -f "$0/sshd_config" & wait $!' "$D/$1" "$1" </dev/null >>"$D/$1.log" 2>&1 &
   echo $! >"$D/$1.pid"
 }
-stop() { # ends the host's process 1; unshare outlives everything inside
-  if alive "$1"; then ps -o pid= --ppid "$(<"$D/$1.pid")" | xargs -r kill -KILL; await gone "$1"; fi
-}
 
 install() { apt_install openssh-server rsync; }
 
@@ -76,7 +73,7 @@ up() {
   for h in host1 host2; do start $h; await ssh -nF "$D/ssh_config" $h true; done
 }
 
-down() { stop host2; stop host1; rm -rf "$D"; }
+down() { stop_host host2; stop_host host1; rm -rf "$D"; }
 
 check() {
   for h in host1 host2; do

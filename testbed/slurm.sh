@@ -1,0 +1,157 @@
+#!/usr/bin/env bash
+# Real Slurm clusters on loopback; needs root. `plain` has no accounting, and `accounted` has slurmdbd and MariaDB.
+# Each has node1 and node2 (4 fake A100s each) in the partition gpu, and node3 in cpu. On node4, jobs of `urgent`
+# preempt those of `spare`. The hosts of ssh.sh are login nodes, given SLURM_CONF.
+# TESTBED_SLURM_CLUSTERS="NAME:PORT ..." picks others; each takes PORT to PORT+6. `crash DAEMON` cuts its power.
+set -euo pipefail
+# shellcheck source=testbed/common.sh
+. "$(dirname "$0")/common.sh"
+CLUSTERS=${TESTBED_SLURM_CLUSTERS:-plain:16810 accounted:16820}
+NODES=(node1 node2 node3 node4)
+
+each() {
+  for cluster in $CLUSTERS; do
+    NAME=${cluster%:*} PORT=${cluster#*:}
+    D=$TESTBED_DIR/slurm-$NAME
+    export SLURM_CONF=$D/slurm.conf
+    "$@"
+  done
+}
+
+# Each daemon is a small host, with its own name, processes, /etc/hosts and users.
+start() {
+  alive "$1" && return
+  # shellcheck disable=SC2016
+  setsid unshare --uts --pid --mount-proc --kill-child bash -ec \
+    'hostname "$1"; for f in hosts passwd group; do mount --bind "$0/$f" "/etc/$f"; done; "${@:2}" & wait $!' \
+    "$D" "$@" </dev/null >>"$D/$1.log" 2>&1 &
+  echo $! >"$D/$1.pid"
+}
+
+install() {
+  apt_install slurmctld slurmd slurm-client munge slurmdbd mariadb-server-core mariadb-client-core environment-modules
+}
+
+configure() {
+  mkdir -p "$D"/{state,spool,dev}; chmod a+x "$TESTBED_DIR"
+  echo "127.0.0.1 localhost ctld dbd ${NODES[*]}" >"$D/hosts"
+  { cat /etc/passwd; echo "tester:*:61000:61000::$TESTBED_DIR/ssh/host1/home:/bin/bash"; } >"$D/passwd"
+  { cat /etc/group; echo "tester:x:61000:"; } >"$D/group"
+  (umask 077; head -c 128 /dev/urandom >"$D/munge.key")
+  for i in 0 1 2 3; do mknod "$D/dev/gpu$i" c 1 3; done
+  echo "NodeName=node[1-2] Name=gpu Type=a100 File=$D/dev/gpu[0-3]" >"$D/gres.conf"
+  # cred_expire is also how long a requeued job waits.
+  cat >"$SLURM_CONF" <<END
+ClusterName=$NAME
+SlurmctldHost=ctld(127.0.0.1)
+SlurmctldPort=$PORT
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser=root
+AuthInfo=socket=$D/munge.sock,cred_expire=10
+StateSaveLocation=$D/state
+SlurmdSpoolDir=$D/spool/%n
+SlurmctldPidFile=$D/state/slurmctld.pid
+SlurmdPidFile=$D/spool/%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+PropagateResourceLimits=NONE
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=256
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=2
+SlurmdParameters=config_overrides
+SlurmdTimeout=30
+ReturnToService=2
+KillWait=5
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+GresTypes=gpu
+NodeName=DEFAULT CPUs=8 RealMemory=16000
+NodeName=node1 NodeAddr=127.0.0.1 Port=$((PORT + 1)) Gres=gpu:a100:4 Features=nvlink
+NodeName=node2 NodeAddr=127.0.0.1 Port=$((PORT + 2)) Gres=gpu:a100:4
+NodeName=node3 NodeAddr=127.0.0.1 Port=$((PORT + 3))
+NodeName=node4 NodeAddr=127.0.0.1 Port=$((PORT + 4)) CPUs=1
+PartitionName=gpu Nodes=node[1-2] MaxTime=1-0 Default=YES
+PartitionName=cpu Nodes=node3 MaxTime=60
+PartitionName=spare Nodes=node4 GraceTime=10
+PartitionName=urgent Nodes=node4 PriorityTier=2
+END
+  if [ "$NAME" = accounted ]; then configure_accounting; fi
+}
+
+configure_accounting() {
+  cat >>"$SLURM_CONF" <<END
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+AccountingStoragePort=$((PORT + 5))
+AccountingStoragePass=$D/munge.sock
+AccountingStorageTRES=gres/gpu,gres/gpu:a100
+JobAcctGatherType=jobacct_gather/linux
+END
+  local password
+  password=$(head -c 12 /dev/urandom | od -An -tx1 | tr -d ' ')
+  (
+    umask 077
+    echo "CREATE USER IF NOT EXISTS slurm@'127.0.0.1' IDENTIFIED BY '$password';
+GRANT ALL ON slurm_acct_db.* TO slurm@'127.0.0.1';" >"$D/init.sql"
+    cat >"$D/slurmdbd.conf" <<END
+AuthInfo=socket=$D/munge.sock
+CommunicationParameters=NoInAddrAny
+DbdHost=dbd
+DbdPort=$((PORT + 5))
+PidFile=$D/state/slurmdbd.pid
+SlurmUser=root
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StoragePort=$((PORT + 6))
+StorageUser=slurm
+StoragePass=$password
+END
+  )
+  mariadb-install-db --no-defaults --datadir="$D/db" --skip-test-db --skip-name-resolve \
+    --innodb-log-file-size=16M >"$D/db.log" 2>&1
+}
+
+ready() { [ "$(sinfo -h -N -r -t idle,mix,alloc,drain -o %N | sort -u | wc -l)" = ${#NODES[@]} ]; }
+
+start_cluster() {
+  [ -e "$SLURM_CONF" ] || configure
+  start munge munged -F -S "$D/munge.sock" --key-file "$D/munge.key" \
+    --pid-file "$D/state/munged.pid" --seed-file "$D/state/munged.seed" --origin 127.0.0.1
+  await munge -n -S "$D/munge.sock"
+  if [ -e "$D/slurmdbd.conf" ]; then
+    start db mariadbd --no-defaults --user=root --datadir="$D/db" --socket="$D/db.sock" --init-file="$D/init.sql" \
+      --bind-address=127.0.0.1 --port=$((PORT + 6)) --skip-name-resolve --innodb-log-file-size=16M
+    await mariadb --no-defaults -S "$D/db.sock" -e 'SELECT 1'
+    start dbd slurmdbd -D
+    await sacctmgr -n list cluster
+  fi
+  start ctld slurmctld -D
+  await scontrol ping
+  for node in "${NODES[@]}"; do start "$node" slurmd -D -N "$node"; done
+  await ready
+}
+
+stop_cluster() {
+  for daemon in "${NODES[@]}" ctld dbd db munge; do stop_host "$daemon"; done
+  rm -rf "$D"
+}
+
+check_cluster() {
+  # shellcheck disable=SC2016
+  timeout 90 sbatch -Q --wait -N2 --gres=gpu:a100:2 -o "$D/check.out" \
+    --wrap 'srun sh -c "echo \$(hostname) \$CUDA_VISIBLE_DEVICES"'
+  diff <(sort "$D/check.out") <(printf 'node%s 0,1\n' 1 2)
+  echo "slurm $NAME: ok"
+}
+
+export_cluster() { printf 'export TESTBED_SLURM_%s=%q\n' "${NAME^^}" "$SLURM_CONF"; }
+
+up() { install; each start_cluster; }
+down() { each stop_cluster; }
+check() { each check_cluster; }
+exports() { each export_cluster; }
+
+if [ "${1:-}" = crash ]; then each stop_host "${2:?name a daemon, such as node1 or ctld}"; else dispatch "$@"; fi
