@@ -13,7 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 pub struct Target {
     pub id: String,
     pub name: String,
-    /// `local`, `dedicated` or `ssh`.
+    /// `local`, `dedicated`, `ssh`, `slurm` or `lsf`.
     #[serde(rename = "type")]
     pub kind: String,
     /// `online` if any of its nodes is, and otherwise `offline`.
@@ -23,6 +23,10 @@ pub struct Target {
     /// On the nodes that are online.
     pub gpus: usize,
     pub free_gpus: usize,
+    /// A cluster's partitions or queues.
+    pub queues: Vec<Queue>,
+    /// Why a cluster cannot be reached, or its scheduler does not answer.
+    pub trouble: Option<String>,
     #[schema(value_type = String, format = DateTime)]
     pub created_at: Time,
     /// Its other settings.
@@ -31,8 +35,17 @@ pub struct Target {
     pub settings: Map<String, Value>,
 }
 
-/// Any of `name`, `type`, `description`, `hosts`, `ssh_config`, `folder`, `env`, `image`, `engine`, `artifact_store`,
-/// `network`, `check_in`, `lease` and `checkpoint_every`. In an update, null takes a setting or a variable away.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Queue {
+    pub name: String,
+    pub default: bool,
+    /// It takes jobs and starts them.
+    pub open: bool,
+    pub time_limit: Option<String>,
+}
+
+/// The keys of a `kind: target` file, which the manual lists. In an update, null takes a setting or a variable away.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 #[schema(value_type = Object)]
 pub struct TargetSettings(pub Map<String, Value>);

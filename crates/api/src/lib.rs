@@ -12,7 +12,7 @@ mod runs;
 mod system;
 pub mod tls;
 
-pub use client::{Client, ClientError, LogStream, Socket};
+pub use client::{Client, ClientError, LogStream, Socket, post_json};
 pub use fleet::*;
 pub use home::{Daemon, Home};
 pub use runs::*;

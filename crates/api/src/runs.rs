@@ -53,8 +53,12 @@ pub struct Run {
     pub counts: Option<Counts>,
     /// On rank 0's node.
     pub checkpoint_dir: Option<String>,
-    /// On the server, or in the target's artifact store.
+    /// On the server, in the target's artifact store, or on its cluster.
     pub output_dir: Option<String>,
+    /// What its cluster's scheduler calls the job.
+    pub scheduler_job: Option<String>,
+    /// That scheduler does not answer, so this is the last known state.
+    pub stale: bool,
     /// Its nodes that are out of contact. The job may well be going on there.
     pub out_of_contact: Vec<String>,
     /// What went wrong with its outputs or its checkpoint.
@@ -155,6 +159,8 @@ pub struct Plan {
     pub job: serde_json::Value,
     /// What each node would run, in order.
     pub commands: Vec<PlannedCommand>,
+    /// What a cluster's scheduler would be given, if the first target is one.
+    pub script: Option<String>,
     /// Why it would be refused.
     pub refusal: Option<String>,
     pub notices: Vec<String>,
@@ -253,6 +259,13 @@ pub struct Rank {
 #[into_params(parameter_in = Query)]
 pub struct OutputPath {
     pub path: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Folder {
+    /// The run's checkpoint folder instead, from its first node.
+    pub checkpoints: Option<bool>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

@@ -31,10 +31,12 @@ pub struct Node {
     pub name: String,
     pub target: String,
     pub hostname: String,
-    /// `online`, `offline`, `draining` or `drained`.
+    /// `online`, `offline`, `draining` or `drained`. On a cluster, its scheduler's own word.
     pub state: String,
     pub online: bool,
     pub drained: bool,
+    /// On a cluster.
+    pub partitions: Vec<String>,
     /// When it last connected or disconnected.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub last_seen: Option<Time>,

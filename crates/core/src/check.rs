@@ -91,6 +91,14 @@ pub fn check_image(image: &str) -> Result<(), BadValue> {
         .ok_or_else(|| BadValue(format!("{} is not an image; write one such as python:3.12", quoted(image))))
 }
 
+/// A path that stays below the folder that it is joined to.
+pub fn check_below(path: &str) -> Result<(), BadValue> {
+    let is_name = |name: &str| (1..=255).contains(&name.len()) && name != ".." && !name.contains(char::is_control);
+    (path.len() < 2000 && path.split('/').all(is_name)).then_some(()).ok_or_else(|| {
+        BadValue(format!("{} does not lead into a folder; write a relative path without `..`", quoted(path)))
+    })
+}
+
 impl Job {
     /// Every rule that the job breaks.
     pub fn problems(&self) -> Vec<Problem> {
@@ -100,6 +108,11 @@ impl Job {
         self.check_variables(&mut problems);
         self.check_amounts(&mut problems);
         self.check_files(&mut problems);
+        for (system, flaws) in [("slurm", self.slurm.flaws()), ("lsf", self.lsf.flaws())] {
+            for (key, flaw) in flaws {
+                problems.result(&[system, key], Err(flaw));
+            }
+        }
         problems.0
     }
 
@@ -107,8 +120,18 @@ impl Job {
         self.image.as_deref().or(target.image.as_deref())
     }
 
-    /// Refuses what only a container can give, if the job has none on this target.
+    /// Refuses what this target cannot give.
     pub fn check_on(&self, target: &Settings) -> Result<(), BadValue> {
+        let name = &target.name;
+        if self.runtime == Runtime::Mpi && self.resources.nodes > 1 && !target.is_cluster() {
+            return Err(BadValue(format!(
+                "on `{name}`, `runtime: mpi` runs on one node; for several, use torchrun, deepspeed or accelerate, or a cluster"
+            )));
+        } else if self.output_dir.is_some() && target.output_path.is_none() {
+            return Err(BadValue(format!(
+                "`output_dir` lies below the target's `output_path`, and `{name}` has none; leave it out"
+            )));
+        }
         let needs_image = [
             (
                 self.mounts.iter().any(|mount| mount.source() != mount.path || mount.read_only),
@@ -242,6 +265,9 @@ impl Job {
             let once = self.mounts[..place].iter().take(100).all(|other| other.path != mount.path);
             problems.unless(once, &["mounts"], format!("{} is mounted twice; take one out", quoted(&mount.path)));
         }
+        if let Some(folder) = &self.output_dir {
+            problems.result(&["output_dir"], check_below(folder));
+        }
         for output in &self.outputs {
             let inside = !output.is_empty()
                 && !output.starts_with(['/', '~', '$'])
@@ -261,8 +287,6 @@ impl Job {
         problems.within(&["workers"], self.workers.unwrap_or(1), 1, MAX_WORKERS);
         problems.within(&["retries"], self.retries, 0, MAX_RETRIES);
         problems.within(&["worker_retries"], self.worker_retries, 0, MAX_RETRIES);
-        let message = "`runtime: mpi` runs on one node; for several, use torchrun, deepspeed or accelerate";
-        problems.unless(self.runtime != Runtime::Mpi || resources.nodes == 1, &["runtime"], message);
         let path = ["resources", "gpu_type"];
         let counted = resources.gpu_type.is_empty() || resources.gpus > 0;
         problems.unless(counted, &path, "a GPU type is set, but no GPU is asked for; add `gpus: 1`");

@@ -37,6 +37,8 @@ keywords! {
         MaxDuration = "max_duration",
         IdleTimeout = "idle_timeout",
         NodeLost = "node_lost",
+        Preempted = "preempted",
+        ClusterQueue = "cluster_queue",
     }
 }
 
@@ -115,7 +117,7 @@ fn from_exit(outcome: &Outcome, worker_signal: Option<i32>, job: &Job, retry: &s
         Some(Reason::MaxDuration) => (
             Cause::MaxDuration,
             "",
-            "Raise `limits.max_duration`; or save checkpoints to $TOWLINE_CHECKPOINT_DIR and set `retries`, so that it goes on where it stopped.".into(),
+            "Raise `limits.max_duration` or the time limit; or save checkpoints to $TOWLINE_CHECKPOINT_DIR and set `retries`, so that it goes on where it stopped.".into(),
         ),
         Some(Reason::IdleTimeout) => (
             Cause::IdleTimeout,
@@ -126,6 +128,7 @@ fn from_exit(outcome: &Outcome, worker_signal: Option<i32>, job: &Job, retry: &s
         Some(Reason::Dependency) => (Cause::Dependency, "", format!("Find out why with `towline why`, retry that run, then {retry}.")),
         Some(Reason::NoCapacity) => (Cause::NoCapacity, "", format!("Free some space and {retry}; or submit it with a lower `resources.disk`.")),
         Some(Reason::NodeLost) => (Cause::NodeLost, "", format!("Go on from its checkpoint with {retry}. With `retries` that happens by itself.")),
+        Some(Reason::Preempted) => (Cause::Preempted, "", format!("Go on from its checkpoint with {retry}. With `retries` that happens by itself, and uses none.")),
         Some(Reason::ImagePull) => (Cause::ImagePull, "", "Check the image's name and tag. For a private registry, set `image_pull_secret`.".into()),
         Some(Reason::MissingSecret) => (Cause::MissingSecret, "", format!("After that, {retry}.")),
         Some(Reason::StartFailed) => (Cause::StartFailed, "", format!("Mend that, then {retry}.")),

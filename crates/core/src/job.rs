@@ -8,7 +8,14 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{BadValue, Bytes, Cpus, Period, keywords, name::slug, sweep::Sweep, words::quoted};
+use crate::{
+    BadValue, Bytes, Cpus, Period,
+    batch::{Lsf, Slurm},
+    keywords,
+    name::slug,
+    sweep::Sweep,
+    words::quoted,
+};
 
 pub const DEFAULT_PROJECT: &str = "default";
 pub const LOCAL_TARGET: &str = "local";
@@ -89,6 +96,9 @@ pub struct Job {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "OneOrMore")]
     pub outputs: Vec<String>,
+    /// The name of the run's output folder below the target's `output_path`. Default: the run's id.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_dir: Option<String>,
     /// Runs that must succeed first, by name or id.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "OneOrMore")]
@@ -99,6 +109,10 @@ pub struct Job {
     /// The most runs of the sweep that go at once.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_parallel: Option<u32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub slurm: Slurm,
+    #[serde(skip_serializing_if = "is_default")]
+    pub lsf: Lsf,
 }
 
 impl Job {
@@ -343,7 +357,7 @@ struct Scalar;
 crate::schema_as!(Scalar, {"type": ["string", "number", "boolean"]});
 
 /// In the schema: a list whose brackets may be left out around a single item.
-struct OneOrMore;
+pub(crate) struct OneOrMore;
 crate::schema_as!(OneOrMore, {"type": ["string", "number", "array"], "items": {"type": ["string", "number"]}});
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -20,20 +20,20 @@ pub const RUN_VARIABLES: &[&str] = &[
     "TOWLINE_OUTPUT_DIR",
 ];
 
-/// Where one node's part of an attempt stands.
+/// Where one node's part of an attempt stands. As text, since on a cluster these are blanks that the node fills in.
 pub struct Position<'a> {
     pub run: RunId,
     pub name: &'a str,
-    pub attempt: u32,
-    pub rank: u32,
-    /// Every node's address, by rank.
-    pub addresses: &'a [String],
-    pub gpus: &'a [String],
+    pub attempt: &'a str,
+    pub rank: &'a str,
+    /// Every node's address, by rank and with commas between; and the first of them.
+    pub addresses: &'a str,
+    pub master: &'a str,
+    pub gpus: &'a str,
 }
 
 /// What a job is told, apart from the port and the folders, which only its node knows.
 pub fn variables(job: &Job, position: &Position<'_>) -> Vec<(&'static str, String)> {
-    let master = position.addresses.first().cloned().unwrap_or_default();
     vec![
         ("TOWLINE_RUN_ID", position.run.to_string()),
         ("TOWLINE_RUN_NAME", position.name.to_owned()),
@@ -41,15 +41,15 @@ pub fn variables(job: &Job, position: &Position<'_>) -> Vec<(&'static str, Strin
         ("TOWLINE_NODE_RANK", position.rank.to_string()),
         ("TOWLINE_NUM_NODES", job.resources.nodes.to_string()),
         ("TOWLINE_GPUS_PER_NODE", job.resources.gpus.to_string()),
-        ("TOWLINE_NODE_ADDRS", position.addresses.join(",")),
-        ("MASTER_ADDR", master.clone()),
-        ("CUDA_VISIBLE_DEVICES", position.gpus.join(",")),
+        ("TOWLINE_NODE_ADDRS", position.addresses.into()),
+        ("MASTER_ADDR", position.master.into()),
+        ("CUDA_VISIBLE_DEVICES", position.gpus.into()),
         // CUDA otherwise numbers cards by speed, and nvidia-smi by bus.
         ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
         ("PET_NNODES", job.resources.nodes.to_string()),
         ("PET_NPROC_PER_NODE", job.workers().to_string()),
         ("PET_NODE_RANK", position.rank.to_string()),
-        ("PET_MASTER_ADDR", master),
+        ("PET_MASTER_ADDR", position.master.into()),
         ("PET_MAX_RESTARTS", job.worker_retries.to_string()),
         ("PET_RDZV_ID", format!("{}-{}", position.run, position.attempt)),
         // torchrun otherwise kills its workers 30 s after SIGTERM, whatever the grace period.
@@ -76,6 +76,13 @@ pub fn command(job: &Job, run: &Command) -> Result<Command, BadValue> {
     let program = Program::read(job.runtime, &line)?;
     let path = program.python_folder.map(|folder| format!("PATH={folder}:$PATH\n")).unwrap_or_default();
     Ok(Command::Script(path + &launcher(job, &program)))
+}
+
+/// A checked MPI job's `run`, after `starter` in place of `mpirun`.
+pub fn mpi_command(job: &Job, starter: &str) -> String {
+    let line = job.run.as_ref().map(Command::to_shell).unwrap_or_default();
+    let interpreter = Program::read(Runtime::Mpi, &line).map_or("", |program| program.interpreter());
+    format!("{starter} {interpreter}{}", line.trim())
 }
 
 /// What a launcher is to start, as shell text.
@@ -131,6 +138,10 @@ impl<'a> Program<'a> {
 
     fn has_extension(&self, extension: &str) -> bool {
         shlex::Shlex::new(self.whole).next().is_some_and(|program| program.ends_with(extension))
+    }
+
+    fn interpreter(&self) -> &'static str {
+        if self.has_extension(".py") || self.whole.starts_with("-m ") { "python3 " } else { "" }
     }
 
     /// The three Python launchers take these options under the same names.
@@ -227,7 +238,7 @@ fn accelerate(job: &Job, program: &Program<'_>) -> String {
 /// The options suit Open MPI and MPICH alike, and MPICH ignores the variables. Binding is off because two
 /// runs on one machine would both take its first cores.
 fn mpirun(job: &Job, program: &Program<'_>) -> String {
-    let interpreter = if program.has_extension(".py") || program.whole.starts_with("-m ") { "python3 " } else { "" };
+    let interpreter = program.interpreter();
     format!(
         "export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1 \
          PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe\n\

@@ -1,5 +1,6 @@
 //! The model and every decision. Nothing here does I/O, and time is always an argument.
 
+pub mod batch;
 pub mod board;
 pub mod check;
 pub mod diagnosis;

@@ -17,6 +17,13 @@ pub struct Node {
     /// Unique among all targets.
     pub id: String,
     pub target: String,
+    /// Other targets that run their work here.
+    pub guests: Vec<String>,
+    /// It stands for a whole cluster, which takes every run and queues it by itself.
+    pub is_cluster: bool,
+    /// Why its cluster's scheduler does not answer.
+    #[serde(skip)]
+    pub stale: Option<String>,
     /// What `ssh` is given to reach it.
     pub host: Option<String>,
     pub drained: bool,
@@ -38,6 +45,10 @@ pub struct Node {
 }
 
 impl Node {
+    pub fn serves(&self, target: &str) -> bool {
+        self.target == target || self.guests.iter().any(|guest| guest == target)
+    }
+
     /// What it has, in words: `4 GPUs (A100), 8 CPUs and 64 GiB of memory`.
     pub fn describe(&self) -> String {
         let gpus = match self.gpus.len() {
@@ -64,7 +75,7 @@ impl Node {
 }
 
 /// The part of one node that an attempt holds.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     pub node: String,
     pub cpus: Cpus,

@@ -47,7 +47,7 @@ impl Room<'_> {
     /// Takes the GPUs that are also in `preferred` first.
     fn claim(&self, request: &Resources, preferred: Option<&Self>) -> Option<Claim> {
         let (cpus, memory) = self.node.reservation(request);
-        if self.cpus < cpus.0 as i64 || self.memory.max(0) < memory.0 as i64 {
+        if self.node.is_cluster || self.cpus < cpus.0 as i64 || self.memory.max(0) < memory.0 as i64 {
             return None;
         }
         let mut gpus: Vec<&Gpu> = self.gpus.iter().copied().filter(|gpu| gpu.is_any_of(&request.gpu_type)).collect();
@@ -89,9 +89,11 @@ impl<'a> Rooms<'a> {
     /// ones free; or, given the `present` rooms, it takes the nodes that are nearest to being free.
     pub fn find(&self, request: &Request, present: Option<&Self>) -> Option<Vec<Claim>> {
         let wanted = request.resources.nodes as usize;
-        request.targets.iter().find_map(|target| {
+        // A cluster takes every run, so the targets after it get none.
+        let is_cluster = |target: &String| self.0.get(target.as_str()).is_some_and(|room| room.node.is_cluster);
+        request.targets.iter().take_while(|target| !is_cluster(target)).find_map(|target| {
             let mut choices: Vec<((i64, i64), Claim)> = (self.iter())
-                .filter(|room| room.node.target == *target)
+                .filter(|room| room.node.serves(target))
                 .filter_map(|room| {
                     let now = present.and_then(|rooms| rooms.0.get(room.node.id.as_str()));
                     let rank =
@@ -139,12 +141,16 @@ impl<'a> Planner<'a> {
         self.free.iter().all(|room| room.cpus <= 0)
     }
 
+    /// Sets nothing aside if there is no room.
+    pub fn place_now(&mut self, request: &Request) -> Option<Vec<Claim>> {
+        self.free.find(request, None).inspect(|claims| self.promise(claims))
+    }
+
     pub fn place(&mut self, order: Order, request: &'a Request) -> Option<Vec<Claim>> {
         if self.blocked.contains(request) {
             return None;
         }
-        if let Some(claims) = self.free.find(request, None) {
-            self.promise(&claims);
+        if let Some(claims) = self.place_now(request) {
             return Some(claims);
         }
         self.blocked.insert(request);

@@ -6,14 +6,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     BadValue, Period, Time,
-    check::check_image,
-    job::is_default,
+    batch::{Lsf, Slurm},
+    check::{Problem, check_image},
+    job::{LOCAL_TARGET, is_default},
     keywords,
     name::{check_name, check_variable},
     words::{list, quoted},
 };
 
 const DEFAULT_CHECK_IN: Period = Period::seconds(10);
+const DEFAULT_MONITOR_INTERVAL: Period = Period::seconds(20);
 const DEFAULT_CHECKPOINT_EVERY: Period = Period::seconds(600);
 /// A node is offline after this many check-ins' time without a word.
 pub const MISSED_CHECK_INS: u64 = 3;
@@ -24,6 +26,8 @@ keywords! {
         #[default]
         Dedicated = "dedicated",
         Ssh = "ssh",
+        Slurm = "slurm",
+        Lsf = "lsf",
         Local = "local",
     }
 }
@@ -34,6 +38,7 @@ keywords! {
         Podman = "podman",
         Apptainer = "apptainer",
         Singularity = "singularity",
+        Pyxis = "pyxis",
     }
 }
 
@@ -59,7 +64,7 @@ pub struct Settings {
     /// On the server's machine.
     #[serde(skip_serializing_if = "is_default")]
     pub ssh_config: Option<String>,
-    /// Where an SSH host keeps code, checkpoints and logs.
+    /// Where an SSH host or a cluster keeps code, checkpoints and logs.
     #[serde(skip_serializing_if = "is_default")]
     pub folder: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -81,6 +86,32 @@ pub struct Settings {
     /// Zero for never.
     #[serde(skip_serializing_if = "is_default")]
     pub checkpoint_every: Option<Period>,
+    /// How often a cluster's scheduler is asked about its jobs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub monitor_interval: Option<Period>,
+    /// Where runs get their output folders, which then outlive them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub output_path: Option<String>,
+    /// Every job's `HF_HOME`, which containers see too.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hf_home: Option<String>,
+    /// Which reports a scenario leaves. Those that are not named are on.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reports: IndexMap<String, bool>,
+    /// Where a scenario's results are sent.
+    #[serde(skip_serializing_if = "is_default")]
+    pub data_repository: Option<Repository>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub slurm: Slurm,
+    #[serde(skip_serializing_if = "is_default")]
+    pub lsf: Lsf,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Repository {
+    pub endpoint: String,
+    pub verify_certs: bool,
 }
 
 impl Settings {
@@ -96,58 +127,146 @@ impl Settings {
         self.kind == TargetType::Local
     }
 
-    pub fn check(&self) -> Result<(), BadValue> {
-        let need = |holds: bool, message: String| if holds { Ok(()) } else { Err(BadValue(message)) };
-        check_name(&self.name)?;
-        self.env.keys().try_for_each(|name| check_variable(name))?;
-        let is_reserved =
-            |name: &&String| crate::launch::RUN_VARIABLES.contains(&name.as_str()) || *name == "CUDA_VISIBLE_DEVICES";
-        self.env
-            .keys()
-            .find(is_reserved)
-            .map_or(Ok(()), |name| need(false, format!("Towline sets `{name}` for each run; leave it out")))?;
-        self.image.as_deref().map_or(Ok(()), check_image)?;
-        if self.kind == TargetType::Ssh {
-            need(!self.hosts.is_empty(), "an ssh target needs a host; add `--host NAME`".into())?;
-        } else {
-            let plain = self.hosts.is_empty() && self.ssh_config.is_none() && self.folder.is_none();
-            need(plain, "hosts, `ssh_config` and `folder` are for SSH; add `--type ssh`, or leave them out".into())?;
+    /// It has a queue and a scheduler of its own.
+    pub fn is_cluster(&self) -> bool {
+        matches!(self.kind, TargetType::Slurm | TargetType::Lsf)
+    }
+
+    pub fn monitor_interval(&self) -> Period {
+        self.monitor_interval.unwrap_or(DEFAULT_MONITOR_INTERVAL)
+    }
+
+    /// Makes the relative paths among its settings whole.
+    pub fn anchor(&mut self, start: &str, home: &str) {
+        for path in [&mut self.folder, &mut self.output_path, &mut self.hf_home].into_iter().flatten() {
+            let (base, rest) = path.strip_prefix("~/").map_or((start, path.as_str()), |rest| (home, rest));
+            let whole: std::path::PathBuf = std::path::Path::new(base).join(rest).components().collect();
+            *path = whole.to_string_lossy().into();
         }
+    }
+
+    /// The first rule that is broken, with the keys that lead to the setting.
+    pub fn check(&self) -> Result<(), Problem> {
+        at("name", check_name(&self.name))?;
+        for name in self.env.keys() {
+            at("env", check_variable(name))?;
+            let is_reserved = crate::launch::RUN_VARIABLES.contains(&name.as_str())
+                || name == "CUDA_VISIBLE_DEVICES" && !self.is_cluster();
+            need("env", !is_reserved, format!("Towline sets `{name}` for each run; leave it out"))?;
+        }
+        at("image", self.image.as_deref().map_or(Ok(()), check_image))?;
+        self.check_kind()?;
+        self.check_places()?;
+        self.check_times()?;
+        let flaws = [("slurm", self.slurm.flaws()), ("lsf", self.lsf.flaws())];
+        let first = flaws.into_iter().find_map(|(system, flaws)| Some((system, flaws.into_iter().next()?)));
+        first.map_or(Ok(()), |(system, (key, flaw))| {
+            Err(Problem { path: vec![system.into(), key.into()], message: flaw.0 })
+        })
+    }
+
+    fn check_kind(&self) -> Result<(), Problem> {
+        use TargetType::{Dedicated, Local, Lsf, Slurm, Ssh};
+        let rules: [(&str, bool, &[TargetType]); 12] = [
+            ("hosts", !self.hosts.is_empty(), &[Ssh, Slurm, Lsf]),
+            ("ssh_config", self.ssh_config.is_some(), &[Ssh, Slurm, Lsf]),
+            ("folder", self.folder.is_some(), &[Ssh, Slurm, Lsf]),
+            ("check_in", self.check_in.is_some(), &[Dedicated, Ssh, Slurm, Lsf]),
+            ("lease", self.lease.is_some(), &[Dedicated, Ssh]),
+            ("checkpoint_every", self.checkpoint_every.is_some(), &[Dedicated, Ssh]),
+            (
+                "artifact_store",
+                self.artifact_store.is_some(),
+                if self.output_path.is_some() || self.is_local() && self.name != LOCAL_TARGET {
+                    &[Dedicated, Ssh]
+                } else {
+                    &[Dedicated, Ssh, Local]
+                },
+            ),
+            ("monitor_interval", self.monitor_interval.is_some(), &[Slurm, Lsf]),
+            ("output_path", self.output_path.is_some(), &[Local, Slurm, Lsf]),
+            ("slurm", !is_default(&self.slurm), &[Slurm]),
+            ("engine", self.engine == Some(Engine::Pyxis), &[Slurm]),
+            ("lsf", !is_default(&self.lsf), &[Lsf]),
+        ];
+        for (key, is_set, kinds) in rules {
+            let cure = format!("leave it out, or use the type {}", list(kinds, "or"));
+            need(
+                key,
+                !is_set || kinds.contains(&self.kind),
+                format!("this `{key}` is not for a target of type {}; {cure}", self.kind),
+            )?;
+        }
+        need(
+            "hosts",
+            self.kind != Ssh || !self.hosts.is_empty(),
+            "an ssh target needs a host; add `--host NAME`".into(),
+        )?;
+        need(
+            "hosts",
+            !self.is_cluster() || self.hosts.len() < 2,
+            "a cluster is reached through one login node; keep one host".into(),
+        )
+    }
+
+    fn check_places(&self) -> Result<(), Problem> {
         for (place, host) in self.hosts.iter().enumerate() {
             let plain = !host.is_empty()
                 && !host.starts_with('-')
                 && host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"@.:_-/[]%+".contains(&byte));
-            need(plain, format!("{} is not a host; write it as for ssh, such as gpu-1 or me@10.0.0.5", quoted(host)))?;
-            need(!self.hosts[..place].contains(host), format!("{} is listed twice; take one out", quoted(host)))?;
-        }
-        for path in self.folder.iter().chain(&self.ssh_config) {
             need(
-                path.starts_with('/') && !path.contains(char::is_control),
+                "hosts",
+                plain,
+                format!("{} is not a host; write it as for ssh, such as gpu-1 or me@10.0.0.5", quoted(host)),
+            )?;
+            need(
+                "hosts",
+                !self.hosts[..place].contains(host),
+                format!("{} is listed twice; take one out", quoted(host)),
+            )?;
+        }
+        let paths = [
+            ("ssh_config", &self.ssh_config),
+            ("folder", &self.folder),
+            ("output_path", &self.output_path),
+            ("hf_home", &self.hf_home),
+        ];
+        for (key, path) in paths.into_iter().filter_map(|(key, path)| Some((key, path.as_ref()?))) {
+            // On a login node, a relative path starts in the home folder.
+            let has_home = self.is_cluster() && !self.hosts.is_empty() && key != "ssh_config";
+            let whole = path.starts_with('/') || has_home && !path.is_empty() && !path.starts_with('-');
+            need(
+                key,
+                whole && !path.contains(char::is_control),
                 format!("{} is not a whole path; begin it with /", quoted(path)),
             )?;
         }
-        if let Some(url) = &self.artifact_store {
-            let schemes = ["s3://", "gs://", "az://"];
-            let known = schemes.iter().any(|scheme| url.strip_prefix(scheme).is_some_and(|rest| !rest.is_empty()))
-                && !url.contains(['@', '?']);
-            need(
-                known,
-                format!(
-                    "the artifact store must be a bucket's URL that begins with {}, without keys in it",
-                    list(schemes, "or")
-                ),
-            )?;
-        }
-        let remote_only = self.lease.is_some() || self.check_in.is_some() || self.checkpoint_every.is_some();
-        need(
-            !(self.is_local() && remote_only),
-            "`local` is never out of contact; leave out `lease`, `check_in` and `checkpoint_every`".into(),
-        )?;
-        need((100..=3_600_000).contains(&self.check_in().0), "`check_in` must be from 100ms to 1h".into())?;
-        let least = Period(self.check_in().0 * (MISSED_CHECK_INS + 1));
-        need(
-            self.lease.is_none_or(|lease| lease >= least),
-            format!("a lease under {least} would end healthy jobs; raise it, or lower `check_in`"),
-        )
+        let schemes = ["s3://", "gs://", "az://"];
+        let is_bucket = |url: &String| {
+            schemes.iter().any(|scheme| url.strip_prefix(scheme).is_some_and(|rest| !rest.is_empty()))
+                && !url.contains(['@', '?'])
+        };
+        let message = format!(
+            "the artifact store must be a bucket's URL that begins with {}, without keys in it",
+            list(schemes, "or")
+        );
+        need("artifact_store", self.artifact_store.as_ref().is_none_or(is_bucket), message)
     }
+
+    fn check_times(&self) -> Result<(), Problem> {
+        for (key, period) in [("check_in", self.check_in()), ("monitor_interval", self.monitor_interval())] {
+            need(key, (100..=3_600_000).contains(&period.0), format!("`{key}` must be from 100ms to 1h"))?;
+        }
+        let least = Period(self.check_in().0 * (MISSED_CHECK_INS + 1));
+        let message = format!("a lease under {least} would end healthy jobs; raise it, or lower `check_in`");
+        need("lease", self.lease.is_none_or(|lease| lease >= least), message)
+    }
+}
+
+fn need(key: &str, holds: bool, message: String) -> Result<(), Problem> {
+    if holds { Ok(()) } else { Err(Problem { path: vec![key.into()], message }) }
+}
+
+fn at(key: &str, result: Result<(), BadValue>) -> Result<(), Problem> {
+    result.or_else(|error| need(key, false, error.0))
 }

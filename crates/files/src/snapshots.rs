@@ -120,7 +120,15 @@ impl Snapshots {
             fs::create_dir_all(&folder).map_err(at(&folder))?;
         }
         let file = File::options().read(true).append(true).create(true).open(self.0.join("lock"))?;
-        how(&file).map(|()| file)
+        // Lustre and NFS may be mounted without locks. The sweep then goes by age alone.
+        match how(&file) {
+            Err(error)
+                if error.kind() != io::ErrorKind::Unsupported && error.raw_os_error() != Some(nix::libc::ENOLCK) =>
+            {
+                Err(error)
+            }
+            _ => Ok(file),
+        }
     }
 
     fn write(&self, path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {

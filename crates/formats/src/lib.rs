@@ -5,12 +5,13 @@ mod dialects;
 pub mod env_file;
 mod reader;
 mod source;
+mod toml_tree;
 mod tree;
 
 pub use diagnostic::{Diagnostic, Invalid};
-pub use dialects::{Dialect, dialect_names};
+pub use dialects::{Dialect, cloudai::scenario, dialect_names};
 pub use source::{MAX_FILE_SIZE, Source};
-use towline_core::Job;
+use towline_core::{Job, target::Settings};
 pub use tree::{MAX_DEPTH, MAX_VALUES};
 
 /// A job as its file has it. Flags may still change it before it is checked.
@@ -21,9 +22,30 @@ pub struct Draft {
     document: Option<tree::Node>,
 }
 
-/// Reads every job in the file, in the given dialect or in the one that its content shows.
-pub fn read(source: &Source, dialect: Option<Dialect>) -> Result<Vec<Draft>, Invalid> {
-    let documents = tree::parse(source.text()).map_err(|diagnostic| source.invalid(vec![diagnostic]))?;
+/// One thing that a file describes.
+pub enum Document {
+    Job(Box<Draft>),
+    Target(Box<TargetFile>),
+    Scenario(scenario::File),
+    /// One of the tests that scenarios name.
+    Test,
+}
+
+#[derive(Default)]
+pub struct TargetFile {
+    /// Its paths may be relative.
+    pub settings: Settings,
+    /// It was written for a tool that runs on the cluster, so it cannot say how that is reached, and its relative
+    /// paths start in the current folder.
+    pub is_foreign: bool,
+    /// Its type, if this version cannot run on such a target.
+    pub unbuilt: Option<&'static str>,
+    pub warnings: Vec<String>,
+}
+
+/// Reads all that is in the file, in the given dialect or in the one that its content shows.
+pub fn read_all(source: &Source, dialect: Option<Dialect>) -> Result<Vec<Document>, Invalid> {
+    let documents = source.parse()?;
     if documents.is_empty() {
         return Err(source.invalid(vec![
             Diagnostic::new("the file is empty", None)
@@ -31,17 +53,28 @@ pub fn read(source: &Source, dialect: Option<Dialect>) -> Result<Vec<Draft>, Inv
         ]));
     }
     let mut reader = reader::Reader::default();
-    let read = |document: tree::Node| Draft {
-        job: dialect.unwrap_or_else(|| Dialect::recognise(&document)).read(&document, &mut reader),
-        document: Some(document),
-    };
-    let drafts = documents.into_iter().map(read).collect();
-    if reader.diagnostics.is_empty() { Ok(drafts) } else { Err(source.invalid(reader.diagnostics)) }
+    let read =
+        |document: &tree::Node| dialect.unwrap_or_else(|| Dialect::recognise(document)).read(document, &mut reader);
+    let documents = documents.iter().map(read).collect();
+    if reader.diagnostics.is_empty() { Ok(documents) } else { Err(source.invalid(reader.diagnostics)) }
+}
+
+impl Document {
+    pub fn into_job(self, source: &Source) -> Result<Draft, Invalid> {
+        let (what, cure) = match self {
+            Self::Job(draft) => return Ok(*draft),
+            Self::Target(_) => ("a target", "make it with `towline apply -f FILE`"),
+            Self::Scenario(_) => ("a scenario", "see its jobs with `towline run FILE --tests-dir DIR --dry-run`"),
+            Self::Test => ("a test", "run a scenario that names it, with `towline run SCENARIO --tests-dir DIR`"),
+        };
+        Err(source
+            .invalid(vec![Diagnostic::new(format!("{} describes {what}, not a job", source.name()), None).help(cure)]))
+    }
 }
 
 /// Reads and checks every job in the file.
 pub fn read_jobs(source: &Source, dialect: Option<Dialect>) -> Result<Vec<Job>, Invalid> {
-    read(source, dialect)?.into_iter().map(|draft| draft.check(source, &[])).collect()
+    read_all(source, dialect)?.into_iter().map(|document| document.into_job(source)?.check(source, &[])).collect()
 }
 
 impl Draft {
@@ -58,10 +91,10 @@ impl Draft {
     }
 }
 
-/// The jobs as a Towline file.
-pub fn to_yaml(jobs: &[Job]) -> String {
+/// Jobs and targets, as JSON gives them, in a Towline file.
+pub fn to_yaml(documents: &[serde_json::Value]) -> String {
     let documents: Vec<String> =
-        jobs.iter().map(|job| serde_saphyr::to_string(job).expect("a job is plain data")).collect();
+        documents.iter().map(|document| serde_saphyr::to_string(document).expect("it is plain data")).collect();
     documents.join("---\n")
 }
 

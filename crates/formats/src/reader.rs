@@ -5,6 +5,7 @@ use std::str::FromStr;
 use indexmap::IndexMap;
 use towline_core::{
     BadValue,
+    target::Settings,
     words::{list, nearest, quoted},
 };
 
@@ -33,6 +34,12 @@ pub struct Section {
     pub synonyms: &'static [(&'static str, &'static str)],
     /// Sections that a misplaced key may belong to.
     pub related: &'static [&'static Section],
+}
+
+impl Section {
+    pub const fn plain(name: &'static str, keys: &'static [&'static str]) -> Self {
+        Self { name, keys, unbuilt: &[], synonyms: &[], related: &[] }
+    }
 }
 
 impl Reader {
@@ -110,7 +117,24 @@ impl Reader {
         fields
     }
 
-    fn entries<'a>(&mut self, node: &'a Node, example: &str) -> &'a [Entry] {
+    /// Its relative paths pass, since the caller makes them whole.
+    pub fn check_target(&mut self, target: &Settings, locate: impl Fn(&[String]) -> Span) {
+        let mut whole =
+            Settings { ssh_config: target.ssh_config.as_ref().map(|path| format!("/{path}")), ..target.clone() };
+        whole.anchor("/", "/");
+        if let Err(problem) = whole.check() {
+            self.error::<()>(&locate(&problem.path), &problem.message);
+        }
+    }
+
+    /// Records an error for each of the keys that the map lacks.
+    pub fn require(&mut self, node: &Node, keys: &[&str], what: &str) {
+        for key in keys.iter().filter(|key| matches!(node.value, Value::Map(_)) && node.get(key).is_none()) {
+            self.error::<()>(&node.span, &format!("{what} has no `{key}`; add it"));
+        }
+    }
+
+    pub fn entries<'a>(&mut self, node: &'a Node, example: &str) -> &'a [Entry] {
         match &node.value {
             Value::Map(entries) => entries,
             _ => self

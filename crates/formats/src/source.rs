@@ -2,7 +2,10 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-use crate::{Diagnostic, Invalid};
+use crate::{
+    Diagnostic, Invalid, toml_tree,
+    tree::{self, Node},
+};
 
 pub const MAX_FILE_SIZE: usize = 1 << 20;
 
@@ -55,6 +58,14 @@ impl Source {
 
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// Its documents, without the empty ones.
+    pub(crate) fn parse(&self) -> Result<Vec<Node>, Invalid> {
+        let is_toml = self.name.to_lowercase().ends_with(".toml") || toml_tree::looks_like(&self.text);
+        let documents =
+            if is_toml { toml_tree::parse(&self.text).map(|node| vec![node]) } else { tree::parse(&self.text) };
+        documents.map_err(|diagnostic| self.invalid(vec![diagnostic]))
     }
 
     pub fn invalid(&self, diagnostics: Vec<Diagnostic>) -> Invalid {

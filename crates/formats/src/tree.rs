@@ -45,6 +45,15 @@ impl Node {
         if let Value::List(items) = &self.value { items } else { std::slice::from_ref(self) }
     }
 
+    pub fn get(&self, key: &str) -> Option<&Self> {
+        let Value::Map(entries) = &self.value else { return None };
+        entries.iter().find(|entry| *entry.key == *key).map(|entry| &entry.value)
+    }
+
+    pub fn as_text(&self) -> Option<&str> {
+        if let Value::Text(text) = &self.value { Some(text) } else { None }
+    }
+
     /// The place of the deepest key of `path` that exists.
     pub fn locate(&self, path: &[String]) -> Span {
         let (mut node, mut span) = (self, self.span.start..self.span.start + 1);
@@ -84,7 +93,7 @@ fn syntax_error(text: &str, error: &ScanError) -> Diagnostic {
     Diagnostic::new(format!("not valid YAML: {info}"), Some(at..at + 1)).help(help)
 }
 
-fn too_deep(span: Span) -> Diagnostic {
+pub fn too_deep(span: Span) -> Diagnostic {
     Diagnostic::new(format!("the file is nested more than {MAX_DEPTH} levels deep"), Some(span))
         .help("a job needs three levels at most")
 }

@@ -98,7 +98,7 @@ fn values_keep_their_spelling_also_through_convert() {
     assert_eq!(job.run, Some(Command::Arguments(vec!["echo".into(), "010".into(), "no".into()])));
     for job in [job, read(FULL).unwrap()] {
         let json = serde_json::to_string(&job).unwrap();
-        assert_eq!(read(to_yaml(std::slice::from_ref(&job))).unwrap(), job);
+        assert_eq!(read(to_yaml(&[serde_json::json!(job)])).unwrap(), job);
         assert_eq!(read(&json).unwrap(), job);
         assert_eq!(serde_json::from_str::<Job>(&json).unwrap(), job);
     }
@@ -155,7 +155,7 @@ fn each_mistake_is_placed_and_has_a_cure() {
 #[test]
 fn a_field_that_is_not_built_is_refused() {
     for line in
-        ["service: {port: 1}", "slurm: {}", "spill_after: 1m", "resources: {spot: true}", "limits: {max_cost: 1}"]
+        ["service: {port: 1}", "kubernetes: {}", "spill_after: 1m", "resources: {spot: true}", "limits: {max_cost: 1}"]
     {
         assert!(error(format!("run: a\n{line}")).contains("not supported by this version"), "{line}");
     }

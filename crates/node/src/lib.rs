@@ -4,9 +4,11 @@
 //! needs neither the agent nor the server to finish its work.
 
 mod agent;
+mod batch;
 mod engine;
 mod handover;
 pub mod inventory;
+mod login;
 mod network;
 mod process;
 mod runner;
@@ -17,22 +19,39 @@ mod workdir;
 use std::io;
 
 pub use system::{close_inherited_files, name_process, terminal_size};
-use towline_protocol::{folder::NodeFolder, service::Service};
+use towline_protocol::{
+    folder::NodeFolder,
+    service::{INSIDE, Service},
+};
 
-/// The node program. Its arguments are the node's folder and a [`Service`].
+/// The node program. Its arguments are the node's folder and a [`Service`], or plain words in a batch script.
 #[expect(clippy::print_stderr)]
 pub fn main(arguments: &[String]) -> u8 {
-    let result = match arguments {
-        [folder, service] => match serde_json::from_str(service) {
-            Ok(service) => serve(&NodeFolder(folder.into()), service),
-            Err(_) => Err(io::Error::other(format!(
-                "version {} cannot do {service}; upgrade this node",
-                env!("CARGO_PKG_VERSION")
-            ))),
-        },
-        _ => Err(io::Error::other("this program is started by Towline; use `towline` instead")),
-    };
-    result.inspect_err(|error| eprintln!("towline-node: {error}")).is_err().into()
+    run(arguments).inspect_err(|error| eprintln!("towline-node: {error}")).unwrap_or(1)
+}
+
+fn run(arguments: &[String]) -> io::Result<u8> {
+    let not_by_hand = || io::Error::other("this program is started by Towline; use `towline` instead");
+    let (folder, rest) = arguments.split_first().ok_or_else(not_by_hand)?;
+    let folder = NodeFolder(if folder == INSIDE { folder.into() } else { std::path::absolute(folder)? });
+    match rest {
+        [verb, seat, job, hosts, launcher @ ..] if verb == "lead" => {
+            batch::lead::serve(&folder, seat, job, hosts, launcher)
+        }
+        [verb, seat, attempt, number @ ..] if verb == "rank" => {
+            batch::rank::serve(&folder, seat, attempt, number.first().map(String::as_str)).map(|()| 0)
+        }
+        [service] => {
+            let unknown = |_| {
+                io::Error::other(format!(
+                    "version {} cannot do {service}; upgrade this node",
+                    env!("CARGO_PKG_VERSION")
+                ))
+            };
+            serve(&folder, serde_json::from_str(service).map_err(unknown)?).map(|()| 0)
+        }
+        _ => Err(not_by_hand()),
+    }
 }
 
 fn serve(folder: &NodeFolder, service: Service) -> io::Result<()> {
@@ -45,7 +64,11 @@ fn serve(folder: &NodeFolder, service: Service) -> io::Result<()> {
         Service::SendOutputs { run, then_remove } => streams::files::send_outputs(folder, &run, then_remove),
         Service::Forget => streams::files::forget(folder),
         Service::Watch => streams::usage::watch(folder),
-        Service::Exec { ref key } => streams::within_task(folder, key, &service, || streams::exec::serve(key)),
-        Service::Connect { ref key, port } => streams::within_task(folder, key, &service, || streams::connect(port)),
+        Service::Exec { ref key } | Service::Connect { ref key, .. } => streams::within_task(folder, key, &service),
+        Service::Login => login::serve(folder),
+        Service::Relay { key, service } => batch::door::relay(folder, &key, &service),
+        Service::ListFolder { path } => streams::files::list_folder(path.as_ref()),
+        Service::SendFile { folder, path } => streams::files::send_file(folder.as_ref(), &path),
+        Service::ReceiveFile { path } => streams::files::receive_file(path.as_ref()),
     }
 }

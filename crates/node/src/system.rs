@@ -5,14 +5,14 @@ use std::{
     ffi::CStr,
     fs::File,
     io,
-    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
     panic::{AssertUnwindSafe, catch_unwind},
     time::Instant,
 };
 
 use nix::{
     libc,
-    poll::PollTimeout,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
     sys::{
         signal::{SigHandler, SigSet, Signal, signal},
         signalfd::{SfdFlags, SignalFd},
@@ -25,12 +25,37 @@ use towline_protocol::terminal::Size;
 
 /// Tells a runner to kill its job without a grace period.
 pub const KILL_NOW: Signal = Signal::SIGUSR1;
+/// From a rank, to stop the job. A scheduler's SIGTERM differs in that every process of the job has got it.
+pub const STOP_ALL: Signal = Signal::SIGPWR;
 
 /// Blocks the signals that agent and runner act on, and returns the file that delivers them. A forked runner
 /// inherits both, so a signal sent to it at any moment is kept.
 pub fn catch_signals() -> io::Result<SignalFd> {
+    catch(&[])
+}
+
+/// Also those that a scheduler warns with. Being blocked, SIGUSR2 is delivered though it is ignored, and a job can be
+/// left to inherit that it is ignored.
+pub fn catch_batch_signals() -> io::Result<SignalFd> {
+    let signals = catch(&[STOP_ALL, Signal::SIGUSR2, Signal::SIGURG])?;
+    // SAFETY: no handler is installed.
+    unsafe { signal(Signal::SIGUSR2, SigHandler::SigIgn) }?;
+    Ok(signals)
+}
+
+/// For a fork that is not a runner.
+pub fn release_signals() {
+    let _ = SigSet::empty().thread_set_mask();
+}
+
+/// Whether the file has become readable before the deadline.
+pub fn wait_for(file: &impl AsFd, deadline: Instant) -> bool {
+    poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], until(Some(deadline))) != Ok(0)
+}
+
+fn catch(more: &[Signal]) -> io::Result<SignalFd> {
     let caught = [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, KILL_NOW];
-    let set = SigSet::from_iter(caught);
+    let set: SigSet = caught.iter().chain(more).copied().collect();
     set.thread_block()?;
     // SAFETY: no handler is installed. If SIGCHLD were left ignored, exit statuses would be lost.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;

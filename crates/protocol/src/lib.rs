@@ -3,8 +3,11 @@
 //! Runners outlive upgrades, so a newer agent reads an older runner's spool. Add fields with defaults, and
 //! rename none.
 
+pub mod batch;
 pub mod folder;
+pub mod login;
 pub mod message;
+pub mod network;
 pub mod service;
 pub mod spool;
 pub mod task;

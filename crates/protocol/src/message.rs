@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::task::Task;
+use crate::{network::Interface, task::Task};
 
 /// From the server to an agent. A `key` names one task; repeating an order does no harm.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -98,13 +98,6 @@ pub struct Machine {
     pub interfaces: Vec<Interface>,
     /// Where other nodes reach it, if its admin has said so.
     pub address: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Interface {
-    pub name: String,
-    /// As in `10.0.0.5/24`.
-    pub address: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

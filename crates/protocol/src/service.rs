@@ -38,6 +38,26 @@ pub enum Service {
     },
     /// Runs a task inside its container.
     Contained,
+    /// See [`crate::login`].
+    Login,
+    /// On a login node: answers as `Connect` does, and then carries a service to the compute node that has the task.
+    Relay {
+        key: String,
+        service: Box<Service>,
+    },
+    /// Writes the manifest of a folder.
+    ListFolder {
+        path: String,
+    },
+    /// Writes a line with the size of one file of a folder, and then the file.
+    SendFile {
+        folder: String,
+        path: String,
+    },
+    /// Reads a line with the file's size, then the file, and answers with an empty line or an error.
+    ReceiveFile {
+        path: String,
+    },
 }
 
 pub const CONNECTED: &str = "connected";

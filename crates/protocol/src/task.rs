@@ -36,6 +36,26 @@ pub struct Task {
     pub mounts: Vec<Mount>,
     /// It gets the node's InfiniBand devices, of which there must be this many.
     pub infiniband: Option<u32>,
+    /// In place of the run's output folder in the node's.
+    #[serde(default)]
+    pub output_dir: Option<String>,
+    /// Made before the job starts, unless they are there.
+    #[serde(default)]
+    pub folders: Vec<String>,
+    #[serde(default)]
+    pub cluster: Option<Box<OnCluster>>,
+}
+
+/// What is different for a task that a cluster's scheduler starts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OnCluster {
+    /// Variables with [`crate::batch::blank`]s. Those in `env` win.
+    pub late: Variables,
+    /// A program that kills its tasks when it gets SIGTERM, and the script that signals them instead.
+    pub relay: Option<(String, String)>,
+    /// The scheduler sends SIGUSR2 to every process at the time limit, which few programs survive.
+    pub ends_by_usr2: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,8 +1,15 @@
 //! The back ends that work runs on. Each takes orders through a [`Scheduler`] and answers with [`Observation`]s.
 
 pub mod agents;
+pub mod batch;
 
-use std::collections::HashSet;
+use std::{
+    collections::HashSet,
+    sync::{
+        Mutex, MutexGuard,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use towline_core::{
     board::{Launch, Report},
@@ -32,9 +39,34 @@ pub enum Cancel {
 pub type ConnectionId = u64;
 
 pub enum Observation {
-    Connected { connection: ConnectionId, node: Box<Node>, holding: HashSet<Part>, scheduler: Box<dyn Scheduler> },
-    Reported { connection: ConnectionId, part: Part, report: Report },
-    Disconnected { connection: ConnectionId },
+    Connected {
+        connection: ConnectionId,
+        node: Box<Node>,
+        holding: HashSet<Part>,
+        scheduler: Box<dyn Scheduler>,
+    },
+    Reported {
+        connection: ConnectionId,
+        part: Part,
+        report: Report,
+    },
+    /// Why a cluster's scheduler does not answer, or None once it does again.
+    Stale {
+        connection: ConnectionId,
+        why: Option<String>,
+    },
+    Disconnected {
+        connection: ConnectionId,
+    },
 }
 
 pub type Observations = tokio::sync::mpsc::UnboundedSender<Observation>;
+
+fn new_connection() -> ConnectionId {
+    static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
+    CONNECTIONS.fetch_add(1, Ordering::Relaxed)
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("no holder panics")
+}

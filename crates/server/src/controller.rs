@@ -73,6 +73,8 @@ pub struct Handle {
     contact: watch::Receiver<bool>,
     /// The nodes that are connected.
     pub online: watch::Receiver<HashSet<String>>,
+    /// The clusters whose scheduler does not answer, and why.
+    pub stale: watch::Receiver<HashMap<String, String>>,
 }
 
 impl Handle {
@@ -117,6 +119,7 @@ pub struct Controller {
     observations: mpsc::UnboundedReceiver<Observation>,
     contact: watch::Sender<bool>,
     online: watch::Sender<HashSet<String>>,
+    stale: watch::Sender<HashMap<String, String>>,
     /// For offline nodes with a lease: when their runners have surely killed their jobs.
     lease_ends: HashMap<String, Instant>,
     /// By node, and the node of each current connection.
@@ -146,6 +149,7 @@ impl Controller {
             observations,
             contact,
             online: watch::Sender::default(),
+            stale: watch::Sender::default(),
             lease_ends: HashMap::new(),
             schedulers: HashMap::new(),
             connections: HashMap::new(),
@@ -155,8 +159,8 @@ impl Controller {
             replies: Vec::new(),
         };
         controller.reload().await?;
-        let online = controller.online.subscribe();
-        Ok((controller, Handle { requests: sender, contact: contact_made, online }))
+        let (online, stale) = (controller.online.subscribe(), controller.stale.subscribe());
+        Ok((controller, Handle { requests: sender, contact: contact_made, online, stale }))
     }
 
     async fn reload(&mut self) -> towline_store::Result<()> {
@@ -229,6 +233,14 @@ impl Controller {
                     self.board.report(node, part, report, now());
                 }
             }
+            Observation::Stale { connection, why } => {
+                if let Some(node) = self.connections.get(&connection) {
+                    self.stale.send_modify(|stale| {
+                        drop(why.clone().map_or(stale.remove(node), |why| stale.insert(node.clone(), why)))
+                    });
+                    self.board.set_stale(node, why);
+                }
+            }
             Observation::Disconnected { connection } => {
                 if let Some(node) = self.connections.get(&connection).cloned() {
                     self.disconnect(&node);
@@ -241,6 +253,7 @@ impl Controller {
         self.connections.retain(|_, other| other != node);
         self.schedulers.remove(node);
         self.online.send_modify(|online| _ = online.remove(node));
+        self.stale.send_modify(|stale| drop(stale.remove(node)));
         self.lease_ends.extend(self.board.node(node).and_then(lease_end));
         self.board.node_disconnected(node, now());
     }
@@ -418,6 +431,7 @@ impl Controller {
         self.schedulers.clear();
         self.connections.clear();
         self.online.send_replace(HashSet::new());
+        self.stale.send_replace(HashMap::new());
         while let Err(error) = self.reload().await {
             let error = Error::from(error);
             let pause = Instant::now() + AFTER_FAILURE;

@@ -30,6 +30,7 @@ use crate::{
     now,
 };
 
+const CONNECTING: Duration = Duration::from_secs(5);
 /// Time for a node that is being removed to hand over checkpoints and outputs.
 const EVICTION_PATIENCE: Duration = Duration::from_mins(1);
 
@@ -67,7 +68,7 @@ impl Fleet {
         local_is_on: bool,
     ) -> towline_store::Result<Self> {
         let mut targets = store.targets().await?;
-        if !targets.iter().any(|target| target.settings.is_local()) {
+        if !targets.iter().any(|target| target.settings.name == LOCAL_TARGET) {
             let node = Node { id: LOCAL_TARGET.into(), target: LOCAL_TARGET.into(), ..Node::default() };
             store.commit(&[], &[], &[(node.id.clone(), Some(node))]).await?;
             targets.push(new_target(Settings {
@@ -109,7 +110,7 @@ impl Fleet {
         if let Some(target) = targets
             .iter()
             .find(|target| target.id == wanted)
-            .or(targets.iter().find(|target| target.settings.name == wanted))
+            .or(targets.iter().find(|target| target.settings.name == wanted.replace(['_', ' ', '.'], "-")))
         {
             return Ok(target.clone());
         }
@@ -141,6 +142,12 @@ impl Fleet {
         locked(&self.links).get(node).filter(|(_, task)| !task.is_finished()).map(|(agent, _)| agent.clone())
     }
 
+    /// The connection that a cluster's or a local target's own folders are reached by.
+    pub fn gateway(&self, target: &Settings) -> Option<Arc<Agent>> {
+        self.agent(if target.is_local() { LOCAL_TARGET } else { &target.name })
+            .filter(|_| target.is_local() || target.is_cluster())
+    }
+
     /// Starts to keep a connection to the node, if it is of a kind that the server reaches out to.
     pub fn reach(&self, node: &Node) {
         let Some(target) = self.settings(&node.target) else { return };
@@ -148,11 +155,17 @@ impl Fleet {
             _ if target.is_local() => {
                 Arc::new(Local { program: self.program.command, folder: self.store.files.local.0.clone() })
             }
-            Some(host) => {
+            host if host.is_some() || target.is_cluster() => {
                 let (place, home) = (format!("{}-{}", node.id, self.installation), self.store.files.home().into());
-                Arc::new(Ssh::new(host.clone(), target.clone(), place, home, self.program.bytes))
+                Arc::new(Ssh::new(
+                    host.clone().or(target.hosts.first().cloned()),
+                    target.clone(),
+                    place,
+                    home,
+                    self.program.bytes,
+                ))
             }
-            None => return self.disconnect(&node.id),
+            _ => return self.disconnect(&node.id),
         };
         let ended = self.listener(&node.id);
         self.link(&node.id, target, transport, |agent| agent.keep_connected(ended));
@@ -179,13 +192,10 @@ impl Fleet {
         transport: Arc<dyn Transport>,
         work: impl FnOnce(Arc<Agent>) -> F,
     ) {
-        let agent = Arc::new(Agent {
-            node: node.into(),
-            target,
-            transport,
-            store: self.store.clone(),
-            observations: self.observations.clone(),
-        });
+        let is_guest = |other: &Settings| target.is_local() && other.is_local() && other.name != target.name;
+        let guests = locked(&self.targets).values().map(|other| other.settings.clone()).filter(is_guest).collect();
+        let agent =
+            Arc::new(Agent::new(node.into(), target, guests, transport, self.store.clone(), self.observations.clone()));
         let mut links = locked(&self.links);
         links.remove(node).inspect(|(_, earlier)| earlier.abort());
         links.insert(node.into(), (agent.clone(), tokio::spawn(work(agent)).abort_handle()));
@@ -217,9 +227,24 @@ pub async fn put_target(app: &App, target: Target) -> Result<()> {
         .into_iter()
         .partition(|node| node.host.as_ref().is_some_and(|host| !settings.hosts.contains(host)));
     remove_nodes(app, &gone, false).await?;
+    if settings.is_cluster() && nodes.is_empty() {
+        let node =
+            Node { id: settings.name.clone(), target: settings.name.clone(), is_cluster: true, ..Node::default() };
+        let id = node.id.clone();
+        if app.controller.look(move |board| board.node(&id).is_some()).await? {
+            return Err(Error::Conflict(format!(
+                "a node is called `{}` already; give the cluster another name",
+                node.id
+            )));
+        }
+        app.controller.change(Change::AddNode(Box::new(node.clone()))).await?;
+        nodes.push(node);
+    } else if settings.is_local() {
+        nodes = nodes_of(app, LOCAL_TARGET).await?;
+    }
     app.store.put_target(&target).await?;
     locked(&app.fleet.targets).insert(settings.name.clone(), target);
-    for host in &settings.hosts {
+    for host in settings.hosts.iter().filter(|_| !settings.is_cluster()) {
         if !nodes.iter().any(|node| node.host.as_ref() == Some(host)) {
             let name = host.rsplit('@').next().unwrap_or_default();
             nodes.push(add_node(app, name, &settings.name, Some(host.clone())).await?);
@@ -229,6 +254,32 @@ pub async fn put_target(app: &App, target: Target) -> Result<()> {
         app.fleet.reach(node);
     }
     Ok(())
+}
+
+/// Waits until each of the nodes has connected or failed to.
+pub async fn await_nodes(app: &App, nodes: &[String], patience: Duration) {
+    let (mut troubles, mut online) = (app.fleet.troubles.subscribe(), app.controller.online.clone());
+    let settled = async {
+        while nodes.iter().any(|node| !online.borrow().contains(node) && !troubles.borrow().contains_key(node)) {
+            tokio::select! {
+                _ = troubles.changed() => {}
+                _ = online.changed() => {}
+            }
+        }
+    };
+    let _ = tokio::time::timeout(patience, settled).await;
+}
+
+/// A cluster's connection, after a moment for one that is just being made.
+pub async fn cluster(app: &App, target: &Settings) -> Option<Arc<Agent>> {
+    let agent = app.fleet.gateway(target).filter(|_| target.is_cluster())?;
+    agent
+        .await_session(
+            CONNECTING,
+            app.fleet.troubles.subscribe().wait_for(|troubles| troubles.contains_key(&target.name)),
+        )
+        .await;
+    Some(agent)
 }
 
 pub async fn remove_target(app: &App, target: &Target, force: bool) -> Result<()> {
@@ -248,6 +299,9 @@ pub async fn remove_target(app: &App, target: &Target, force: bool) -> Result<()
     auth::revoke(app, &Holder::Code(target.id.clone())).await?;
     app.store.remove_target(target).await?;
     locked(&app.fleet.targets).remove(&target.settings.name);
+    if target.settings.is_local() {
+        nodes_of(app, LOCAL_TARGET).await?.iter().for_each(|node| app.fleet.reach(node));
+    }
     Ok(())
 }
 

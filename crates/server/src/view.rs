@@ -1,14 +1,17 @@
 //! The model as the API shows it.
 
+use std::collections::HashMap;
+
 use towline_api as api;
 use towline_core::{
     Cpus, Reason, Run, State,
     board::Board,
     job::{Kind, LOCAL_TARGET},
-    run::Rank,
+    run::{Attempt, Rank},
     words::list,
 };
 use towline_protocol::folder::NodeFolder;
+use towline_schedulers::batch::Machine;
 
 use crate::App;
 
@@ -16,21 +19,30 @@ pub fn run(run: &Run, app: &App) -> api::Run {
     let outcome = run.outcome.as_ref();
     let ranks = run.live_attempt().into_iter().flat_map(|attempt| &attempt.ranks).filter(|rank| rank.end.is_none());
     let is_silent = |node: &String| node != LOCAL_TARGET && !app.controller.online.borrow().contains(node);
-    let out_of_contact: Vec<String> = ranks.map(|rank| rank.claim.node.clone()).filter(is_silent).collect();
+    let mut out_of_contact: Vec<String> = ranks.map(|rank| rank.claim.node.clone()).filter(is_silent).collect();
+    out_of_contact.dedup();
     let (reason, mut message) = standing(run);
     if !out_of_contact.is_empty() {
         message = Some(format!("out of contact with {}", list(&out_of_contact, "and")));
     }
+    let stale = app.controller.stale.borrow().get(run.target()).filter(|_| outcome.is_none()).cloned();
+    if let Some(why) = &stale {
+        message = Some(format!("{}stale, since {why}", message.map(|message| message + "; ").unwrap_or_default()));
+    }
     let remote =
         |rank: &Rank| Some(NodeFolder(rank.claim.folder.clone().into())).filter(|_| !rank.claim.folder.is_empty());
-    let attempt = run.attempts.last().filter(|_| run.state() != State::Queued);
-    let placement = attempt.iter().flat_map(|attempt| attempt.parts(run.id)).map(|(part, rank)| api::Placement {
-        workdir: remote(rank).map(|node| node.workdirs().join(part.to_string()).to_string_lossy().into()),
-        node: rank.claim.node.clone(),
-        gpus: rank.claim.gpus.clone(),
-        cpus: rank.claim.cpus.as_f64(),
-        memory_bytes: rank.claim.memory.0,
-    });
+    let attempt = run.attempts.last().filter(|attempt| run.state() != State::Queued || attempt.ticket.is_some());
+    let is_placed = |attempt: &&Attempt| attempt.ticket.is_none() || attempt.started_at().is_some();
+    let placement =
+        attempt.into_iter().filter(is_placed).flat_map(|attempt| attempt.parts(run.id)).map(|(part, rank)| {
+            api::Placement {
+                workdir: remote(rank).map(|node| node.workdirs().join(part.to_string()).to_string_lossy().into()),
+                node: rank.host.as_ref().unwrap_or(&rank.claim.node).clone(),
+                gpus: rank.claim.gpus.clone(),
+                cpus: rank.claim.cpus.as_f64(),
+                memory_bytes: rank.claim.memory.0,
+            }
+        });
     let own = |path: std::path::PathBuf| run.members.is_none().then(|| path.to_string_lossy().into_owned());
     api::Run {
         id: run.id.to_string(),
@@ -70,11 +82,11 @@ pub fn run(run: &Run, app: &App) -> api::Run {
             .and_then(|attempt| remote(&attempt.ranks[0]))
             .unwrap_or(app.store.files.local.clone())
             .checkpoint(run.id.as_str())),
-        output_dir: attempt.and_then(|attempt| attempt.ranks[0].end.as_ref()?.artifacts.clone()).or(own(app
-            .store
-            .files
-            .local
-            .output(run.id.as_str()))),
+        output_dir: attempt
+            .and_then(|attempt| attempt.output_dir.clone().or_else(|| attempt.ranks[0].end.as_ref()?.artifacts.clone()))
+            .or(own(app.store.files.local.output(run.id.as_str()))),
+        scheduler_job: attempt.and_then(|attempt| attempt.ticket.as_ref()?.job.clone()),
+        stale: stale.is_some(),
         out_of_contact,
         warnings: warnings(run),
         sequence: run.sequence,
@@ -92,10 +104,15 @@ pub fn warnings(run: &Run) -> Vec<String> {
 }
 
 fn standing(run: &Run) -> (Option<Reason>, Option<String>) {
+    let ticket = run.live_attempt().and_then(|attempt| attempt.ticket.as_ref());
     match (&run.outcome, run.waits_for.first()) {
         (Some(outcome), _) if outcome.state == State::Cancelled => (outcome.reason, Some(outcome.summary())),
         (Some(outcome), _) => (outcome.reason, Some(outcome.message.clone())),
         (None, Some(first)) => (Some(Reason::Dependency), Some(format!("waits for {first}"))),
+        _ if let Some(wait) = ticket.and_then(|ticket| ticket.wait.as_ref()) => {
+            (Some(Reason::NoCapacity), Some(wait.meaning.clone()))
+        }
+        _ if ticket.is_some() && run.state() == State::Queued => (None, Some("handed to the cluster".into())),
         _ if run.state() == State::Queued => (Some(Reason::NoCapacity), Some("waits for room".into())),
         _ => (None, run.live_attempt().and_then(|attempt| attempt.ranks[0].step.clone())),
     }
@@ -125,6 +142,7 @@ pub fn nodes(board: &Board) -> Vec<api::Node> {
             .into(),
             online: node.online,
             drained: node.drained,
+            partitions: Vec::new(),
             last_seen: node.last_seen,
             trouble: None,
             version: node.version.clone(),
@@ -140,4 +158,41 @@ pub fn nodes(board: &Board) -> Vec<api::Node> {
         }
     };
     rooms.iter().map(describe).collect()
+}
+
+/// One of a cluster's machines. Which of its cards are in use is not known, only how many.
+pub fn machine(machine: &Machine, target: &str, runs: Vec<String>) -> api::Node {
+    let gpu =
+        |(id, model): (usize, &String)| api::Gpu { id: id.to_string(), model: model.clone(), ..api::Gpu::default() };
+    api::Node {
+        name: machine.name.clone(),
+        target: target.into(),
+        hostname: machine.name.clone(),
+        state: machine.state.clone(),
+        online: machine.is_usable(),
+        partitions: machine.queues.clone(),
+        trouble: machine.reason.clone(),
+        cpus: machine.cpus as f64,
+        free_cpus: machine.free_cpus as f64,
+        memory_bytes: machine.memory.0,
+        free_memory_bytes: machine.free_memory.0.min(machine.memory.0),
+        gpus: machine.gpus.iter().enumerate().map(gpu).collect(),
+        free_gpus: machine.free_gpus,
+        runs,
+        ..api::Node::default()
+    }
+}
+
+/// By cluster and machine.
+pub fn runs_on_machines(board: &Board) -> HashMap<(String, String), Vec<String>> {
+    let mut runs: HashMap<_, Vec<String>> = HashMap::new();
+    let holders: HashMap<_, _> = board.holders().map(|(run, _)| (run.id, run)).collect();
+    for run in holders.into_values() {
+        for rank in run.live_attempt().iter().flat_map(|attempt| &attempt.ranks) {
+            if let Some(host) = &rank.host {
+                runs.entry((rank.claim.node.clone(), host.clone())).or_default().push(run.id.to_string());
+            }
+        }
+    }
+    runs
 }

@@ -3,7 +3,7 @@
 use towline_api::Why;
 use towline_core::{
     Run, State,
-    diagnosis::{Explanation, diagnose},
+    diagnosis::{Cause, Explanation, diagnose},
     run::Part,
 };
 use towline_protocol::spool::Reader;
@@ -19,7 +19,7 @@ const SEARCHED: usize = 128 << 10;
 
 pub async fn explain(app: &App, mut run: Run) -> Result<Why> {
     let id = run.id;
-    let explanation = loop {
+    let mut explanation = loop {
         if run.outcome.is_some() {
             break explain_finished(app, &run).await?;
         }
@@ -31,6 +31,11 @@ pub async fn explain(app: &App, mut run: Run) -> Result<Why> {
         }
         run = app.store.run(id).await?.ok_or_else(|| Error::NotFound(format!("run {id} was removed")))?;
     };
+    if explanation.cause == Cause::OutOfContact {
+        explanation
+            .details
+            .extend(app.fleet.troubles.borrow().get(run.target()).map(|why| format!("{}: {why}", run.target())));
+    }
     Ok(Why {
         id: id.to_string(),
         state: run.state().to_string(),
@@ -78,8 +83,10 @@ async fn explain_one(app: &App, run: &Run) -> Result<Explanation> {
         Ok(spool.map(|spool| Reader(&spool).last_output(SEARCHED)).transpose()?.unwrap_or_default())
     });
     let mut explanation = diagnose(run, run.outcome.as_ref().expect("it has finished"), &job, &output.await?);
-    if let Some((part, rank)) = run.parts().find(|(part, _)| Some(*part) == culprit && run.summary.nodes > 1) {
-        let (number, node) = (part.rank, &rank.claim.node);
+    if let Some((part, rank)) = run.parts().find(|(part, _)| {
+        Some(*part) == culprit && run.outcome.as_ref().is_some_and(|outcome| outcome.message.starts_with("node "))
+    }) {
+        let (number, node) = (part.rank, rank.host.as_ref().unwrap_or(&rank.claim.node));
         explanation.details.push(format!(
             "node {number} ({node}) was the first to fail; `towline logs --node {number} {}` shows its output",
             run.id

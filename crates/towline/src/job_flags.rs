@@ -14,10 +14,10 @@ use towline_core::{
     sweep::{Axis, MAX_SWEEP},
     words::quoted,
 };
-use towline_formats::{Draft, Source, env_file};
+use towline_formats::{Document, Draft, Source, env_file};
 
 use crate::{
-    args::{DEFAULT_FILE, Global, RunArgs, variable},
+    args::{ClusterFlags, DEFAULT_FILE, Global, RunArgs, variable},
     output,
 };
 
@@ -31,7 +31,7 @@ pub struct JobFlags {
     #[arg(long, value_name = "TEXT")]
     description: Option<String>,
     #[arg(long, value_delimiter = ',', value_name = "NAME", help = "Where to run [default: TOWLINE_TARGET, or local]")]
-    target: Vec<String>,
+    pub target: Vec<String>,
     /// The folder to start in [default: the file's, or the current one]
     #[arg(long, value_name = "DIR")]
     workdir: Option<PathBuf>,
@@ -105,6 +105,8 @@ pub struct JobFlags {
     max_cost: Option<String>,
     #[arg(long, hide = true)]
     max_price: Option<String>,
+    #[command(flatten)]
+    cluster: ClusterFlags,
 }
 
 fn sweep_axis(text: &str) -> Result<(String, Axis), BadValue> {
@@ -128,16 +130,34 @@ pub struct Prepared {
     pub named_workdir: bool,
 }
 
-pub fn prepare(args: &RunArgs, global: &Global) -> anyhow::Result<Prepared> {
-    let file = job_file(args)?;
-    let source = file.as_deref().map(Source::open).transpose()?.unwrap_or_default();
-    let mut drafts =
-        if file.is_some() { towline_formats::read(&source, args.format.dialect)? } else { vec![Draft::default()] };
-    if drafts.len() > 1 {
-        bail!("{} holds {} jobs, and `run` takes one; give each a file of its own", source.name(), drafts.len());
+/// What `run` was given.
+pub struct Input {
+    file: Option<PathBuf>,
+    pub source: Source,
+    pub document: Document,
+}
+
+impl Input {
+    pub fn read(args: &RunArgs) -> anyhow::Result<Self> {
+        let file = job_file(args)?;
+        let source = file.as_deref().map(Source::open).transpose()?.unwrap_or_default();
+        let mut documents = if file.is_some() {
+            towline_formats::read_all(&source, args.format.dialect)?
+        } else {
+            vec![Document::Job(Box::<Draft>::default())]
+        };
+        if documents.len() > 1 {
+            bail!("{} holds {} jobs, and `run` takes one; give each a file of its own", source.name(), documents.len());
+        }
+        Ok(Self { file, source, document: documents.remove(0) })
     }
-    let mut draft = drafts.remove(0);
-    let mut environment = caller_environment();
+}
+
+pub fn prepare(Input { file, source, document }: Input, args: &RunArgs, global: &Global) -> anyhow::Result<Prepared> {
+    if args.scenario.tests_dir.is_some() || args.output_dir.is_some() {
+        bail!("`--tests-dir` and `--output-dir` are for scenarios; fetch a job's outputs with `towline outputs`");
+    }
+    let (mut draft, mut environment) = (document.into_job(&source)?, caller_environment());
     let job = &mut draft.job;
     let mut overridden = args.job.apply(job, &mut environment)?;
     if !args.command.is_empty() {
@@ -218,7 +238,7 @@ fn name_from(file: &Path) -> Option<String> {
     Some(slug(&stem.or(whole.parent()?.file_name())?.to_string_lossy())).filter(|name| !name.is_empty())
 }
 
-fn caller_environment() -> BTreeMap<String, String> {
+pub fn caller_environment() -> BTreeMap<String, String> {
     let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
         let pair = name.to_str().map(String::from).zip(value.into_string().ok());
         if pair.is_none() {
@@ -231,7 +251,7 @@ fn caller_environment() -> BTreeMap<String, String> {
 
 impl JobFlags {
     /// Returns the keys that it set, with dots between their parts.
-    fn apply(&self, job: &mut Job, environment: &mut BTreeMap<String, String>) -> anyhow::Result<Vec<String>> {
+    pub fn apply(&self, job: &mut Job, environment: &mut BTreeMap<String, String>) -> anyhow::Result<Vec<String>> {
         let unbuilt = [("max-cost", self.max_cost.is_some()), ("max-price", self.max_price.is_some())];
         if let Some((flag, _)) = unbuilt.iter().find(|(_, given)| *given) {
             bail!("`--{flag}` is not supported by this version of Towline; leave it out to run without it");
@@ -258,6 +278,13 @@ impl JobFlags {
             }
             keys.push("resources.gpus".into());
         }
+        let (slurm, lsf) = (self.cluster.slurm(true), self.cluster.lsf(true));
+        keys.extend(
+            ["slurm".into(), "lsf".into()].into_iter().filter(|_| !slurm.flaws().is_empty() || !lsf.flaws().is_empty()),
+        );
+        // Most of these are in both, and one complaint is enough.
+        (job.slurm, job.lsf) =
+            (slurm.over(&job.slurm), if slurm.flaws().is_empty() { lsf.over(&job.lsf) } else { job.lsf.clone() });
         if !self.target.is_empty() {
             job.target.clone_from(&self.target);
         }

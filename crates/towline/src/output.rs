@@ -108,7 +108,7 @@ pub fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, Option<String>)>) {
 
 pub fn state(state: &str) -> String {
     let style = match state {
-        "succeeded" | "online" => GREEN,
+        "succeeded" | "online" | "idle" | "ok" | "passed" => GREEN,
         "failed" | "offline" => RED,
         "running" => AnsiColor::Cyan.on_default(),
         "cancelled" => DIM,

@@ -24,6 +24,10 @@ impl Client {
         json(self.request(Method::PATCH, &["targets", target]).json(settings)).await
     }
 
+    pub async fn put_target(&self, target: &str, settings: &TargetSettings) -> Result<Target> {
+        json(self.request(Method::PUT, &["targets", target]).json(settings)).await
+    }
+
     pub async fn delete_target(&self, target: &str, force: bool) -> Result<Target> {
         json(self.request(Method::DELETE, &["targets", target]).query(&Force { force: Some(force) })).await
     }

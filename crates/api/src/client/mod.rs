@@ -34,10 +34,7 @@ pub enum ClientError {
 
 impl From<reqwest::Error> for ClientError {
     fn from(error: reqwest::Error) -> Self {
-        let root = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source())
-            .last()
-            .map(ToString::to_string);
-        let root = root.unwrap_or_default().trim_start_matches("unexpected error: ").to_owned();
+        let root = root_cause(&error);
         if error.is_connect() { Self::Unreachable(root) } else { Self::Cut(root) }
     }
 }
@@ -173,6 +170,22 @@ impl Client {
     fn scoped(&self, method: Method, path: &[&str]) -> RequestBuilder {
         self.request(method, path).query(&self.scope)
     }
+}
+
+/// Sends a report to an address outside Towline.
+pub async fn post_json(url: &str, verify_certs: bool, body: &serde_json::Value) -> std::result::Result<(), String> {
+    let builder =
+        if verify_certs { builder("") } else { reqwest::Client::builder().tls_danger_accept_invalid_certs(true) };
+    let post = async {
+        builder.timeout(Duration::from_mins(1)).build()?.post(url).json(body).send().await?.error_for_status()
+    };
+    post.await.map(drop).map_err(|error| root_cause(&error))
+}
+
+fn root_cause(error: &reqwest::Error) -> String {
+    let root =
+        std::iter::successors(Some(error as &dyn Error), |error| (*error).source()).last().map(ToString::to_string);
+    root.unwrap_or_default().trim_start_matches("unexpected error: ").into()
 }
 
 fn builder(token: &str) -> reqwest::ClientBuilder {

@@ -14,7 +14,7 @@ use tokio_tungstenite::{
 use towline_files::Entry;
 
 use super::{Client, ClientError, Result, json, refusal, send};
-use crate::{Call, Collected, OutputPath, Rank, Upload, bridge};
+use crate::{Call, Collected, Folder, OutputPath, Rank, Upload, bridge};
 
 impl Client {
     pub async fn begin_snapshot(&self, manifest: Bytes) -> Result<Upload> {
@@ -33,12 +33,23 @@ impl Client {
         json(self.request(Method::POST, &["gc"])).await
     }
 
-    pub async fn outputs(&self, run: &str) -> Result<Vec<Entry>> {
-        json(self.scoped(Method::GET, &["runs", run, "outputs"])).await
+    pub async fn put_result(&self, target: &str, path: &str, bytes: Bytes) -> Result<()> {
+        send(
+            self.request(Method::PUT, &["targets", target, "results"])
+                .query(&OutputPath { path: path.into() })
+                .header("content-length", bytes.len())
+                .body(bytes),
+        )
+        .await
+        .map(drop)
     }
 
-    pub async fn output(&self, run: &str, path: &str) -> Result<Download> {
-        send(self.scoped(Method::GET, &["runs", run, "output"]).query(&OutputPath { path: path.into() }))
+    pub async fn outputs(&self, run: &str, folder: Folder) -> Result<Vec<Entry>> {
+        json(self.scoped(Method::GET, &["runs", run, "outputs"]).query(&folder)).await
+    }
+
+    pub async fn output(&self, run: &str, folder: Folder, path: &str) -> Result<Download> {
+        send(self.scoped(Method::GET, &["runs", run, "output"]).query(&folder).query(&OutputPath { path: path.into() }))
             .await
             .map(Download)
     }

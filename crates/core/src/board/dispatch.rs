@@ -17,12 +17,24 @@ impl Board {
     pub fn dispatch(&mut self, now: Time) {
         let mut planner = self.planner();
         let mut placed = Vec::new();
-        let mut first_blocked = None;
+        let (mut first_blocked, mut handed) = (None, Vec::new());
+        let has_clusters = self.nodes().any(|node| node.is_cluster);
         for order in &self.queue {
-            if first_blocked.is_some() && planner.is_full() {
+            let entry = &self.entries[&order.submission];
+            if let Some(cluster) = self.cluster_for(entry) {
+                for (_, run) in entry.waiting.iter().take(self.handable(entry)) {
+                    match (!self.is_bound_to(*run, cluster)).then(|| planner.place_now(&entry.request)).flatten() {
+                        Some(claims) => placed.push((order.submission, claims)),
+                        None => handed.push((*run, cluster.id.clone())),
+                    }
+                }
+                continue;
+            } else if first_blocked.is_some() && planner.is_full() {
+                if has_clusters {
+                    continue;
+                }
                 break;
             }
-            let entry = &self.entries[&order.submission];
             for _ in 0..self.startable(entry) {
                 let Some(claims) = planner.place(*order, &entry.request) else {
                     first_blocked.get_or_insert(*order);
@@ -30,6 +42,9 @@ impl Board {
                 };
                 placed.push((order.submission, claims));
             }
+        }
+        for (run, cluster) in handed {
+            self.hand_over(run, &cluster, now);
         }
         for (submission, claims) in placed {
             self.open_lane(submission, claims, now);
@@ -55,7 +70,9 @@ impl Board {
     fn open_lane(&mut self, submission: RunId, claims: Vec<Claim>, now: Time) {
         let entry = &self.entries[&submission];
         if let Some(&(_, id)) = entry.waiting.first() {
-            let target = self.nodes[&claims[0].node].target.clone();
+            let node = &self.nodes[&claims[0].node];
+            let target =
+                entry.request.targets.iter().find(|target| node.serves(target)).unwrap_or(&node.target).clone();
             self.assign(id, target, self.last_lane + 1, claims, now);
         } else {
             // There is room, and the runs that could use it wait in other lanes.
@@ -75,7 +92,7 @@ impl Board {
                 in_the_way.push(number);
             } else if let [claim] = lane.claims.as_slice()
                 && self.entries[&lane.order.submission].quick
-                && self.nodes.get(&claim.node).is_some_and(|node| node.online)
+                && self.nodes.get(&claim.node).is_some_and(|node| node.online && !node.is_cluster)
             {
                 supplied.push(number);
             }
@@ -133,6 +150,7 @@ impl Board {
                 .map(|node| node.memory)
                 .unwrap_or_default(),
             port: attempt.port,
+            cluster_job: attempt.ticket.as_ref().and_then(|ticket| ticket.job.clone()),
         };
         self.tell(&launch.claim.node.clone(), part, Verb::Start(Box::new(launch)));
     }

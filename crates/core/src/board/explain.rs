@@ -17,7 +17,7 @@ impl Board {
     pub fn never_fits(&self, request: &Request) -> Option<String> {
         // A target that has not shown its machines yet may have anything.
         let is_known = |target: &String| {
-            let mut nodes = self.nodes().filter(|node| node.target == *target).peekable();
+            let mut nodes = self.nodes().filter(|node| node.serves(target)).peekable();
             nodes.peek().is_some() && nodes.all(|node| node.cpus.0 > 0)
         };
         if request.could_fit(self.nodes()) || !request.targets.iter().all(is_known) {
@@ -25,7 +25,7 @@ impl Board {
         }
         let mut has = Vec::new();
         for target in &request.targets {
-            let nodes: Vec<&Node> = self.nodes().filter(|node| node.target == *target).collect();
+            let nodes: Vec<&Node> = self.nodes().filter(|node| node.serves(target)).collect();
             let mut kinds: Vec<String> = nodes.iter().map(|node| node.describe()).collect();
             kinds.sort();
             kinds.dedup();
@@ -43,10 +43,17 @@ impl Board {
         let waits_for = &self.runs[&run.submission()].waits_for;
         Some(if !waits_for.is_empty() {
             self.explain_dependencies(waits_for)
-        } else if run.state() == crate::State::Queued || run.members.is_some() && self.queued(entry) > 0 {
+        } else if let Some(explanation) = self.explain_ticket(run, entry, now) {
+            explanation
+        } else if run.state() == crate::State::Queued
+            && run.live_attempt().is_none_or(|attempt| attempt.ticket.is_none())
+            || run.members.is_some() && self.queued(entry) > 0
+        {
             self.explain_queue(run, entry, now)
         } else {
-            self.explain_progress(run, entry, now)
+            let mut explanation = self.explain_progress(run, entry, now);
+            explanation.details.extend(self.nodes.get(run.target()).and_then(Node::staleness));
+            explanation
         })
     }
 
@@ -62,10 +69,11 @@ impl Board {
 
     fn explain_progress(&self, run: &Run, entry: &Entry, now: Time) -> Explanation {
         let ranks = run.live_attempt().into_iter().flat_map(|attempt| &attempt.ranks).filter(|rank| rank.end.is_none());
-        let silent: Vec<&str> = ranks
+        let mut silent: Vec<&str> = ranks
             .map(|rank| rank.claim.node.as_str())
             .filter(|id| !self.nodes.get(*id).is_some_and(|node| node.online))
             .collect();
+        silent.dedup();
         if !silent.is_empty() {
             let summary =
                 format!("Towline is out of contact with {}. The job may well be going on there.", list(&silent, "and"));
@@ -129,7 +137,8 @@ impl Board {
                 .next("Cancel it and ask for less.");
         }
         let targets = list(&request.targets, "or");
-        let nodes: Vec<&Node> = self.nodes().filter(|node| request.targets.contains(&node.target)).collect();
+        let nodes: Vec<&Node> =
+            self.nodes().filter(|node| request.targets.iter().any(|target| node.serves(target))).collect();
         if nodes.is_empty() {
             return Explanation::new(Cause::OutOfContact, format!("No machine has joined {targets}.")).next(format!(
                 "Add one with `towline targets registration-code create --target {}`.",
@@ -168,7 +177,8 @@ impl Board {
                 .next("It starts after that run. With a higher `priority` it would go first.");
         }
         let mut explanation = Explanation::new(Cause::NoCapacity, format!("It needs {needs}."));
-        let rooms: Vec<&Room<'_>> = rooms.iter().filter(|room| request.targets.contains(&room.node.target)).collect();
+        let rooms: Vec<&Room<'_>> =
+            rooms.iter().filter(|room| request.targets.iter().any(|target| room.node.serves(target))).collect();
         explanation.details.extend(rooms.iter().take(LISTED).map(|room| shortage(room, request)));
         for (holder, claim) in self.holders().filter(|(_, claim)| rooms.iter().any(|room| room.node.id == claim.node)) {
             if explanation.blockers.len() < LISTED {

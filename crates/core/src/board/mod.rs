@@ -3,6 +3,7 @@
 //! Its methods change the state and record what must follow. The caller takes those [`Changes`], commits the
 //! runs to the store, and only then carries out the actions.
 
+mod clusters;
 mod dispatch;
 mod explain;
 mod nodes;
@@ -62,6 +63,8 @@ pub struct Launch {
     pub peers: Vec<Reach>,
     pub node_memory: crate::Bytes,
     pub port: Option<u16>,
+    /// What a cluster calls it, if it has taken it already.
+    pub cluster_job: Option<String>,
 }
 
 #[derive(Debug, Default)]

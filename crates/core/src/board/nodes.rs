@@ -68,7 +68,7 @@ impl Board {
 
     fn silent_parts(&self) -> Vec<(Part, String)> {
         let mut parts = self.live_parts();
-        parts.retain(|(_, node)| !self.nodes.get(node).is_some_and(|node| node.online));
+        parts.retain(|(_, node)| !self.nodes.get(node).is_some_and(|node| node.online && node.stale.is_none()));
         parts
     }
 
@@ -86,7 +86,9 @@ impl Board {
 
     fn give_up(&mut self, parts: Vec<Part>, why: &str, now: Time) {
         for part in parts {
-            if self.live_rank(part).is_some() {
+            if let Some(node) = self.live_rank(part).map(|rank| rank.claim.node.clone()) {
+                // Heard only where the login node answers and its scheduler does not.
+                self.tell(&node, part, Verb::Kill);
                 self.end(part, End::because(Cause::Lost, now, Some(why)), now);
             }
         }

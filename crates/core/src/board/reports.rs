@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use super::{Board, Verb};
 use crate::{
-    Period, Time,
+    Cpus, Period, Time,
     node::Node,
-    run::{Cause, End, EventKind, Part, Rank, Stop},
+    run::{Cause, End, EventKind, Part, Rank, Stop, Ticket},
 };
 
 /// A member that ends within this time is quick. For slower ones the round trip to the server does not show.
@@ -15,6 +15,15 @@ const QUICK: Period = Period(100);
 /// A fact about one part of a run. Hearing one twice does no harm.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
+    Queued(Ticket),
+    /// What a cluster has given it.
+    Placed {
+        host: String,
+        gpus: Vec<String>,
+        cpus: Cpus,
+    },
+    /// The run's outputs stay in this folder on the target.
+    KeepsOutputs(String),
     Started {
         at: Time,
         port: u16,
@@ -40,6 +49,9 @@ impl Board {
         let (host, drained) = self.nodes.get(&id).map(|known| (known.host.clone(), known.drained)).unwrap_or_default();
         self.nodes.insert(id.clone(), Node { online: true, host, drained, last_seen: Some(now), ..node });
         self.changed_nodes.insert(id.clone());
+        if self.nodes[&id].is_cluster {
+            return self.cluster_connected(&id, holding);
+        }
         for &part in holding {
             if self.live_rank(part).is_none_or(|rank| rank.claim.node != id) {
                 self.strays.insert(part, id.clone());
@@ -74,7 +86,7 @@ impl Board {
     /// Silence says nothing about a node's runs, so they keep their state and their claims.
     pub fn node_disconnected(&mut self, id: &str, now: Time) {
         if let Some(node) = self.nodes.get_mut(id).filter(|node| node.online) {
-            (node.online, node.last_seen) = (false, Some(now));
+            (node.online, node.last_seen, node.stale) = (false, Some(now), None);
             self.changed_nodes.insert(id.into());
         }
         self.strays.retain(|_, holder| holder != id);
@@ -89,6 +101,16 @@ impl Board {
         }
         let Some(rank) = self.live_rank(part).filter(|rank| rank.claim.node == node) else { return };
         match report {
+            Report::Queued(ticket) => self.queued_there(part, ticket, now),
+            Report::Placed { host, gpus, cpus } if rank.host.is_none() => self.update(part.run, now, |run, _| {
+                let attempt = run.live_attempt_mut().expect("the rank is live");
+                attempt.ticket.iter_mut().for_each(|ticket| ticket.wait = None);
+                let rank = &mut attempt.ranks[part.rank as usize];
+                (rank.host, rank.claim.gpus, rank.claim.cpus) = (Some(host), gpus, cpus);
+            }),
+            Report::KeepsOutputs(folder) => self.update(part.run, now, |run, _| {
+                run.live_attempt_mut().expect("the rank is live").output_dir = Some(folder);
+            }),
             Report::Started { at, port } if rank.started_at.is_none() => self.started(part, at, port, now),
             Report::Step { name, .. } if name.is_empty() => self.update(part.run, now, |run, _| {
                 let rank = &mut run.live_attempt_mut().expect("the rank is live").ranks[part.rank as usize];
@@ -132,13 +154,14 @@ impl Board {
     }
 
     fn started(&mut self, part: Part, at: Time, port: u16, now: Time) {
-        let claim = &self.live_rank(part).expect("the rank is live").claim;
-        let message = format!("started on {} with {}", claim.node, claim.describe());
+        let Rank { claim, host, .. } = self.live_rank(part).expect("the rank is live");
+        let message = format!("started on {} with {}", host.as_ref().unwrap_or(&claim.node), claim.describe());
         self.update_rank(part, now, (at, EventKind::Started, message), |rank| rank.started_at = Some(at));
         let attempt = self.runs.get_mut(&part.run).and_then(|run| run.live_attempt_mut()).expect("the rank is live");
         if part.rank == 0 {
             attempt.port = Some(port);
-            let others = if attempt.stop.is_none() { attempt.ranks.len() as u32 } else { 1 };
+            let others =
+                if attempt.stop.is_none() && attempt.ticket.is_none() { attempt.ranks.len() as u32 } else { 1 };
             for rank in 1..others {
                 self.launch(Part { rank, ..part });
             }
@@ -149,17 +172,21 @@ impl Board {
         if self.evicted.remove(&part) && end.cause == Some(Cause::Stopped) {
             (end.cause, end.detail) = (Some(Cause::Lost), Some("was killed, since its node was removed".into()));
         }
-        let failed = !end.is_success();
+        let (failed, mut others_go_on) = (!end.is_success(), true);
         if let Some(started_at) = self.live_rank(part).and_then(|rank| rank.started_at) {
             let entry = self.entries.get_mut(&self.runs[&part.run].submission()).expect("a live run has an entry");
             entry.quick = end.at.since(started_at) < QUICK;
         }
         self.update(part.run, now, |run, submission| {
-            let rank = &mut run.live_attempt_mut().expect("the rank is live").ranks[part.rank as usize];
+            let attempt = run.live_attempt_mut().expect("the rank is live");
+            // On a cluster the ranks stop each other, and their ends come together.
+            others_go_on = attempt.ticket.is_none();
+            attempt.stop = attempt.stop.or((failed && !others_go_on).then_some(Stop::RankFailed));
+            let rank = &mut attempt.ranks[part.rank as usize];
             (rank.end, rank.step, rank.preparing) = (Some(end), None, false);
             run.close_attempt(&submission.job, now);
         });
-        if failed {
+        if failed && others_go_on {
             self.stop(part.run, Stop::RankFailed, now);
         }
     }

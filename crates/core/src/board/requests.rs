@@ -79,7 +79,7 @@ impl Board {
             let attempt = run.live_attempt_mut().expect("checked above");
             attempt.stop = Some(stop);
             // The other ranks are sent out only once rank 0 has chosen the port.
-            if attempt.port.is_none() {
+            if attempt.port.is_none() && attempt.ticket.is_none() {
                 for rank in &mut attempt.ranks[1..] {
                     rank.end.get_or_insert_with(|| End::because(Cause::Withdrawn, now, None));
                 }

@@ -68,6 +68,11 @@ pub enum Cause {
     ImagePull,
     MissingSecret,
     Lost,
+    Preempted,
+    /// Its cluster would not take it.
+    Refused,
+    /// Someone cancelled it in its cluster's scheduler.
+    Cancelled,
     /// It was taken back before anything of it ran.
     Withdrawn,
 }
@@ -92,6 +97,9 @@ pub struct End {
     /// What went wrong with its outputs or its checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
+    /// Its cluster has put the job back in the queue.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub requeued: bool,
     /// Its outputs could not be fetched from its node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub outputs_left: bool,
@@ -122,15 +130,20 @@ impl End {
             None => (Reason::ExitCode, status),
             Some(Cause::SetupFailed) => (Reason::SetupFailed, status),
             Some(Cause::Stopped) => (Reason::Signal, "was stopped by a signal from outside Towline".into()),
-            Some(Cause::MaxDuration) => {
-                (Reason::MaxDuration, format!("reached its max_duration of {}", limit(job.limits.max_duration)))
-            }
+            Some(Cause::MaxDuration) => (
+                Reason::MaxDuration,
+                detail(&format!("reached its max_duration of {}", limit(job.limits.max_duration))),
+            ),
             Some(Cause::IdleTimeout) => {
                 (Reason::IdleTimeout, format!("wrote nothing for {}, its idle_timeout", limit(job.limits.idle_timeout)))
             }
             Some(Cause::OutOfMemory) => (Reason::OutOfMemory, detail("ran out of memory")),
             Some(Cause::NoDisk) => (Reason::NoCapacity, detail("has too little disk space")),
-            Some(Cause::StartFailed | Cause::Withdrawn) => (Reason::StartFailed, detail("could not start")),
+            Some(Cause::Preempted) => (Reason::Preempted, detail("was preempted")),
+            Some(Cause::Cancelled) => (Reason::Cancelled, detail("outside Towline")),
+            Some(Cause::StartFailed | Cause::Withdrawn | Cause::Refused) => {
+                (Reason::StartFailed, detail("could not start"))
+            }
             Some(Cause::ImagePull) => (Reason::ImagePull, detail("could not pull its image")),
             Some(Cause::MissingSecret) => (Reason::MissingSecret, detail("needs a secret that is not set")),
             Some(Cause::Lost) => (Reason::NodeLost, detail("was lost with its node")),
@@ -138,9 +151,33 @@ impl End {
     }
 }
 
+/// An attempt's place in a cluster's own queue.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ticket {
+    /// What the cluster calls the job, once it has taken it.
+    pub job: Option<String>,
+    pub wait: Option<Wait>,
+}
+
+/// Why a cluster holds a job back.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Wait {
+    /// The scheduler's own word.
+    pub code: String,
+    pub meaning: String,
+    pub advice: Option<String>,
+    /// By the cluster's clock.
+    pub expected_start: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rank {
     pub claim: Claim,
+    /// The machine that a cluster has put it on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Time>,
     /// `setup` or `step NAME`, while one runs.
@@ -169,6 +206,12 @@ pub struct Attempt {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
     pub ranks: Vec<Rank>,
+    /// Present on a cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ticket: Option<Box<Ticket>>,
+    /// The run's output folder on the target, where its outputs stay there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output_dir: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stop: Option<Stop>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -179,13 +222,36 @@ impl Attempt {
     pub fn new(number: u32, target: String, lane: u64, ahead: bool, claims: Vec<Claim>) -> Self {
         let ranks = claims.into_iter().map(|claim| Rank {
             claim,
+            host: None,
             started_at: None,
             step: None,
             preparing: false,
             stopping: false,
             end: None,
         });
-        Self { number, target, lane, ahead, port: None, ranks: ranks.collect(), stop: None, outcome: None }
+        Self {
+            number,
+            target,
+            lane,
+            ahead,
+            port: None,
+            ranks: ranks.collect(),
+            ticket: None,
+            output_dir: None,
+            stop: None,
+            outcome: None,
+        }
+    }
+
+    /// The one that follows, if the cluster has put this one's job back in its queue.
+    pub(super) fn requeued(&self) -> Option<Self> {
+        let job = self.ticket.as_ref()?.job.clone();
+        let claims = self.ranks.iter().map(|rank| Claim { gpus: Vec::new(), ..rank.claim.clone() }).collect();
+        self.ranks.iter().any(|rank| rank.end.as_ref().is_some_and(|end| end.requeued)).then(|| Self {
+            ticket: Some(Box::new(Ticket { job, wait: None })),
+            output_dir: self.output_dir.clone(),
+            ..Self::new(self.number + 1, self.target.clone(), self.lane, false, claims)
+        })
     }
 
     pub fn parts(&self, run: RunId) -> impl Iterator<Item = (Part, &Rank)> {
@@ -203,7 +269,7 @@ impl Attempt {
     pub(super) fn state(&self) -> State {
         if self.stop.is_some() || self.ranks.iter().any(|rank| rank.stopping) {
             State::Stopping
-        } else if self.is_waiting_ahead() {
+        } else if (self.ahead || self.ticket.is_some()) && self.started_at().is_none() {
             State::Queued
         } else if self.ranks.iter().all(|rank| rank.started_at.is_some() && !rank.preparing) {
             State::Running
@@ -229,7 +295,7 @@ impl Attempt {
     }
 
     fn was_stopped(&self, end: &End) -> bool {
-        self.stop.is_some() && matches!(end.cause, Some(Cause::Stopped | Cause::Withdrawn))
+        self.stop.is_some() && (end.requeued || matches!(end.cause, Some(Cause::Stopped | Cause::Withdrawn)))
     }
 
     pub(super) fn conclude(&self, job: &Job) -> Outcome {
@@ -240,9 +306,17 @@ impl Attempt {
         };
         let outcome = if self.was_stopped(end) && self.stop.is_some_and(Stop::is_cancel) {
             Outcome::cancelled(at, "on request")
+        } else if end.cause == Some(Cause::Cancelled) {
+            Outcome::cancelled(at, &end.explain(job).1)
         } else {
             let (reason, what) = end.explain(job);
-            let node = (self.ranks.len() > 1).then(|| format!("node {rank}"));
+            // What a cluster's scheduler does, it does to all nodes.
+            let is_common = self.ticket.is_some()
+                && end.cause.is_some()
+                && self.ranks.iter().all(|rank| {
+                    rank.end.as_ref().is_some_and(|other| (other.cause, &other.detail) == (end.cause, &end.detail))
+                });
+            let node = (self.ranks.len() > 1 && !is_common).then(|| format!("node {rank}"));
             let step = end.step.clone().filter(|_| matches!(end.cause, None | Some(Cause::SetupFailed)));
             let subject: Vec<String> = node.into_iter().chain(step).collect();
             Outcome::failed(at, reason, format!("{} {what}", subject.join(", ")).trim_start().into())

@@ -3,7 +3,7 @@
 mod attempt;
 mod members;
 
-pub use attempt::{Attempt, Cause, End, Part, Rank, Stop};
+pub use attempt::{Attempt, Cause, End, Part, Rank, Stop, Ticket, Wait};
 pub use members::{Counts, Members};
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +50,7 @@ keywords! {
         MaxDuration = "max_duration",
         IdleTimeout = "idle_timeout",
         NodeLost = "node_lost",
+        Preempted = "preempted",
         NoCapacity = "no_capacity",
         Dependency = "dependency",
         Cancelled = "cancelled",
@@ -60,6 +61,7 @@ keywords! {
     EventKind, "kind of event" {
         Submitted = "submitted",
         Ready = "ready",
+        Queued = "queued",
         Started = "started",
         Step = "step",
         Stopping = "stopping",
@@ -247,10 +249,20 @@ impl Run {
         }
         let outcome = attempt.conclude(job);
         attempt.outcome = Some(outcome.clone());
-        let number = attempt.number;
+        let (number, requeued) = (attempt.number, attempt.requeued());
+        let was_refused = attempt.culprit().is_some_and(|(_, end)| end.cause == Some(Cause::Refused));
         let could_help = outcome.state == State::Failed
+            && !was_refused
             && !matches!(outcome.reason, Some(Reason::NoCapacity | Reason::MissingSecret));
-        if could_help && !cancelled && self.retries_used < job.retries {
+        let goes_on = could_help && !cancelled && (requeued.is_some() || self.retries_used < job.retries);
+        if goes_on && (requeued.is_some() || outcome.reason == Some(Reason::Preempted)) {
+            self.attempts.extend(requeued);
+            self.note(
+                outcome.at,
+                EventKind::Retrying,
+                format!("attempt {number} {}; that uses no retry", outcome.summary()),
+            );
+        } else if goes_on {
             self.retries_used += 1;
             let message =
                 format!("attempt {number} {}; retry {} of {}", outcome.summary(), self.retries_used, job.retries);

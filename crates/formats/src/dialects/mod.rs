@@ -1,22 +1,26 @@
 //! The dialects of job files. A new one is a module and a line in [`DIALECTS`].
 
+pub mod cloudai;
 mod towline;
 
 use std::str::FromStr;
 
-use towline_core::{BadValue, Job, words::not_one_of};
+use towline_core::{BadValue, words::not_one_of};
 
-use crate::{reader::Reader, tree::Node};
+use crate::{Document, reader::Reader, tree::Node};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Dialect {
     name: &'static str,
     recognises: fn(&Node) -> bool,
-    read: fn(&Node, &mut Reader) -> Job,
+    read: fn(&Node, &mut Reader) -> Document,
 }
 
 /// Tried in order. Towline's own comes last and takes every file, so that a misspelt one gets its errors.
-const DIALECTS: &[Dialect] = &[Dialect { name: "towline", recognises: |_| true, read: towline::read }];
+const DIALECTS: &[Dialect] = &[
+    Dialect { name: "cloudai", recognises: cloudai::recognises, read: cloudai::read },
+    Dialect { name: "towline", recognises: |_| true, read: towline::read },
+];
 
 pub fn dialect_names() -> Vec<&'static str> {
     DIALECTS.iter().map(|dialect| dialect.name).collect()
@@ -27,7 +31,7 @@ impl Dialect {
         *DIALECTS.iter().find(|dialect| (dialect.recognises)(document)).expect("the last dialect takes every file")
     }
 
-    pub(crate) fn read(self, document: &Node, reader: &mut Reader) -> Job {
+    pub(crate) fn read(self, document: &Node, reader: &mut Reader) -> Document {
         (self.read)(document, reader)
     }
 }

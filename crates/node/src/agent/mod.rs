@@ -3,7 +3,7 @@
 //! It lives as long as one connection and keeps nothing that matters in memory. The next agent finds every task
 //! again in the spools: one that is locked has a live runner, and one with an exit record has ended.
 
-mod allot;
+pub mod allot;
 mod recovery;
 mod shipping;
 
@@ -60,6 +60,7 @@ pub fn serve(folder: NodeFolder, keep_logs_in: Option<PathBuf>) -> io::Result<()
             progress: recovery::open_progress(&folder)?,
             null: File::options().read(true).write(true).open("/dev/null")?,
             command_line: CommandLine::find(),
+            rank: None,
             folder,
         },
         shipper,

@@ -78,8 +78,11 @@ impl Runner<'_> {
 
     fn find_engine(&mut self, container: &Container) -> Option<Engine> {
         let mut troubles = Vec::new();
+        let mut engines = ENGINES;
+        // A daemon's containers would run outside the cluster's allocation.
+        engines.rotate_left(if self.task.cluster.is_some() { 2 } else { 0 });
         for program in
-            ENGINES.into_iter().filter(|program| container.engine.as_deref().is_none_or(|wanted| wanted == *program))
+            engines.into_iter().filter(|program| container.engine.as_deref().is_none_or(|wanted| wanted == *program))
         {
             let engine = Engine { program, rootless: program == "podman" };
             match self.spawner.find(program).map(|_| self.ask(None, &Command::Arguments(engine.probe()))) {
@@ -259,6 +262,7 @@ pub fn serve_inside() -> io::Result<()> {
         progress: null()?,
         null: null()?,
         command_line: None,
+        rank: None,
     };
     let mut orders = BufReader::new(File::from(io::stdin().as_fd().try_clone_to_owned()?));
     let mut spool = Writer::to_pipe(io::stdout().as_fd().try_clone_to_owned()?.into());

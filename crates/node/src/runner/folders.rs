@@ -12,34 +12,38 @@ const SPARES: u64 = 64;
 pub struct Folders {
     pub checkpoint: PathBuf,
     pub output: PathBuf,
-    spare: String,
+    /// None where the folders are not this task's alone.
+    spare: Option<String>,
 }
 
 impl Folders {
     pub fn of(task: &Task, node: &NodeFolder) -> Self {
         Self {
             checkpoint: node.checkpoint(&task.run),
-            output: node.output(&task.run),
-            spare: format!(".spare-{}", task.lane % SPARES),
+            output: task.output_dir.as_ref().map_or_else(|| node.output(&task.run), Into::into),
+            spare: task.output_dir.is_none().then(|| format!(".spare-{}", task.lane % SPARES)),
         }
     }
 
     /// A folder that an earlier attempt filled stays, since a rename replaces only an empty one.
     pub fn make(&self) -> io::Result<()> {
         for folder in [&self.checkpoint, &self.output] {
-            fs::rename(folder.with_file_name(&self.spare), folder).or_else(|_| fs::create_dir_all(folder))?;
+            if self.spare.as_ref().is_none_or(|spare| fs::rename(folder.with_file_name(spare), folder).is_err()) {
+                fs::create_dir_all(folder).map_err(towline_files::at(folder))?;
+            }
         }
         Ok(())
     }
 
     /// Takes away those that the job left empty.
     pub fn tidy(&self, keep_as_spare: bool) {
+        let Some(spare) = &self.spare else { return };
         for folder in [&self.checkpoint, &self.output] {
             let is_usable =
                 || fs::symlink_metadata(folder).is_ok_and(|folder| folder.is_dir() && folder.mode() & 0o700 == 0o700);
             let is_empty = || fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_none());
             let _ = if keep_as_spare && is_usable() && is_empty() {
-                fs::rename(folder, folder.with_file_name(&self.spare))
+                fs::rename(folder, folder.with_file_name(spare))
             } else {
                 fs::remove_dir(folder)
             };

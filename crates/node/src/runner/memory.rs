@@ -55,7 +55,7 @@ impl MemoryWatch {
     }
 }
 
-fn kernel_kills() -> Option<u64> {
+pub fn kernel_kills() -> Option<u64> {
     field(&std::fs::read_to_string("/proc/vmstat").ok()?, "oom_kill ")
 }
 

@@ -19,13 +19,14 @@ use std::{
 };
 
 pub use container::serve_inside;
+pub use memory::kernel_kills;
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
     poll::{PollFd, PollFlags, poll},
     sys::{signal::Signal, signalfd::SignalFd},
     unistd::{self, Pid},
 };
-pub use task::serve;
+pub use task::{serve, serve_one};
 use towline_protocol::{
     folder::NodeFolder,
     message::{self, Cause, Exit, Report},
@@ -52,6 +53,8 @@ pub struct Inheritance {
     pub progress: File,
     pub null: File,
     pub command_line: Option<CommandLine>,
+    /// On a cluster, the process that gives it orders. A scheduler passes its user's signals to every process.
+    pub rank: Option<Pid>,
 }
 
 fn start_failed(what: &str) -> impl Fn(io::Error) -> Box<Exit> {
@@ -105,7 +108,11 @@ impl<'a> Runner<'a> {
         let env = std::mem::take(&mut task.env);
         let began = Instant::now();
         Ok(Self {
-            spawner: Spawner::new(env, [stdout_end, stderr_end]),
+            spawner: Spawner::new(
+                env,
+                [stdout_end, stderr_end],
+                task.cluster.as_ref().is_some_and(|cluster| cluster.ends_by_usr2),
+            ),
             pipes: [(Kind::Stdout, stdout), (Kind::Stderr, stderr)],
             memory: MemoryWatch::new(task.limits.memory.filter(|_| task.container.is_none()), began),
             mode: Mode::Job,
@@ -299,7 +306,9 @@ impl<'a> Runner<'a> {
         if let Mode::Container(inside) = &mut self.mode {
             self.linger_until = self.linger_until.into_iter().chain([inside.stop(grace)]).min();
         } else {
-            self.stopping.get_or_insert_with(|| Stopping::new(grace)).hasten(grace);
+            let relay =
+                self.task.cluster.as_ref().and_then(|cluster| cluster.relay.as_ref()).filter(|_| !grace.is_zero());
+            self.stopping.get_or_insert_with(|| Stopping::new(grace).through(relay)).hasten(grace);
         }
     }
 
@@ -307,10 +316,20 @@ impl<'a> Runner<'a> {
     fn take_signals(&mut self) {
         let mut grace = None;
         while let Ok(Some(signal)) = self.inherited.signals.read_signal() {
+            let is_foreign = self.inherited.rank.is_some_and(|rank| rank.as_raw() != signal.ssi_pid as i32);
             match Signal::try_from(signal.ssi_signo as i32) {
-                Ok(Signal::SIGCHLD) => {}
+                Ok(Signal::SIGCHLD | Signal::SIGURG | Signal::SIGUSR2) => {}
+                Ok(system::KILL_NOW | system::STOP_ALL) if is_foreign => {}
                 Ok(system::KILL_NOW) => grace = Some(0),
-                _ => grace = grace.or(Some(self.task.limits.grace_ms)),
+                signal => {
+                    grace = grace.or(Some(self.task.limits.grace_ms));
+                    // A second SIGTERM would break into the handler that is saving.
+                    if self.inherited.rank.is_some() && signal != Ok(system::STOP_ALL) && matches!(self.mode, Mode::Job)
+                    {
+                        self.stopping
+                            .get_or_insert_with(|| Stopping::begun(Duration::from_millis(self.task.limits.grace_ms)));
+                    }
+                }
             }
         }
         while self.has_children {

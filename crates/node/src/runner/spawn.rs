@@ -17,7 +17,7 @@ use nix::{
     sys::{
         memfd::{MFdFlags, memfd_create},
         resource::{RLIM_INFINITY, Resource, setrlimit},
-        signal::SigSet,
+        signal::{SigSet, Signal},
         stat::{Mode, umask},
     },
     unistd::{AccessFlags, Pid, access},
@@ -38,11 +38,12 @@ pub struct Spawner {
     /// For the next command only. Otherwise its input is empty.
     pub input: Option<OwnedFd>,
     outputs: [OwnedFd; 2],
+    keeps_ignoring_usr2: bool,
 }
 
 impl Spawner {
-    pub fn new(env: Variables, outputs: [OwnedFd; 2]) -> Self {
-        Self { env: env.0.into_bytes(), input: None, outputs }
+    pub fn new(env: Variables, outputs: [OwnedFd; 2], keeps_ignoring_usr2: bool) -> Self {
+        Self { env: env.0.into_bytes(), input: None, outputs, keeps_ignoring_usr2 }
     }
 
     fn entries(&self) -> impl Iterator<Item = &CStr> {
@@ -114,7 +115,11 @@ impl Spawner {
         // Its own group, so that a job's `kill 0` spares the runner; and no signal blocked or ignored.
         let mut attributes = PosixSpawnAttr::init()?;
         attributes.set_sigmask(&SigSet::empty())?;
-        attributes.set_sigdefault(&SigSet::all())?;
+        let mut reset = SigSet::all();
+        if self.keeps_ignoring_usr2 {
+            reset.remove(Signal::SIGUSR2);
+        }
+        attributes.set_sigdefault(&reset)?;
         attributes.set_flags(
             PosixSpawnFlags::POSIX_SPAWN_SETPGROUP
                 | PosixSpawnFlags::POSIX_SPAWN_SETSIGMASK

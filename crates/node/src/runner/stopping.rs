@@ -26,6 +26,14 @@ pub struct Stopping {
     halfway: Instant,
     kill_at: Instant,
     next_look: Instant,
+    spared: Spared,
+}
+
+/// Who gets no SIGTERM from here.
+enum Spared {
+    Nobody,
+    Program(String),
+    Everybody,
 }
 
 impl Stopping {
@@ -37,6 +45,26 @@ impl Stopping {
             halfway: now + grace / 2,
             kill_at: now + grace,
             next_look: now,
+            spared: Spared::Nobody,
+        }
+    }
+
+    /// For a tree that has been signalled from outside.
+    pub fn begun(grace: Duration) -> Self {
+        Self { spared: Spared::Everybody, ..Self::new(grace) }
+    }
+
+    /// If the relay's program is running, its script signals that one's tasks instead.
+    pub fn through(self, relay: Option<&(String, String)>) -> Self {
+        let is_running = |program: &String| {
+            Processes::scan().descendants(Pid::this()).iter().any(|process| process.program() == *program)
+        };
+        let run = |script| {
+            std::process::Command::new("sh").args(["-c", script]).status().is_ok_and(|status| status.success())
+        };
+        match relay.filter(|(program, script)| is_running(program) && run(script)) {
+            Some((program, _)) => Self { spared: Spared::Program(program.clone()), ..self },
+            None => self,
         }
     }
 
@@ -66,7 +94,12 @@ impl Stopping {
                 due.extend(tree.iter().filter(|process| original.contains(&process.pid)));
             }
             for process in due {
-                if self.signalled.insert(process.pid) && !is_filter(&process) {
+                let is_spared = || match &self.spared {
+                    Spared::Nobody => false,
+                    Spared::Program(program) => process.program() == *program,
+                    Spared::Everybody => true,
+                };
+                if self.signalled.insert(process.pid) && !is_filter(&process) && !is_spared() {
                     process.signal(Signal::SIGTERM);
                     // A suspended process acts on SIGTERM only once it runs again.
                     process.signal(Signal::SIGCONT);

@@ -37,6 +37,13 @@ pub fn serve(first: (Task, Started, File), mut line: Line, inherited: &Inheritan
     }
 }
 
+/// Runs a cluster's task, and kills it if its rank dies.
+pub fn serve_one((task, started, spool): (Task, Started, File), inherited: &Inheritance) {
+    if detach(inherited).is_ok() && nix::sys::prctl::set_pdeathsig(system::KILL_NOW).is_ok() {
+        run(task, &started, spool, inherited);
+    }
+}
+
 /// Lets go of the agent's connection and session, and adopts every orphan of the job.
 fn detach(inherited: &Inheritance) -> io::Result<()> {
     system::name_process(c"towline-runner");
@@ -94,6 +101,9 @@ fn prepare(task: &mut Task, started: &Started, folders: &Folders, node: &NodeFol
     }
     std::env::set_current_dir(&task.workdir)
         .map_err(start_failed(&format!("its workdir {} cannot be entered", task.workdir)))?;
+    for folder in &task.folders {
+        std::fs::create_dir_all(folder).map_err(start_failed(&format!("{folder} cannot be made")))?;
+    }
     check_machine(task)?;
     folders.make().map_err(start_failed("its checkpoint and output folders cannot be made"))?;
     let mut cores = CpuSet::new();

@@ -3,7 +3,7 @@
 use std::{
     collections::HashSet,
     fs,
-    io::{self, Write},
+    io::{self, Read, Write},
     os::unix::fs::PermissionsExt,
     path::Path,
     time::Duration,
@@ -40,6 +40,34 @@ pub fn send_outputs(node: &NodeFolder, run: &str, then_remove: bool) -> io::Resu
     } else {
         Ok(())
     }
+}
+
+pub fn list_folder(root: &Path) -> io::Result<()> {
+    Stdio::open()?.write_all(&Manifest::scan(root)?.to_bytes())
+}
+
+/// Its size on a line, and then its bytes. A job may have left a link to any file of its user, and that is not sent.
+pub fn send_file(root: &Path, path: &str) -> io::Result<()> {
+    let (root, mut stream) = (root.canonicalize()?, Stdio::open()?);
+    let whole = Some(root.join(path).canonicalize()?).filter(|whole| whole.starts_with(root) && whole.is_file());
+    let file = fs::File::open(whole.ok_or(io::ErrorKind::NotFound)?)?;
+    let size = file.metadata()?.len();
+    stream.write_all(format!("{size}\n").as_bytes())?;
+    super::carry(&mut file.take(size), &mut stream)
+}
+
+pub fn receive_file(path: &Path) -> io::Result<()> {
+    let mut stream = Stdio::open()?;
+    let size: u64 = super::read_line(&mut stream, 20)?.parse().map_err(io::Error::other)?;
+    let mut bytes = (&mut stream).take(size);
+    let written = fs::create_dir_all(path.parent().unwrap_or(path))
+        .and_then(|()| super::carry(&mut bytes, &mut fs::File::create(path)?));
+    super::carry(&mut bytes, &mut io::sink())?;
+    writeln!(
+        stream,
+        "{}",
+        written.map_err(towline_files::at(path)).err().map(|error| error.to_string()).unwrap_or_default()
+    )
 }
 
 pub fn send_checkpoint(node: &NodeFolder, run: &str, in_use: bool) -> io::Result<()> {

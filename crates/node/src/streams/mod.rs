@@ -43,14 +43,8 @@ impl Write for Stdio {
     }
 }
 
-/// Serves where the task's job runs, which may be in its container. All that it starts ends with it or with the task.
-pub fn within_task(
-    node: &NodeFolder,
-    key: &str,
-    service: &Service,
-    serve: impl FnOnce() -> io::Result<()>,
-) -> io::Result<()> {
-    nix::sys::prctl::set_child_subreaper(true)?;
+/// All that the service starts ends with it or with the task.
+pub fn within_task(node: &NodeFolder, key: &str, service: &Service) -> io::Result<()> {
     if node.0.as_os_str() != INSIDE {
         let spool = File::open(node.spools().join(key))?;
         std::thread::spawn(move || {
@@ -59,12 +53,30 @@ pub fn within_task(
             leave();
         });
     }
-    let result = match Handle::load(node, key) {
-        Some(container) => container.command(&container.enter).args([INSIDE, &service.argument()]).status().map(drop),
-        None => serve(),
+    enter_task(node, key, service)
+}
+
+/// Serves where the task's job runs, which may be in its container.
+pub fn enter_task(node: &NodeFolder, key: &str, service: &Service) -> io::Result<()> {
+    nix::sys::prctl::set_child_subreaper(true)?;
+    let result = match (Handle::load(node, key), service) {
+        (Some(container), _) => {
+            container.command(&container.enter).args([INSIDE, &service.argument()]).status().map(drop)
+        }
+        (None, Service::Connect { port, .. }) => connect(*port),
+        (None, _) => exec::serve(key),
     };
     Processes::kill_own_descendants();
     result
+}
+
+/// Byte by byte, since what follows is for another reader.
+pub fn read_line(from: &mut impl Read, longest: usize) -> io::Result<String> {
+    let (mut line, mut byte) = (Vec::new(), [0]);
+    while from.read_exact(&mut byte).map(|()| byte != *b"\n" && line.len() < longest)? {
+        line.extend(byte);
+    }
+    Ok(String::from_utf8_lossy(&line).into())
 }
 
 fn leave() -> ! {
@@ -72,13 +84,17 @@ fn leave() -> ! {
     std::process::exit(0)
 }
 
-pub fn connect(port: u16) -> io::Result<()> {
-    let Stdio(mut input, mut output) = Stdio::open()?;
+fn connect(port: u16) -> io::Result<()> {
     let connected = TcpStream::connect(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
-    let mut socket = match connected.or_else(|error| TcpStream::connect((Ipv6Addr::LOCALHOST, port)).or(Err(error))) {
-        Ok(socket) => socket,
-        Err(error) => return writeln!(output, "nothing answers on port {port} of the job's machine: {error}"),
-    };
+    match connected.or_else(|error| TcpStream::connect((Ipv6Addr::LOCALHOST, port)).or(Err(error))) {
+        Ok(socket) => join(socket),
+        Err(error) => writeln!(Stdio::open()?, "nothing answers on port {port} of the job's machine: {error}"),
+    }
+}
+
+/// Says that it is connected, and then carries stdin and stdout over the socket.
+pub fn join(mut socket: TcpStream) -> io::Result<()> {
+    let Stdio(mut input, mut output) = Stdio::open()?;
     socket.set_nodelay(true)?;
     writeln!(output, "{CONNECTED}")?;
     let mut upstream = socket.try_clone()?;

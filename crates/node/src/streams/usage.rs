@@ -4,14 +4,10 @@ use std::{
     collections::HashMap,
     fs::{self, File},
     io::{self, Write},
-    os::fd::AsFd,
     time::{Duration, Instant},
 };
 
-use nix::{
-    poll::{PollFd, PollFlags, poll},
-    unistd::{Pid, SysconfVar, sysconf},
-};
+use nix::unistd::{Pid, SysconfVar, sysconf};
 use towline_protocol::{
     folder::NodeFolder,
     message, now,
@@ -26,17 +22,18 @@ use crate::{
     system,
 };
 
-const INTERVAL: Duration = Duration::from_secs(5);
+pub const INTERVAL: Duration = Duration::from_secs(5);
 
-/// Goes on until stdin closes.
-pub fn watch(node: &NodeFolder) -> io::Result<()> {
-    let ticks_a_second = sysconf(SysconfVar::CLK_TCK)?.unwrap_or(100) as f64;
-    let mut before: HashMap<String, (i64, u64)> = HashMap::new();
-    loop {
-        let (tasks, processes, at) = (running_tasks(node), Processes::scan(), now());
+/// For each task: the time of its last sample, and its CPU time then.
+#[derive(Default)]
+pub struct Meter(HashMap<String, (i64, u64)>);
+
+impl Meter {
+    pub fn sample(&mut self, node: &NodeFolder, tasks: Vec<(String, Started)>) -> Vec<Sample> {
+        let ticks_a_second = sysconf(SysconfVar::CLK_TCK).ok().flatten().unwrap_or(100) as f64;
+        let (processes, at, earlier) = (Processes::scan(), now(), std::mem::take(&mut self.0));
         let cards = if tasks.iter().any(|(_, started)| !started.gpus.is_empty()) { cards() } else { Vec::new() };
-        let (mut lines, earlier) = (Vec::new(), std::mem::take(&mut before));
-        for (key, started) in tasks {
+        let sample = |(key, started): (String, Started)| {
             let tree = tree(node, &key, &started, &processes);
             let ticks = tree.iter().map(|process| process.cpu_time).sum::<u64>();
             let (then, ticks_then) = earlier.get(&key).copied().unwrap_or((started.at, 0));
@@ -47,15 +44,21 @@ pub fn watch(node: &NodeFolder) -> io::Result<()> {
                 GpuSample { id: id.clone(), ..found.map(|(_, card)| card.clone()).unwrap_or_default() }
             };
             let (memory, gpus) = (tree.iter().map(Process::own_memory).sum(), started.gpus.iter().map(card).collect());
-            before.insert(key.clone(), (at, ticks));
-            message::encode(&Sample { key, at, cpus: (cpus * 100.0).round() / 100.0, memory, gpus }, &mut lines);
-        }
+            self.0.insert(key.clone(), (at, ticks));
+            Sample { key, at, cpus: (cpus * 100.0).round() / 100.0, memory, gpus }
+        };
+        tasks.into_iter().map(sample).collect()
+    }
+}
+
+/// Goes on until stdin closes.
+pub fn watch(node: &NodeFolder) -> io::Result<()> {
+    let mut meter = Meter::default();
+    loop {
+        let mut lines = Vec::new();
+        meter.sample(node, running_tasks(node)).iter().for_each(|sample| message::encode(sample, &mut lines));
         io::stdout().write_all(&lines)?;
-        if poll(
-            &mut [PollFd::new(io::stdin().as_fd(), PollFlags::POLLIN)],
-            system::until(Some(Instant::now() + INTERVAL)),
-        ) != Ok(0)
-        {
+        if system::wait_for(&io::stdin(), Instant::now() + INTERVAL) {
             return Ok(());
         }
     }

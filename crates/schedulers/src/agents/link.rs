@@ -3,10 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     io,
-    sync::{
-        Arc, Mutex, MutexGuard,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -32,7 +29,7 @@ use towline_protocol::{
 };
 
 use super::{Agent, render, results::Results, spools::Spools, translate, usage};
-use crate::{Cancel, ConnectionId, Observation, Scheduler};
+use crate::{Cancel, ConnectionId, Observation, Scheduler, batch::Session};
 
 const LONGEST_LINE: u64 = 4 << 20;
 /// Longer than an agent waits for `nvidia-smi`.
@@ -104,7 +101,9 @@ struct State {
 impl Agent {
     /// Speaks with the node's agent until the stream ends or the controller drops its [`Scheduler`].
     pub async fn converse(self: &Arc<Self>) -> io::Result<()> {
-        static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
+        if self.target.is_cluster() {
+            return Session::converse(self).await;
+        }
         let keep_logs_in = self.target.is_local().then(|| self.store.files.logs.to_string_lossy().into_owned());
         let stream = self.transport.open(Service::Agent { keep_logs_in }).await?;
         let (from, to) = stream.socket()?.into_split();
@@ -113,7 +112,7 @@ impl Agent {
         let (outgoing, orders) = mpsc::unbounded_channel();
         let link = Link {
             agent: self.clone(),
-            connection: CONNECTIONS.fetch_add(1, Ordering::Relaxed),
+            connection: crate::new_connection(),
             outgoing,
             results: Arc::new(Results::new(self.clone())),
             running: Running::default(),
@@ -131,7 +130,7 @@ impl Agent {
     }
 }
 
-async fn read_line(from: &mut BufReader<OwnedReadHalf>) -> io::Result<Option<Vec<u8>>> {
+pub async fn read_line(from: &mut BufReader<OwnedReadHalf>) -> io::Result<Option<Vec<u8>>> {
     let mut line = Vec::new();
     from.take(LONGEST_LINE).read_until(b'\n', &mut line).await?;
     Ok(line.ends_with(b"\n").then_some(line))
@@ -341,12 +340,14 @@ impl Link {
     fn start(&self, part: Part, launch: Box<Launch>) -> Option<Order> {
         self.state().own.insert(part);
         if self.results.needs_nothing(part, &launch) {
-            let task = render::task(part, &launch, &self.agent.target, &[].into());
+            let task = render::task(part, &launch, self.agent.settings_for(&launch), &[].into());
             return self.order_or_fail(part, task);
         }
-        let (results, outgoing) = (self.results.clone(), self.outgoing.clone());
-        let chore =
-            self.spawn(async move { drop(outgoing.send(Outgoing::Staged(part, results.stage(part, &launch).await))) });
+        let (results, outgoing, target) =
+            (self.results.clone(), self.outgoing.clone(), self.agent.settings_for(&launch).clone());
+        let chore = self.spawn(async move {
+            drop(outgoing.send(Outgoing::Staged(part, results.stage(part, &launch, &target).await)))
+        });
         self.state().staging.insert(part, chore);
         None
     }
@@ -357,6 +358,9 @@ impl Link {
     }
 
     fn order_or_fail(&self, part: Part, task: Result<Box<Task>, Box<End>>) -> Option<Order> {
+        if let Some(folder) = task.as_ref().ok().and_then(|task| task.output_dir.clone()) {
+            self.reporter(part)(Report::KeepsOutputs(folder));
+        }
         task.map(Order::Start).map_err(|end| self.reporter(part)(Report::Ended(*end))).ok()
     }
 

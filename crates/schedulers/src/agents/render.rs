@@ -8,14 +8,21 @@ use towline_core::{
     board::Launch,
     job::{Command, InfiniBand},
     launch::{self, Position},
-    network::endpoints,
     run::{Cause, End, Part},
     target::Settings,
 };
 use towline_files::Manifest;
-use towline_protocol::task::{self as wire, Code, Container, Mount, NODE_VARIABLES, Step, Task, Variables};
+use towline_protocol::{
+    batch::blank,
+    network::endpoints,
+    task::{self as wire, Code, Container, Mount, NODE_VARIABLES, OnCluster, Step, Task, Variables},
+};
+
+use super::translate;
 
 type Secrets = BTreeMap<String, String>;
+
+const INTERFACE_VARIABLES: [&str; 2] = ["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"];
 
 pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -> Result<Box<Task>, Box<End>> {
     let job = &launch.submission.job;
@@ -30,7 +37,14 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
     let container =
         job.image_on(target).map(|image| container(image, launch, target, secrets)).transpose().map_err(refuse)?;
     let code = code(launch, target);
-    let (env, expanded) = variables(part, launch, target, secrets, code == Code::InPlace && container.is_none());
+    let own = own_variables(part, launch, target);
+    let (early, late): (&[_], &[_]) = if target.is_cluster() { (&[], &own) } else { (&own, &[]) };
+    let (env, expanded) = variables(launch, target, secrets, early, code == Code::InPlace && container.is_none());
+    let shared = target.hf_home.iter().filter(|path| job.mounts.iter().all(|mount| mount.path != **path));
+    let shared = shared.map(|path| Mount { from: path.clone(), path: path.clone(), read_only: false });
+    let name = job.output_dir.as_ref().map_or(part.run.to_string(), |name| {
+        if launch.params.is_empty() { name.clone() } else { format!("{name}/{}", launch.name) }
+    });
     let step = |(name, command): (Option<&str>, Command)| Step {
         name: name.map(Into::into),
         command: match command {
@@ -59,13 +73,22 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
         gpus: launch.claim.gpus.clone(),
         outputs: job.outputs.clone(),
         secrets: secrets.iter().collect(),
-        remote: !target.is_local(),
+        remote: !target.is_local() && !target.is_cluster(),
         container,
         mounts: job
             .mounts
             .iter()
             .map(|mount| Mount { from: mount.source().into(), path: mount.path.clone(), read_only: mount.read_only })
+            .chain(shared)
             .collect(),
+        output_dir: target.output_path.as_ref().map(|root| format!("{root}/{name}")),
+        folders: target.hf_home.iter().cloned().collect(),
+        cluster: target.is_cluster().then(|| {
+            Box::new(OnCluster {
+                late: late.iter().map(|(name, value)| (name, value)).collect(),
+                ..OnCluster::default()
+            })
+        }),
         infiniband: job.resources.ib.and_then(|ib| match ib {
             InfiniBand::Auto => Some(0),
             InfiniBand::Devices(number) => (number > 0).then_some(number),
@@ -89,30 +112,50 @@ fn code(launch: &Launch, target: &Settings) -> Code {
     }
 }
 
+/// Towline's own. On a cluster they have blanks, since the nodes are not known yet.
+fn own_variables(part: Part, launch: &Launch, target: &Settings) -> Vec<(&'static str, String)> {
+    let endpoints = endpoints(&launch.peers.iter().map(translate::reach).collect::<Vec<_>>(), target.network);
+    let addresses: Vec<&str> = endpoints.iter().map(|endpoint| endpoint.address.as_str()).collect();
+    let known = [
+        part.attempt.to_string(),
+        part.rank.to_string(),
+        addresses.join(","),
+        addresses[0].into(),
+        launch.claim.gpus.join(","),
+    ];
+    let ([attempt, rank, addresses, master, gpus], interface) = if target.is_cluster() {
+        ([blank::ATTEMPT, blank::RANK, blank::ADDRESSES, blank::MASTER, blank::GPUS], Some(blank::INTERFACE))
+    } else {
+        (known.each_ref().map(String::as_str), endpoints[part.rank as usize].interface.as_deref())
+    };
+    let mut own = launch::variables(
+        &launch.submission.job,
+        &Position { run: part.run, name: &launch.name, attempt, rank, addresses, master, gpus },
+    );
+    own.extend(interface.into_iter().flat_map(|interface| INTERFACE_VARIABLES.map(|name| (name, interface.into()))));
+    own
+}
+
 /// Later ones win: the caller's, Towline's, the target's, the job's, the sweep's, its secrets. Also returns shell
 /// text that sets those of the target's which are to be expanded on the node.
-fn variables(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets, inherits: bool) -> (Variables, String) {
+fn variables(
+    launch: &Launch,
+    target: &Settings,
+    secrets: &Secrets,
+    own: &[(&str, String)],
+    inherits: bool,
+) -> (Variables, String) {
     let (job, caller) = (&launch.submission.job, &launch.submission.environment.0);
-    let endpoints = endpoints(&launch.peers, target.network);
-    let addresses: Vec<String> = endpoints.iter().map(|endpoint| endpoint.address.clone()).collect();
-    let position = Position {
-        run: part.run,
-        name: &launch.name,
-        attempt: part.attempt,
-        rank: part.rank,
-        addresses: &addresses,
-        gpus: &launch.claim.gpus,
-    };
-    let own = launch::variables(job, &position);
     let mut all = BTreeMap::from([("PYTHONUNBUFFERED", "1")]);
-    if let Some(interface) = &endpoints[part.rank as usize].interface {
-        all.extend(["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"].map(|name| (name, interface.as_str())));
-    }
     // A caller that is itself a job has these, and they are not this run's.
     let inherited = caller.iter().filter(|(name, _)| inherits && !name.starts_with("PET_") && *name != "MASTER_PORT");
     all.extend(inherited.map(|(name, value)| (name.as_str(), value.as_str())));
-    all.extend(own.iter().map(|(name, value)| (*name, value.as_str())));
-
+    for (name, value) in own {
+        if !INTERFACE_VARIABLES.contains(name) || !all.contains_key(name) {
+            all.insert(name, value);
+        }
+    }
+    all.extend(target.hf_home.iter().map(|path| ("HF_HOME", path.as_str())));
     let mut jobs: BTreeMap<&str, &str> = job
         .env
         .iter()
@@ -121,7 +164,12 @@ fn variables(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets, 
     jobs.extend(launch.params.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     jobs.extend(job.secrets.iter().filter_map(|name| Some((name.as_str(), secrets.get(name)?.as_str()))));
     let mut expanded = Vec::new();
-    for (name, value) in target.env.iter().filter(|(name, _)| !jobs.contains_key(name.as_str())) {
+    // A cluster's list of cards is for jobs that have that many, and would show a smaller one those of others.
+    let is_wanted = |name: &str, value: &str| {
+        !jobs.contains_key(name)
+            && (name != "CUDA_VISIBLE_DEVICES" || value.split(',').count() == job.resources.gpus as usize)
+    };
+    for (name, value) in target.env.iter().filter(|(name, value)| is_wanted(name, value)) {
         if value.contains('$') {
             expanded.push(format!(
                 "export {name}=\"{}\"; ",
@@ -140,7 +188,8 @@ fn container(image: &str, launch: &Launch, target: &Settings, secrets: &Secrets)
     let login = job.image_pull_secret.as_ref().and_then(|name| Some((name, secrets.get(name)?)));
     let unreadable = |name: &String| format!("the secret `{name}` is neither user:password nor a Docker config.json");
     Ok(Box::new(Container {
-        image: image.into(),
+        // Enroot's way to name a registry.
+        image: if image.starts_with('/') { image.into() } else { image.replace('#', "/") },
         engine: target.engine.map(|engine| engine.to_string()),
         engine_env: target.env.iter().filter(|(_, value)| !value.contains('$')).collect(),
         login: login

@@ -13,6 +13,7 @@ use towline_core::{
     Time,
     board::Launch,
     run::{Cause, End, Part},
+    target::Settings,
 };
 use towline_files::transfer::{self, Update};
 use towline_protocol::{now, service::Service, task::Task};
@@ -91,7 +92,7 @@ impl Results {
         part.attempt == 1 && launch.submission.job.declared_secrets().next().is_none() && self.lacks(launch).is_none()
     }
 
-    pub async fn stage(&self, part: Part, launch: &Launch) -> Result<Box<Task>, Box<End>> {
+    pub async fn stage(&self, part: Part, launch: &Launch, target: &Settings) -> Result<Box<Task>, Box<End>> {
         let failed = |cause, why: String| Box::new(End::because(cause, Time(now()), Some(&why)));
         let secrets =
             self.agent.store.secrets_for(&launch.submission.job, &launch.target).await.map_err(
@@ -110,7 +111,7 @@ impl Results {
         };
         persist(|| self.send_code(launch)).await.map_err(not_sent("code"))?;
         persist(|| self.send_checkpoint(part)).await.map_err(not_sent("checkpoint"))?;
-        render::task(part, launch, &self.agent.target, &secrets)
+        render::task(part, launch, target, &secrets)
     }
 
     async fn send_code(&self, launch: &Launch) -> io::Result<()> {

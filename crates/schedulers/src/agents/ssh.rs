@@ -1,6 +1,7 @@
 //! SSH hosts, reached with the system's `ssh`, so that the user's config, jump hosts and keys all work.
 //!
-//! A host needs a shell and nothing else. The node program is uploaded once for each version.
+//! A host needs a shell and nothing else. The node program is uploaded once for each version. A cluster whose login
+//! node is the server's own machine gets it in the same way, without `ssh`.
 
 use std::{
     borrow::Cow,
@@ -35,7 +36,7 @@ const BOOTSTRAP: &str = r#"d=${1:-$HOME/.towline/nodes}/$2; echo; echo "towline-
  chmod 755 "$p.$$" && mv "$p.$$" "$p" || { rm -f "$p.$$"; exit 1; }; }; echo towline-ready; exec "$p" "$d" "$3""#;
 
 pub struct Ssh {
-    host: String,
+    host: Option<String>,
     target: Settings,
     /// The name of its folder on the host. Hosts may share a home, and servers a host.
     place: String,
@@ -46,7 +47,7 @@ pub struct Ssh {
 }
 
 impl Ssh {
-    pub fn new(host: String, target: Settings, place: String, home: PathBuf, program: &'static [u8]) -> Self {
+    pub fn new(host: Option<String>, target: Settings, place: String, home: PathBuf, program: &'static [u8]) -> Self {
         Self { host, target, place, home, program, control: OnceCell::new() }
     }
 
@@ -63,9 +64,9 @@ impl Ssh {
 
     /// Other streams share the agent's connection. A user who shares connections already, as for two-factor logins,
     /// keeps that setting.
-    async fn control_path(&self) -> Option<&PathBuf> {
+    async fn control_path(&self, host: &str) -> Option<&PathBuf> {
         let choose = async || {
-            let settings = self.ssh().args(["-G", "--", &self.host]).stdin(Stdio::null()).output().await.ok()?;
+            let settings = self.ssh().args(["-G", "--", host]).stdin(Stdio::null()).output().await.ok()?;
             let has_own =
                 String::from_utf8_lossy(&settings.stdout).lines().any(|line| line.starts_with("controlpath "));
             let path = self.home.join(format!("ssh-{}", &Manifest::id(self.place.as_bytes())[..8]));
@@ -76,10 +77,25 @@ impl Ssh {
         self.control.get_or_init(choose).await.as_ref()
     }
 
-    async fn start(&self, service: Service) -> io::Result<Stream> {
+    async fn command(&self, service: &Service) -> Command {
+        let folder = self.target.folder.as_deref().map(|folder| folder.trim_start_matches("~/"));
+        let (bootstrap, argument, own) =
+            (BOOTSTRAP.replace('\n', ""), service.argument(), self.home.join("nodes").to_string_lossy().into_owned());
+        let words = [
+            &bootstrap,
+            "sh",
+            folder.or(self.host.is_none().then_some(&own)).unwrap_or_default(),
+            &self.place,
+            &argument,
+        ];
+        let Some(host) = &self.host else {
+            let mut command = Command::new("sh");
+            command.arg("-c").args(words);
+            return command;
+        };
         let mut command = self.ssh();
-        if let Some(path) = self.control_path().await {
-            let is_first = matches!(service, Service::Agent { .. });
+        if let Some(path) = self.control_path(host).await {
+            let is_first = matches!(service, Service::Agent { .. } | Service::Login);
             if is_first {
                 let _ = std::fs::remove_file(path);
             }
@@ -91,14 +107,13 @@ impl Ssh {
             ]);
         }
         let quoted = |word: &str| if word.contains('\'') { shell_word(word) } else { format!("'{word}'") };
-        let words = [
-            &BOOTSTRAP.replace('\n', ""),
-            "sh",
-            self.target.folder.as_deref().unwrap_or_default(),
-            &self.place,
-            &service.argument(),
-        ];
-        command.args(["--", &self.host, &format!("sh -c {}", words.map(quoted).join(" "))]).stderr(Stdio::piped());
+        command.args(["--", host, &format!("sh -c {}", words.map(quoted).join(" "))]);
+        command
+    }
+
+    async fn start(&self, service: Service) -> io::Result<Stream> {
+        let mut command = self.command(&service).await;
+        command.stderr(Stdio::piped());
         let (stream, mut child) = Stream::to_command(command)
             .map_err(|error| io::Error::other(format!("ssh cannot be run on the server: {error}")))?;
 
@@ -130,7 +145,10 @@ impl Ssh {
             Ok(Ok(status)) if status.code() != Some(255) => {
                 "give the target a `--folder` that its user can write to".into()
             }
-            _ => format!("`ssh {} true` must work on the server without asking anything", self.host),
+            _ => format!(
+                "`ssh {} true` must work on the server without asking anything",
+                self.host.as_deref().unwrap_or_default()
+            ),
         };
         Err(io::Error::other(format!(
             "{}; {cure}",

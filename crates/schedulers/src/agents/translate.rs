@@ -8,19 +8,20 @@ use towline_core::{
     node::Node,
     run::{Cause, End, Part},
 };
-use towline_protocol::message::{self as wire, Hello, PREPARING};
+use towline_protocol::{
+    message::{self as wire, Hello, PREPARING},
+    network,
+};
 
 use super::Agent;
 
 pub fn node(agent: &Agent, hello: Hello) -> Node {
     let machine = hello.machine;
-    let interfaces = machine
-        .interfaces
-        .into_iter()
-        .filter_map(|found| Some(Interface { address: found.address.parse().ok()?, name: found.name }));
+    let interfaces = machine.interfaces.into_iter().map(|found| Interface { address: found.address, name: found.name });
     Node {
         id: agent.node.clone(),
         target: agent.target.name.clone(),
+        guests: agent.guests.iter().map(|guest| guest.name.clone()).collect(),
         lease: agent.target.lease,
         reach: Reach { hostname: machine.hostname, address: machine.address, interfaces: interfaces.collect() },
         folder: if agent.target.is_local() { String::new() } else { hello.folder },
@@ -35,6 +36,16 @@ pub fn node(agent: &Agent, hello: Hello) -> Node {
         notices: machine.notices,
         agent_pid: hello.pid,
         ..Node::default()
+    }
+}
+
+pub fn reach(reach: &Reach) -> network::Reach {
+    let interfaces =
+        reach.interfaces.iter().map(|own| network::Interface { name: own.name.clone(), address: own.address });
+    network::Reach {
+        hostname: reach.hostname.clone(),
+        address: reach.address.clone(),
+        interfaces: interfaces.collect(),
     }
 }
 
@@ -61,7 +72,7 @@ pub fn report(report: wire::Report) -> Option<(Part, Report)> {
     Some((key.parse().ok()?, report))
 }
 
-fn end(exit: wire::Exit) -> End {
+pub fn end(exit: wire::Exit) -> End {
     let cause = exit.cause.map(|cause| match cause {
         wire::Cause::Stopped => Cause::Stopped,
         wire::Cause::MaxDuration => Cause::MaxDuration,
@@ -84,5 +95,6 @@ fn end(exit: wire::Exit) -> End {
         warning: exit.warning,
         artifacts: None,
         outputs_left: false,
+        requeued: false,
     }
 }

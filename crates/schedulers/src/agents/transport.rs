@@ -8,11 +8,16 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use tokio::process::{Child, Command};
+use tokio::{
+    io::AsyncReadExt,
+    process::{Child, Command},
+};
 use towline_protocol::service::Service;
 
 /// Long enough for a node to sync a large checkpoint to its disk.
 const STALLED: Duration = Duration::from_mins(15);
+
+const LONGEST_LINE: usize = 4096;
 
 pub trait Transport: Send + Sync {
     fn open(&self, service: Service) -> BoxFuture<'_, io::Result<Stream>>;
@@ -39,6 +44,17 @@ impl Stream {
     pub fn socket(&self) -> io::Result<tokio::net::UnixStream> {
         self.0.set_nonblocking(true)?;
         tokio::net::UnixStream::from_std(self.0.try_clone()?)
+    }
+
+    /// Byte by byte, since what follows is for another reader.
+    pub(crate) async fn line(&self) -> io::Result<String> {
+        let (mut socket, mut line) = (self.socket()?, Vec::new());
+        loop {
+            match tokio::time::timeout(STALLED, socket.read_u8()).await?? {
+                b'\n' => return Ok(String::from_utf8_lossy(&line).into()),
+                byte => line.extend((line.len() < LONGEST_LINE).then_some(byte)),
+            }
+        }
     }
 
     pub async fn blocking<T: Send + 'static>(

@@ -3,21 +3,24 @@
 use std::{
     collections::{BTreeMap, HashSet},
     io::{self, BufRead, Read},
+    sync::Arc,
     time::Duration,
 };
 
 use axum::{
     Json,
-    body::Body,
+    body::{Body, HttpBody},
     extract::{Path, Query, State},
     http::{StatusCode, header::CONTENT_TYPE},
     response::IntoResponse,
 };
 use futures_util::TryStreamExt;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
-use towline_api::{Collected, Failure, OutputPath, Scope, Upload};
-use towline_core::{Run, words::quoted};
+use towline_api::{Collected, Failure, Folder, OutputPath, Scope, Upload};
+use towline_core::{Run, check::check_below, words::quoted};
 use towline_files::{Entry, MAX_MANIFEST, Manifest, transfer::pick};
+use towline_protocol::folder::NodeFolder;
+use towline_schedulers::agents::Agent;
 use towline_store::Artifacts;
 
 use super::{Named, RunPath, Shared};
@@ -105,9 +108,52 @@ async fn artifacts(app: &App, run: &Run) -> Result<Option<Artifacts>> {
     })
 }
 
+/// The folder and the way to it, if it is not one that the server has collected.
+fn left_on_node(app: &App, run: &Run, which: Folder) -> Result<Option<(Arc<Agent>, String)>> {
+    let Some(attempt) = run.attempts.last() else { return Ok(None) };
+    let claim = &attempt.ranks[0].claim;
+    let node =
+        if claim.folder.is_empty() { app.store.files.local.clone() } else { NodeFolder(claim.folder.clone().into()) };
+    let checkpoints =
+        (which.checkpoints == Some(true)).then(|| node.checkpoint(run.id.as_str()).to_string_lossy().into());
+    let Some(folder) = checkpoints.or(attempt.output_dir.clone()) else { return Ok(None) };
+    let offline = || Error::Conflict(format!("{} is offline; the files are in {folder} there", claim.node));
+    Ok(Some((app.fleet.agent(&claim.node).ok_or_else(offline)?, folder)))
+}
+
+fn out_of_reach(agent: &Agent) -> impl Fn(io::Error) -> Error {
+    |error| Error::Conflict(format!("the files on {} cannot be reached: {error}", agent.node))
+}
+
+/// Writes a file below the target's `output_path`, such as a scenario's report.
+#[utoipa::path(
+    put, path = "/targets/{target}/results", params(("target" = String, Path), OutputPath), request_body(content_type = "application/octet-stream"),
+    responses((status = NO_CONTENT), (status = "4XX", body = Failure))
+)]
+pub async fn put_result(
+    State(app): Shared,
+    Path(target): Path<String>,
+    Query(OutputPath { path }): Query<OutputPath>,
+    body: Body,
+) -> Result<StatusCode> {
+    check_below(&path)?;
+    let target = app.fleet.find(&target)?.settings;
+    let size = body.size_hint().exact().ok_or_else(|| Error::Invalid("the request needs a Content-Length".into()))?;
+    let lacking = || Error::Invalid(format!("`{}` has no `output_path`", target.name));
+    let agent = app.fleet.gateway(&target).ok_or_else(lacking)?;
+    let root = if target.is_cluster() { agent.settings().output_path } else { target.output_path.clone() }
+        .ok_or_else(lacking)?;
+    let bytes = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
+    agent.write_file(format!("{root}/{path}"), size, bytes).await.map_err(out_of_reach(&agent))?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
 /// Lists a run's outputs: objects with `path`, `kind` (`folder`, `link`, or none for a file), `size` and `link`.
-#[utoipa::path(get, path = "/runs/{run}/outputs", params(RunPath, Scope), responses((status = OK, body = Vec<Object>), (status = "4XX", body = Failure)))]
-pub async fn outputs(State(app): Shared, Named(run): Named) -> Result<Json<Vec<Entry>>> {
+#[utoipa::path(get, path = "/runs/{run}/outputs", params(RunPath, Scope, Folder), responses((status = OK, body = Vec<Object>), (status = "4XX", body = Failure)))]
+pub async fn outputs(State(app): Shared, Named(run): Named, Query(which): Query<Folder>) -> Result<Json<Vec<Entry>>> {
+    if let Some((agent, folder)) = left_on_node(&app, &run, which)? {
+        return Ok(Json(agent.list_folder(&folder).await.map_err(out_of_reach(&agent))?.entries().to_vec()));
+    }
     let last = run.attempts.last().into_iter().flat_map(|attempt| attempt.parts(run.id));
     for (part, rank) in
         last.filter(|(_, rank)| rank.end.as_ref().is_some_and(|end| end.outputs_left)).collect::<Vec<_>>()
@@ -136,14 +182,21 @@ pub async fn outputs(State(app): Shared, Named(run): Named) -> Result<Json<Vec<E
 
 /// Gives one file of a run's outputs.
 #[utoipa::path(
-    get, path = "/runs/{run}/output", params(RunPath, Scope, OutputPath),
+    get, path = "/runs/{run}/output", params(RunPath, Scope, Folder, OutputPath),
     responses((status = OK, content_type = "application/octet-stream"), (status = "4XX", body = Failure))
 )]
 pub async fn output(
     State(app): Shared,
     Named(run): Named,
     Query(OutputPath { path }): Query<OutputPath>,
+    Query(which): Query<Folder>,
 ) -> Result<impl IntoResponse> {
+    let missing = || Error::NotFound(format!("{} has no output {}", run.label(), quoted(&path)));
+    if let Some((agent, folder)) = left_on_node(&app, &run, which)? {
+        let stream = agent.read_file(&folder, &path).await.map_err(out_of_reach(&agent))?.ok_or_else(missing)?;
+        let bytes = ReaderStream::with_capacity(stream.socket()?, CHUNK).inspect_ok(move |_| _ = &stream);
+        return Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(bytes)));
+    }
     let folder = app.store.files.local.output(run.id.as_str());
     // A job may have left a link to any file of the server.
     let inside = folder.canonicalize().ok().and_then(|folder| {
@@ -152,7 +205,6 @@ pub async fn output(
     let body = if let Some(file) = inside {
         Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::open(file).await?, CHUNK))
     } else {
-        let missing = || Error::NotFound(format!("{} has no output {}", run.label(), quoted(&path)));
         Body::from_stream(artifacts(&app, &run).await?.ok_or_else(missing)?.read(&path).await?)
     };
     Ok(([(CONTENT_TYPE, "application/octet-stream")], body))

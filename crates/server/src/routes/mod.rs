@@ -3,6 +3,7 @@
 mod access;
 mod agents;
 mod files;
+mod nodes;
 mod runs;
 mod streams;
 mod submit;
@@ -69,10 +70,11 @@ fn documented() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(files::finish))
         .routes(routes!(files::collect_garbage))
         .routes(routes!(targets::list, targets::create))
-        .routes(routes!(targets::show, targets::update, targets::delete))
+        .routes(routes!(targets::show, targets::put, targets::update, targets::delete))
         .routes(routes!(targets::test))
-        .routes(routes!(targets::nodes))
-        .routes(routes!(targets::change_node, targets::remove_node))
+        .routes(routes!(files::put_result))
+        .routes(routes!(nodes::list))
+        .routes(routes!(nodes::change, nodes::remove))
         .routes(routes!(access::create_code))
         .routes(routes!(access::secrets, access::set_secrets))
         .routes(routes!(access::delete_secret))

@@ -62,8 +62,10 @@ async fn reach_into(
     let node = &rank.claim.node;
     let unreachable = |why: String| Error::Conflict(format!("{node} cannot be reached: {why}"));
     let agent = app.fleet.agent(node).ok_or_else(|| unreachable("it is offline".into()))?;
-    let stream =
-        agent.transport.open(service(part.to_string())).await.map_err(|error| unreachable(error.to_string()))?;
+    let stream = agent
+        .enter(part.to_string(), service(part.to_string()))
+        .await
+        .map_err(|error| unreachable(error.to_string()))?;
     Ok(bridge(upgrade, stream.socket()?, async move {
         let _stream = stream;
         std::future::pending::<()>().await;
@@ -108,7 +110,7 @@ fn shown(run: &Run, sample: Sample) -> Option<Usage> {
         name: run.name.clone(),
         attempt: part.attempt,
         rank: part.rank,
-        node: rank.claim.node.clone(),
+        node: rank.host.as_ref().unwrap_or(&rank.claim.node).clone(),
         at: Time(sample.at),
         cpus: sample.cpus,
         memory_bytes: sample.memory,
@@ -121,7 +123,11 @@ fn shown(run: &Run, sample: Sample) -> Option<Usage> {
 pub async fn latest(State(app): Shared, Query(scope): Query<Scope>) -> Result<Json<Vec<Usage>>> {
     let look = app.controller.look(|board| {
         let mut seen = HashSet::new();
-        board.holders().filter(|(run, _)| seen.insert(run.id)).map(|(run, _)| run.clone()).collect::<Vec<_>>()
+        board
+            .holders()
+            .filter(|(run, _)| run.started_at().is_some() && seen.insert(run.id))
+            .map(|(run, _)| run.clone())
+            .collect::<Vec<_>>()
     });
     let mut all = Vec::new();
     for run in look.await?.iter().filter(|run| scope.project.as_ref().is_none_or(|project| *project == run.project)) {

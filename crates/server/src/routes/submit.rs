@@ -5,11 +5,12 @@ use std::{path::Path, sync::Arc};
 use axum::{Extension, Json, extract::State, http::StatusCode};
 use towline_api::{Failure, Plan, PlannedCommand, Submit, Submitted};
 use towline_core::{
-    RunId, Submission,
+    Job, RunId, Submission,
     job::LOCAL_TARGET,
     launch,
     placement::Request,
     submission::{Code, Environment, GitState},
+    target::Settings,
     words::{count, quoted},
 };
 use towline_formats::Source;
@@ -20,7 +21,7 @@ use crate::{
     auth::Caller,
     controller::Change,
     error::{Error, Result},
-    view,
+    fleet, view,
 };
 
 /// Submits a job. It is on disk before the reply.
@@ -30,11 +31,11 @@ pub async fn submit(
     caller: Option<Extension<Caller>>,
     Json(request): Json<Submit>,
 ) -> Result<(StatusCode, Json<Submitted>)> {
-    let (submission, git, after) = accept(&app, request, caller.is_none()).await?;
+    let Accepted { submission, git, after, notices } = accept(&app, request, caller.is_none()).await?;
     if submission.code.snapshot.as_ref().is_some_and(|id| !app.store.files.snapshots.has(id)) {
         return Err(Error::MissingSnapshot);
     }
-    let (id, notices) = (submission.id, notices(&app, &submission).await?);
+    let id = submission.id;
     let missing_secret = missing_secret(&app, &submission).await?;
     app.controller.change(Change::Submit { submission, git, after, missing_secret }).await?;
     let run = find(&app, id.as_str(), None).await?;
@@ -48,23 +49,28 @@ pub async fn plan(
     caller: Option<Extension<Caller>>,
     Json(request): Json<Submit>,
 ) -> Result<Json<Plan>> {
-    let (submission, ..) = accept(&app, request, caller.is_none()).await?;
+    let Accepted { submission, notices, .. } = accept(&app, request, caller.is_none()).await?;
     let (job, need) = (&submission.job, Request::of(&submission));
     let setup = job.setup.clone().map(|script| PlannedCommand { name: "setup".into(), script });
     let steps = launch::steps(job).map(|(name, command)| PlannedCommand {
         name: name.map_or("run".into(), |name| format!("step {name}")),
         script: command.to_shell(),
     });
+    let first = app.fleet.find(&job.target[0])?.settings;
+    let script = match fleet::cluster(&app, &first).await {
+        Some(cluster) => Some(cluster.script(&submission).await),
+        None => None,
+    };
     Ok(Json(Plan {
+        script,
         name: job.name(),
         targets: need.targets.clone(),
         runs: job.sweep.size(),
         resources: job.resources.describe(),
         job: serde_json::to_value(job).expect("a job is plain data"),
         commands: setup.into_iter().chain(steps).collect(),
-        image: app.fleet.settings(&job.target[0]).and_then(|target| Some(job.image_on(&target)?.into())),
-        notices: notices(&app, &submission)
-            .await?
+        image: job.image_on(&first).map(Into::into),
+        notices: notices
             .into_iter()
             .chain(missing_secret(&app, &submission).await?.map(|why| format!("it {why}")))
             .collect(),
@@ -72,21 +78,51 @@ pub async fn plan(
     }))
 }
 
+struct Accepted {
+    submission: Arc<Submission>,
+    git: Option<GitState>,
+    after: Vec<RunId>,
+    notices: Vec<String>,
+}
+
+/// Has each cluster check the job and choose its nodes. Only the first target may change what the job asks for.
+async fn settle(app: &App, job: &mut Job, targets: &[Settings]) -> Result<Vec<String>> {
+    let mut notices = Vec::new();
+    for (place, target) in targets.iter().enumerate() {
+        let (Some(cluster), asked) = (fleet::cluster(app, target).await, job.resources.clone()) else { continue };
+        let said = cluster.settle(job).await?;
+        if place == 0 {
+            notices = said;
+        } else if std::mem::replace(&mut job.resources, asked).nodes != job.resources.nodes {
+            return Err(Error::Invalid(format!(
+                "the nodes named for `{}` are not as many as `resources.nodes`; make them agree",
+                target.name
+            )));
+        }
+    }
+    job.problems().into_iter().next().map_or(Ok(notices), |problem| Err(Error::Invalid(problem.message)))
+}
+
 /// Checks all that can be checked without the queue, and finds the runs in `after`. Only a caller on the Unix socket
 /// is known to share the server's files.
-async fn accept(app: &App, request: Submit, is_here: bool) -> Result<(Arc<Submission>, Option<GitState>, Vec<RunId>)> {
+async fn accept(app: &App, request: Submit, is_here: bool) -> Result<Accepted> {
     let source =
         Source::decode("job".into(), request.job.get().as_bytes()).map_err(|error| Error::Invalid(error.brief()))?;
     let mut job = towline_formats::read_jobs(&source, None).map_err(|error| Error::Invalid(error.brief()))?.remove(0);
     let id = request.id.map_or_else(|| Ok(RunId::from_random(fastrand::u64(..))), |id| id.parse())?;
     let named =
         Some(std::mem::take(&mut job.target)).filter(|named| !named.is_empty()).unwrap_or(vec![LOCAL_TARGET.into()]);
+    let mut targets = Vec::new();
     for reference in named {
         let target = app.fleet.find(&reference).map_err(Error::into_invalid)?.settings;
         job.check_on(&target)?;
-        job.target.extend((!job.target.contains(&target.name)).then_some(target.name));
+        if !job.target.contains(&target.name) {
+            job.target.push(target.name.clone());
+            targets.push(target);
+        }
     }
-    let in_place = is_here && job.git.is_none() && job.target.iter().any(|target| target == LOCAL_TARGET);
+    let mut notices = settle(app, &mut job, &targets).await?;
+    let in_place = is_here && job.git.is_none() && targets.iter().any(Settings::is_local);
     let workdir = job.workdir.as_deref().unwrap_or_default();
     if in_place && !(Path::new(workdir).is_absolute() && Path::new(workdir).is_dir()) {
         return Err(Error::Invalid(format!(
@@ -120,7 +156,8 @@ async fn accept(app: &App, request: Submit, is_here: bool) -> Result<(Arc<Submis
     after.sort_unstable();
     after.dedup();
     app.controller.knows_nodes().await?;
-    Ok((Arc::new(submission), git, after))
+    notices.extend(unasked_gpus(app, &submission).await?);
+    Ok(Accepted { submission: Arc::new(submission), git, after, notices })
 }
 
 /// Why the run would fail on any of its targets, told now and not after its wait in the queue.
@@ -136,13 +173,13 @@ async fn missing_secret(app: &App, submission: &Submission) -> Result<Option<Str
     Ok(first)
 }
 
-async fn notices(app: &App, submission: &Submission) -> Result<Vec<String>> {
+async fn unasked_gpus(app: &App, submission: &Submission) -> Result<Vec<String>> {
     if submission.job.resources.gpus > 0 {
         return Ok(Vec::new());
     }
     let target = submission.targets().next().unwrap_or(LOCAL_TARGET).to_owned();
     let look = app.controller.look(move |board| {
-        let gpus: usize = board.nodes().filter(|node| node.target == target).map(|node| node.gpus.len()).sum();
+        let gpus: usize = board.nodes().filter(|node| node.serves(&target)).map(|node| node.gpus.len()).sum();
         (gpus > 0).then(|| {
             format!(
                 "this job asks for no GPU and will see none; `{target}` has {}, so add `--gpus 1` if it needs one",

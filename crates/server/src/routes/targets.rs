@@ -1,4 +1,4 @@
-//! Routes about targets and their nodes.
+//! Routes about targets.
 
 use std::time::Duration;
 
@@ -8,36 +8,34 @@ use axum::{
     http::StatusCode,
 };
 use serde_json::{Map, Value};
-use towline_api::{self as api, Failure, Force, Node, NodeChange, TargetSettings};
+use towline_api::{self as api, Failure, Force, Node, TargetSettings};
 use towline_core::{
+    job::LOCAL_TARGET,
     target::{Settings, Target},
-    words::{nearest, quoted},
 };
 
-use super::Shared;
+use super::{
+    Shared,
+    nodes::{self, Survey},
+};
 use crate::{
     App,
-    controller::Change,
     error::{Error, Result},
-    fleet, view,
+    fleet,
 };
 
 const TEST_PATIENCE: Duration = Duration::from_secs(45);
 
-async fn all_nodes(app: &App) -> Result<Vec<Node>> {
-    app.controller.knows_nodes().await?;
-    let (mut nodes, targets) = (app.controller.look(view::nodes).await?, app.fleet.targets());
-    nodes.retain(|node| targets.iter().any(|target| target.settings.name == node.target));
-    for node in nodes.iter_mut().filter(|node| !node.online) {
-        node.trouble = app.fleet.troubles.borrow().get(&node.name).cloned();
-    }
-    Ok(nodes)
+async fn described(app: &App, target: &Target) -> Result<api::Target> {
+    let survey = nodes::survey(app, std::slice::from_ref(target)).await?.remove(0);
+    Ok(shown(app, target, survey))
 }
 
-fn shown(target: &Target, nodes: &[Node]) -> api::Target {
-    let nodes = nodes.iter().filter(|node| node.target == target.settings.name);
+fn shown(app: &App, target: &Target, Survey { nodes, queues, trouble }: Survey) -> api::Target {
+    let nodes = nodes.iter();
     let online = nodes.clone().filter(|node| node.online);
-    let mut settings = as_map(&target.settings);
+    let cluster = app.fleet.gateway(&target.settings).filter(|_| target.settings.is_cluster());
+    let mut settings = as_map(&cluster.map_or_else(|| target.settings.clone(), |cluster| cluster.settings()));
     settings.retain(|key, _| key != "name" && key != "type");
     api::Target {
         id: target.id.clone(),
@@ -48,6 +46,8 @@ fn shown(target: &Target, nodes: &[Node]) -> api::Target {
         online_nodes: online.clone().count(),
         gpus: online.clone().map(|node| node.gpus.len()).sum(),
         free_gpus: online.map(|node| node.free_gpus).sum(),
+        queues,
+        trouble,
         created_at: target.created_at,
         settings,
     }
@@ -76,7 +76,7 @@ fn changed(settings: &Settings, changes: TargetSettings) -> Result<Settings> {
     let mut all = as_map(settings);
     merge(&mut all, changes.0);
     let settings: Settings = serde_json::from_value(all.into()).map_err(|error| Error::Invalid(error.to_string()))?;
-    settings.check().map_err(|error| Error::Invalid(error.0))?;
+    settings.check().map_err(|error| Error::Invalid(error.message))?;
     match settings.ssh_config.as_deref().filter(|config| !std::path::Path::new(config).is_file()) {
         Some(config) => Err(Error::Invalid(format!("{config} is not a file on the server's machine, where ssh runs"))),
         None => Ok(settings),
@@ -86,8 +86,14 @@ fn changed(settings: &Settings, changes: TargetSettings) -> Result<Settings> {
 /// Lists the targets.
 #[utoipa::path(get, path = "/targets", responses((status = OK, body = Vec<api::Target>)))]
 pub async fn list(State(app): Shared) -> Result<Json<Vec<api::Target>>> {
-    let nodes = all_nodes(&app).await?;
-    Ok(Json(app.fleet.targets().iter().map(|target| shown(target, &nodes)).collect()))
+    let targets = app.fleet.targets();
+    Ok(Json(
+        targets
+            .iter()
+            .zip(nodes::survey(&app, &targets).await?)
+            .map(|(target, survey)| shown(&app, target, survey))
+            .collect(),
+    ))
 }
 
 /// Makes a target.
@@ -96,26 +102,68 @@ pub async fn create(
     State(app): Shared,
     Json(settings): Json<TargetSettings>,
 ) -> Result<(StatusCode, Json<api::Target>)> {
-    let target = fleet::new_target(changed(&Settings::default(), settings)?);
-    let _changing = app.fleet.changing.lock().await;
-    let name = &target.settings.name;
-    if target.settings.is_local() {
-        return Err(Error::Invalid(
-            "there is one `local` target already; for other machines use `dedicated` or `ssh`".into(),
-        ));
-    } else if app.fleet.settings(name).is_some() {
+    let settings = changed(&Settings::default(), settings)?;
+    let changing = app.fleet.changing.lock().await;
+    let name = &settings.name;
+    if app.fleet.settings(name).is_some() {
         return Err(Error::Conflict(format!(
             "there is a target `{name}` already; change it with `towline targets update {name}`"
         )));
     }
-    fleet::put_target(&app, target.clone()).await?;
-    Ok((StatusCode::CREATED, Json(shown(&target, &all_nodes(&app).await?))))
+    let target = make(&app, settings).await?;
+    drop(changing);
+    Ok((StatusCode::CREATED, Json(described(&app, &target).await?)))
+}
+
+async fn make(app: &App, settings: Settings) -> Result<Target> {
+    if settings.is_local() && !app.fleet.local_is_on {
+        return Err(Error::Invalid("`local` is off on this server, so no target can run jobs on its machine".into()));
+    }
+    let target = fleet::new_target(settings);
+    fleet::put_target(app, target.clone()).await.map(|()| target)
+}
+
+async fn replace(app: &App, before: Target, settings: Settings) -> Result<Target> {
+    if (&settings.name, settings.kind) != (&before.settings.name, before.settings.kind) {
+        return Err(Error::Invalid(format!(
+            "the name and type of `{}` cannot be changed; delete it, or make another",
+            before.settings.name
+        )));
+    }
+    // The agents would look in the new folder, and take what runs from the old one as lost.
+    let is_busy = nodes::own_nodes(app).await?.iter().any(|node| node.target == settings.name && !node.runs.is_empty());
+    if is_busy
+        && (settings.folder != before.settings.folder
+            || settings.is_cluster() && settings.hosts.len() != before.settings.hosts.len())
+    {
+        return Err(Error::Conflict("its folder cannot change while it has runs; drain its nodes first".into()));
+    }
+    let target = Target { settings, ..before };
+    fleet::put_target(app, target.clone()).await.map(|()| target)
+}
+
+/// Makes the target, or gives it exactly these settings. If it has them already, nothing happens.
+#[utoipa::path(put, path = "/targets/{target}", params(("target" = String, Path)), request_body = TargetSettings, responses((status = OK, body = api::Target), (status = "4XX", body = Failure)))]
+pub async fn put(
+    State(app): Shared,
+    Path(name): Path<String>,
+    Json(settings): Json<TargetSettings>,
+) -> Result<Json<api::Target>> {
+    let settings = changed(&Settings { name, ..Settings::default() }, settings)?;
+    let changing = app.fleet.changing.lock().await;
+    let target = match app.fleet.settings(&settings.name).map(|known| app.fleet.find(&known.name)).transpose()? {
+        Some(before) if before.settings == settings => before,
+        Some(before) => replace(&app, before, settings).await?,
+        None => make(&app, settings).await?,
+    };
+    drop(changing);
+    described(&app, &target).await.map(Json)
 }
 
 /// Shows a target, named by its id, its name or the start of its id.
 #[utoipa::path(get, path = "/targets/{target}", params(("target" = String, Path)), responses((status = OK, body = api::Target), (status = "4XX", body = Failure)))]
 pub async fn show(State(app): Shared, Path(target): Path<String>) -> Result<Json<api::Target>> {
-    Ok(Json(shown(&app.fleet.find(&target)?, &all_nodes(&app).await?)))
+    described(&app, &app.fleet.find(&target)?).await.map(Json)
 }
 
 /// Changes a target. Its nodes reconnect, and running jobs go on.
@@ -125,20 +173,12 @@ pub async fn update(
     Path(target): Path<String>,
     Json(changes): Json<TargetSettings>,
 ) -> Result<Json<api::Target>> {
-    let _changing = app.fleet.changing.lock().await;
+    let changing = app.fleet.changing.lock().await;
     let before = app.fleet.find(&target)?;
-    let target = Target { settings: changed(&before.settings, changes)?, ..before.clone() };
-    if (&target.settings.name, target.settings.kind) != (&before.settings.name, before.settings.kind) {
-        return Err(Error::Invalid("a target's name and type cannot be changed; make another".into()));
-    }
-    // The agents would look in the new folder, and take what runs from the old one as lost.
-    let is_busy =
-        all_nodes(&app).await?.iter().any(|node| node.target == target.settings.name && !node.runs.is_empty());
-    if target.settings.folder != before.settings.folder && is_busy {
-        return Err(Error::Conflict("its folder cannot change while it has runs; drain its nodes first".into()));
-    }
-    fleet::put_target(&app, target.clone()).await?;
-    Ok(Json(shown(&target, &all_nodes(&app).await?)))
+    let settings = changed(&before.settings, changes)?;
+    let target = replace(&app, before, settings).await?;
+    drop(changing);
+    described(&app, &target).await.map(Json)
 }
 
 /// Deletes a target with its nodes and secrets.
@@ -150,88 +190,26 @@ pub async fn delete(
 ) -> Result<Json<api::Target>> {
     let _changing = app.fleet.changing.lock().await;
     let target = app.fleet.find(&target)?;
-    if target.settings.is_local() {
+    if target.settings.name == LOCAL_TARGET {
         return Err(Error::Invalid(
             "`local` cannot be deleted; to keep work off it, run `towline nodes drain local`".into(),
         ));
     }
     fleet::remove_target(&app, &target, force.unwrap_or(false)).await?;
-    Ok(Json(shown(&target, &[])))
+    Ok(Json(shown(&app, &target, Survey::default())))
 }
 
 /// Tries to reach the target's hosts that are offline, and lists its nodes once each has answered or failed.
 #[utoipa::path(post, path = "/targets/{target}/test", params(("target" = String, Path)), responses((status = OK, body = Vec<Node>), (status = "4XX", body = Failure)))]
 pub async fn test(State(app): Shared, Path(target): Path<String>) -> Result<Json<Vec<Node>>> {
-    let name = app.fleet.find(&target)?.settings.name;
-    let mut hosts = fleet::nodes_of(&app, &name).await?;
-    hosts.retain(|node| node.host.is_some());
-    let (mut troubles, mut online) = (app.fleet.troubles.subscribe(), app.controller.online.clone());
-    let failed: Vec<_> = hosts.iter().filter(|node| !node.online && troubles.borrow().contains_key(&node.id)).collect();
-    for node in failed {
-        app.fleet.reach(node);
-    }
-    let settled = async {
-        while hosts.iter().any(|node| !online.borrow().contains(&node.id) && !troubles.borrow().contains_key(&node.id))
-        {
-            tokio::select! {
-                _ = troubles.changed() => {}
-                _ = online.changed() => {}
-            }
+    let target = app.fleet.find(&target)?;
+    let mut hosts = fleet::nodes_of(&app, &target.settings.name).await?;
+    hosts.retain(|node| node.host.is_some() || node.is_cluster);
+    for node in &hosts {
+        if !node.online && app.fleet.troubles.borrow().contains_key(&node.id) {
+            app.fleet.reach(node);
         }
-    };
-    let _ = tokio::time::timeout(TEST_PATIENCE, settled).await;
-    Ok(Json(all_nodes(&app).await?.into_iter().filter(|node| node.target == name).collect()))
-}
-
-/// Lists the machines, with what is free on each.
-#[utoipa::path(get, path = "/nodes", responses((status = OK, body = Vec<Node>)))]
-pub async fn nodes(State(app): Shared) -> Result<Json<Vec<Node>>> {
-    all_nodes(&app).await.map(Json)
-}
-
-async fn find_node(app: &App, name: &str) -> Result<Node> {
-    let nodes = all_nodes(app).await?;
-    nodes.iter().find(|node| node.name.eq_ignore_ascii_case(name)).cloned().ok_or_else(|| {
-        let cure =
-            nearest(name, nodes.iter().map(|node| node.name.as_str())).map(|near| format!("did you mean `{near}`?"));
-        Error::NotFound(format!(
-            "there is no node {}; {}",
-            quoted(name),
-            cure.unwrap_or("`towline nodes` lists them".into())
-        ))
-    })
-}
-
-/// Drains a node, or lets it take work again.
-#[utoipa::path(patch, path = "/nodes/{node}", params(("node" = String, Path)), request_body = NodeChange, responses((status = OK, body = Node), (status = "4XX", body = Failure)))]
-pub async fn change_node(
-    State(app): Shared,
-    Path(name): Path<String>,
-    Json(change): Json<NodeChange>,
-) -> Result<Json<Node>> {
-    app.controller.change(Change::Drain(find_node(&app, &name).await?.name, change.drained)).await?;
-    find_node(&app, &name).await.map(Json)
-}
-
-/// Removes a dedicated node, and revokes its agent's credential.
-#[utoipa::path(delete, path = "/nodes/{node}", params(("node" = String, Path), Force), responses((status = OK, body = Node), (status = "4XX", body = Failure)))]
-pub async fn remove_node(
-    State(app): Shared,
-    Path(name): Path<String>,
-    Query(Force { force }): Query<Force>,
-) -> Result<Json<Node>> {
-    let _changing = app.fleet.changing.lock().await;
-    let shown = find_node(&app, &name).await?;
-    let mut target = app.fleet.find(&shown.target)?;
-    let mut nodes = fleet::nodes_of(&app, &shown.target).await?;
-    nodes.retain(|node| node.id == shown.name);
-    target.settings.hosts.retain(|host| nodes.iter().all(|node| node.host.as_ref() != Some(host)));
-    if target.settings.is_local() || target.settings.check().is_err() {
-        return Err(Error::Invalid(format!("{name} is all that its target has; drain it, or delete the target")));
     }
-    fleet::remove_nodes(&app, &nodes, force.unwrap_or(false)).await?;
-    if nodes.iter().any(|node| node.host.is_some()) {
-        fleet::put_target(&app, target).await?;
-    }
-    Ok(Json(shown))
+    fleet::await_nodes(&app, &hosts.into_iter().map(|node| node.id).collect::<Vec<_>>(), TEST_PATIENCE).await;
+    Ok(Json(nodes::survey(&app, &[target]).await?.remove(0).nodes))
 }

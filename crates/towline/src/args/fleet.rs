@@ -14,9 +14,18 @@ pub enum TargetsCommand {
     Create {
         #[arg(long)]
         name: String,
-        /// dedicated (machines that dial in) or ssh
+        /// dedicated (machines that dial in), ssh, slurm, lsf or local
         #[arg(long = "type", alias = "kind", value_name = "TYPE")]
         kind: Option<TargetType>,
+        #[command(flatten)]
+        settings: Box<TargetFlags>,
+    },
+    /// Make or update a target from a file. Flags add what the file cannot say, such as `--host`
+    Import {
+        file: PathBuf,
+        /// [default: the file's]
+        #[arg(long)]
+        name: Option<String>,
         #[command(flatten)]
         settings: Box<TargetFlags>,
     },
@@ -30,7 +39,7 @@ pub enum TargetsCommand {
         target: String,
         #[command(flatten)]
         settings: Box<TargetFlags>,
-        /// Take a setting away: image, lease, env.NAME
+        /// Take a setting away: image, lease, env.NAME, slurm.qos
         #[arg(long, value_name = "SETTING")]
         unset: Vec<String>,
     },
@@ -41,7 +50,7 @@ pub enum TargetsCommand {
         #[arg(long)]
         force: bool,
     },
-    /// Reach each of a target's nodes, and say what is wrong
+    /// Reach each of a target's nodes, or run a small job on its cluster, and say what is wrong
     Test { target: String },
     /// Let a machine join a dedicated target
     #[command(subcommand)]
@@ -64,13 +73,13 @@ pub enum CodeCommand {
 pub struct TargetFlags {
     #[arg(long, value_name = "TEXT")]
     pub description: Option<String>,
-    /// An SSH host, as ssh takes it. In an update, these replace the earlier ones
+    /// An SSH host or a cluster's login node, as ssh takes it. In an update, these replace the earlier ones
     #[arg(long, value_delimiter = ',')]
     pub host: Vec<String>,
     /// The server's ssh reads this file instead of ~/.ssh/config
     #[arg(long, value_name = "FILE")]
     pub ssh_config: Option<PathBuf>,
-    /// Where SSH hosts keep code, checkpoints and logs [default: ~/.towline/nodes]
+    /// Where SSH hosts and clusters keep code, checkpoints and logs [default: ~/.towline/nodes]
     #[arg(long, value_name = "DIR")]
     pub folder: Option<String>,
     /// A variable for every job. $NAME in its value is expanded on the node
@@ -79,7 +88,7 @@ pub struct TargetFlags {
     /// The image of jobs that name none
     #[arg(long)]
     pub image: Option<String>,
-    /// docker, podman or apptainer [default: the first that works]
+    /// docker, podman, apptainer or pyxis [default: the first that works]
     #[arg(long)]
     pub engine: Option<Engine>,
     /// Put outputs in a bucket: `s3://BUCKET/PREFIX`, or likewise `gs://` or `az://`
@@ -97,6 +106,16 @@ pub struct TargetFlags {
     /// How often checkpoints are copied to the server; 0 for only at the end [default: 10m]
     #[arg(long, value_name = "TIME")]
     pub checkpoint_every: Option<Period>,
+    /// How often a cluster's scheduler is asked about its jobs [default: 20s]
+    #[arg(long, alias = "poll-interval", value_name = "TIME")]
+    pub monitor_interval: Option<Period>,
+    /// Where runs get their output folders, on a cluster or this machine
+    #[arg(long, value_name = "DIR")]
+    pub output_path: Option<String>,
+    #[arg(long, value_name = "DIR", help = "Every job's HF_HOME, which containers see too")]
+    pub hf_home: Option<String>,
+    #[command(flatten)]
+    pub cluster: super::ClusterFlags,
 }
 
 #[derive(Subcommand)]

@@ -1,10 +1,12 @@
 //! The commands and their flags. The doc comments are the help.
 
+mod cluster;
 mod fleet;
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+pub use cluster::ClusterFlags;
 pub use fleet::*;
 use towline_core::Period;
 use towline_formats::Dialect;
@@ -116,6 +118,9 @@ pub enum Command {
         /// Only list them
         #[arg(long, conflicts_with = "to")]
         list: bool,
+        /// Its checkpoint folder instead, from its first node
+        #[arg(long)]
+        checkpoints: bool,
     },
     /// Run a command, or a shell, beside a running job
     Exec {
@@ -155,6 +160,16 @@ pub enum Command {
     /// Manage the groups of machines that jobs run on
     #[command(subcommand)]
     Targets(TargetsCommand),
+    /// Make the targets that files describe, or bring them up to date
+    Apply(Manifests),
+    /// Delete the targets that files describe
+    Delete {
+        #[command(flatten)]
+        manifests: Manifests,
+        /// Also if they have runs
+        #[arg(long)]
+        force: bool,
+    },
     /// Manage the secrets of a target or a project
     Secrets(SecretsArgs),
     /// Make this machine a node of a dedicated target
@@ -168,12 +183,14 @@ pub enum Command {
     Tokens(TokensCommand),
     /// Delete shipped code that no run needs any more
     Gc,
-    /// Check job files; needs no server
+    /// Check the files of jobs, targets and scenarios; needs no server
     Validate {
         #[arg(value_name = "FILE", default_value = DEFAULT_FILE)]
         files: Vec<PathBuf>,
         #[command(flatten)]
         format: Format,
+        #[command(flatten)]
+        scenario: ScenarioFiles,
     },
     /// Print a job file in Towline's own form; needs no server
     Convert {
@@ -212,6 +229,26 @@ pub struct Format {
 }
 
 #[derive(Args)]
+pub struct Manifests {
+    /// Or - for standard input
+    #[arg(short, long = "file", required = true, num_args = 1.., value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "A scenario")]
+pub struct ScenarioFiles {
+    /// The folder with the tests that it names
+    #[arg(long, value_name = "DIR")]
+    pub tests_dir: Option<PathBuf>,
+    /// The folder with its hooks
+    #[arg(long, value_name = "DIR", default_value = "conf/hook")]
+    pub hook_dir: PathBuf,
+}
+
+#[derive(Args)]
 #[command(override_usage = "towline run [OPTIONS] [FILE] [-- COMMAND...]")]
 pub struct RunArgs {
     /// The job file, or - for standard input [default: towline.yaml, unless there is a command]
@@ -233,6 +270,11 @@ pub struct RunArgs {
     pub format: Format,
     #[command(flatten)]
     pub job: JobFlags,
+    #[command(flatten)]
+    pub scenario: ScenarioFiles,
+    /// Keep a copy of its results here [default: ./results, unless the target has an output path]
+    #[arg(long, value_name = "DIR")]
+    pub output_dir: Option<PathBuf>,
 }
 
 #[derive(Args)]

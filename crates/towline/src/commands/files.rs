@@ -3,19 +3,55 @@
 use std::path::{Path, PathBuf};
 
 use clap::CommandFactory;
-use serde_json::json;
-use towline_core::Job;
-use towline_formats::{Dialect, Invalid, Source};
+use serde_json::{Map, Value, json};
+use towline_core::target::{Settings, TargetType};
+use towline_formats::{Dialect, Document, Invalid, Source, scenario::Setting};
 
 use super::Exit;
-use crate::{args::Cli, output};
+use crate::{
+    args::{Cli, ScenarioFiles},
+    output,
+};
 
-fn read(file: &Path, dialect: Option<Dialect>) -> Result<Vec<Job>, Invalid> {
-    towline_formats::read_jobs(&Source::open(file)?, dialect)
+/// The file's jobs and targets in Towline's own form. A scenario is checked with its tests, if they can be found.
+fn read(file: &Path, dialect: Option<Dialect>, scenarios: Option<&ScenarioFiles>) -> Result<Vec<Value>, Invalid> {
+    let (source, mut all) = (Source::open(file)?, Vec::new());
+    for document in towline_formats::read_all(&source, dialect)? {
+        match (document, scenarios) {
+            (Document::Target(target), _) if target.unbuilt.is_none() || scenarios.is_some() => {
+                let mut keys = Map::from_iter([("kind".into(), "target".into())]);
+                keys.extend(json!(target.settings).as_object().cloned().unwrap_or_default());
+                all.push(keys.into());
+            }
+            (Document::Scenario(scenario), Some(ScenarioFiles { tests_dir: Some(tests), hook_dir })) => {
+                let target = Settings {
+                    name: "cluster".into(),
+                    kind: TargetType::Slurm,
+                    folder: Some("/".into()),
+                    output_path: Some("/".into()),
+                    ..Settings::default()
+                };
+                scenario.load(
+                    &source,
+                    Setting {
+                        tests: Some(tests),
+                        hooks: hook_dir,
+                        target: &target,
+                        results: "results",
+                        start_in: None,
+                    },
+                )?;
+            }
+            (Document::Scenario(_) | Document::Test, Some(_)) => {}
+            (other, _) => all.push(json!(other.into_job(&source)?.check(&source, &[])?)),
+        }
+    }
+    Ok(all)
 }
 
-pub fn validate(files: &[PathBuf], dialect: Option<Dialect>, json: bool) -> u8 {
-    let results: Vec<_> = files.iter().map(|file| (file.display(), read(file, dialect).err())).collect();
+pub fn validate(files: &[PathBuf], dialect: Option<Dialect>, scenarios: &ScenarioFiles, json: bool) -> u8 {
+    let results: Vec<_> =
+        files.iter().map(|file| (file.display(), read(file, dialect, Some(scenarios)).err())).collect();
     if json {
         let errors = |invalid: &Invalid| {
             let error = |diagnostic| {
@@ -40,7 +76,7 @@ pub fn validate(files: &[PathBuf], dialect: Option<Dialect>, json: bool) -> u8 {
 }
 
 pub fn convert(file: &Path, dialect: Option<Dialect>, json: bool) -> Exit {
-    let jobs = read(file, dialect)?;
+    let jobs = read(file, dialect, None)?;
     if json {
         output::json(&jobs);
     } else {

@@ -2,6 +2,7 @@
 
 mod access;
 mod agent;
+mod apply;
 mod change;
 mod doctor;
 mod exec;
@@ -11,12 +12,14 @@ mod logs;
 mod nodes;
 mod ps;
 mod run;
+mod scenario;
 mod server;
 mod status;
 mod systemd;
 mod targets;
 mod top;
 mod transfers;
+mod trial;
 mod wait;
 mod why;
 
@@ -31,7 +34,9 @@ pub type Exit = anyhow::Result<u8>;
 
 pub fn execute(Cli { command, global }: Cli) -> Exit {
     match command {
-        Command::Validate { files, format } => Ok(files::validate(&files, format.dialect, global.json)),
+        Command::Validate { files, format, scenario } => {
+            Ok(files::validate(&files, format.dialect, &scenario, global.json))
+        }
         Command::Convert { file, format } => files::convert(&file, format.dialect, global.json),
         Command::Schema => Ok(files::schema()),
         Command::Completions { shell } => Ok(files::completions(shell)),
@@ -69,12 +74,24 @@ async fn with_server(command: Command, global: &Global) -> Exit {
         }
         Command::Retry { run, force } => change::retry(&connect().await?, &run, force, json).await,
         Command::Rm { runs } => change::remove(&connect().await?, &runs, json).await,
-        Command::Outputs { run, to, list } => transfers::outputs(&connect().await?, &run, to, list, json).await,
+        Command::Outputs { run, to, list, checkpoints } => {
+            transfers::outputs(
+                &connect().await?,
+                &run,
+                towline_api::Folder { checkpoints: checkpoints.then_some(true) },
+                to,
+                list,
+                json,
+            )
+            .await
+        }
+        Command::Apply(manifests) => apply::apply(&manifests, global).await,
+        Command::Delete { manifests, force } => apply::delete(&manifests, force, global).await,
         Command::Exec { run, node, command } => exec::exec(&connect().await?, &run, node, command).await,
         Command::PortForward { run, port, node } => exec::port_forward(&connect().await?, &run, node, &port).await,
         Command::Top { run, once } => top::top(&connect().await?, run.as_deref(), once, json).await,
         Command::Nodes { command } => nodes::nodes(&connect().await?, command, json).await,
-        Command::Targets(command) => targets::targets(&connect().await?, command, json).await,
+        Command::Targets(command) => targets::targets(&connect().await?, command, global).await,
         Command::Secrets(args) => access::secrets(&connect().await?, args, global).await,
         Command::Tokens(command) => access::tokens(&connect().await?, command, json).await,
         Command::Gc => transfers::gc(&connect().await?, json).await,

@@ -34,17 +34,16 @@ pub fn show(nodes: &[Node]) {
     if nodes.is_empty() {
         return output::say("no machine has joined; begin with `towline targets create`");
     }
-    output::table(
-        &["NODE", "TARGET", "STATE", "GPUS FREE", "CPUS FREE", "MEMORY FREE", "RUNS"],
-        nodes.iter().map(row).collect(),
-    );
+    let header = ["NODE", "TARGET", "STATE", "GPUS FREE", "CPUS FREE", "MEMORY FREE", "RUNS", "PARTITIONS"];
+    let columns = header.len() - usize::from(nodes.iter().all(|node| node.partitions.is_empty()));
+    output::table(&header[..columns], nodes.iter().map(|node| row(node)[..columns].to_vec()).collect());
     warn(nodes);
 }
 
 pub fn warn(nodes: &[Node]) {
     for node in nodes {
         node.notices.iter().for_each(|notice| output::warn(format!("{}: {}", node.name, plain(notice))));
-        if !node.online {
+        if node.state == "offline" {
             output::warn(absence(node));
         }
     }
@@ -68,11 +67,22 @@ fn row(node: &Node) -> Vec<String> {
     vec![
         node.name.clone(),
         node.target.clone(),
-        output::state(&node.state),
+        output::state(&node.state)
+            + &node
+                .trouble
+                .as_ref()
+                .filter(|_| node.state != "offline")
+                .map(|why| format!(" ({})", plain(why)))
+                .unwrap_or_default(),
         gpus,
         format!("{}/{}", node.free_cpus, node.cpus),
-        format!("{}/{}", Bytes(node.free_memory_bytes).rounded(), Bytes(node.memory_bytes).rounded()),
+        if node.memory_bytes == 0 {
+            "-".into()
+        } else {
+            format!("{}/{}", Bytes(node.free_memory_bytes).rounded(), Bytes(node.memory_bytes).rounded())
+        },
         node.runs.len().to_string(),
+        node.partitions.join(","),
     ]
 }
 

@@ -10,22 +10,27 @@ use towline_api::{
 };
 use towline_core::{Bytes, RunId, job::LOCAL_TARGET, words::count};
 
+use towline_formats::Document;
+
 use super::{Exit, interrupts::Interrupts, wait::exit_code};
 use crate::{
     args::{Global, RunArgs},
     connection::Connection,
     follow::{self, Viewer, follow_nodes},
     git,
-    job_flags::{Prepared, prepare},
+    job_flags::{Input, Prepared, prepare},
     output::{self, BOLD, DIM, paint, plain},
     snapshot::Snapshot,
 };
 
 pub async fn run(args: &RunArgs, global: &Global) -> Exit {
-    if global.json && !args.detach && !args.dry_run {
+    let input = Input::read(args)?;
+    if let Document::Scenario(file) = &input.document {
+        return super::scenario::run(file, &input.source, args, global).await;
+    } else if global.json && !args.detach && !args.dry_run {
         bail!("stdout carries the job's output, so `--json` needs `--detach` or `--dry-run`");
     }
-    let prepared = prepare(args, global)?;
+    let prepared = prepare(input, args, global)?;
     let connection = Connection::open(global).await?;
     let id = RunId::from_random(fastrand::u64(..)).to_string();
     let snapshot = snapshot(&prepared, &connection)?;
@@ -91,11 +96,13 @@ fn snapshot(prepared: &Prepared, connection: &Connection) -> anyhow::Result<Opti
     Snapshot::take(workdir, &connection.home).map(Some)
 }
 
-fn show_plan(plan: &Plan, snapshot: Option<&Snapshot>, json: bool) {
+pub fn show_plan(plan: &Plan, snapshot: Option<&Snapshot>, json: bool) {
     plan.notices.iter().for_each(output::warn);
     plan.refusal.iter().for_each(|why| output::warn(format!("it would be refused: {why}")));
     if json {
         return output::json(plan);
+    } else if let Some(script) = &plan.script {
+        return output::print_exactly(script.as_bytes());
     }
     let variables = plan.job["env"].as_object().into_iter().flatten().map(|(name, value)| {
         (
@@ -140,7 +147,8 @@ struct Screen<'a> {
     is_terminal: bool,
     /// The job's last write to the place where Towline's words go left a line open.
     mid_line: bool,
-    explained_wait: bool,
+    /// What it was last said to wait for.
+    explained_wait: Option<String>,
 }
 
 impl<'a> Screen<'a> {
@@ -150,7 +158,7 @@ impl<'a> Screen<'a> {
         output::say(format!("submitted {}{size}", paint(BOLD, run.label())));
         let style = ProgressStyle::with_template("{bar:24} {wide_msg}").expect("the template is valid");
         let bar = run.counts.filter(|_| is_terminal).map(|counts| ProgressBar::new(counts.total).with_style(style));
-        Self { connection, turn, bar, is_terminal, mid_line: false, explained_wait: false }
+        Self { connection, turn, bar, is_terminal, mid_line: false, explained_wait: None }
     }
 
     fn show(&self, show: impl FnOnce()) {
@@ -209,13 +217,20 @@ impl Viewer for Screen<'_> {
             bar.set_message(output::counts(&counts));
             bar.set_position(counts.finished());
         }
-        if run.state == "queued" && !self.explained_wait {
-            self.explained_wait = true;
-            if let Some(why) = self.connection.client.why(&run.id).await.ok().filter(|why| why.state == "queued") {
+        if run.state == "queued" && run.reason.is_some() && self.explained_wait != run.message {
+            self.explained_wait.clone_from(&run.message);
+            if let Some(why) = self
+                .connection
+                .client
+                .why(&run.id)
+                .await
+                .ok()
+                .filter(|why| why.state == "queued" && (run.counts.is_none() || why.cause != "cluster_queue"))
+            {
                 let details = why.details.first().map(|detail| format!(" ({})", plain(detail))).unwrap_or_default();
                 self.say(&format!("{}{details}", plain(&why.summary)));
             }
-        } else if run.state == "running" && std::mem::take(&mut self.explained_wait) {
+        } else if run.state == "running" && self.explained_wait.take().is_some() {
             self.say("started");
         }
     }

@@ -26,7 +26,9 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
     let elsewhere = run.placement.first().filter(|first| first.workdir.is_some());
     let in_use =
         |folder: &Option<String>| folder.clone().filter(|folder| folder.contains("://") || Path::new(folder).exists());
-    let on_node = |path: &Option<String>| Some(format!("{}:{}", elsewhere?.node, path.as_ref()?));
+    let on_cluster = |path: &Option<String>| run.scheduler_job.as_ref().and(path.clone());
+    let on_node =
+        |path: &Option<String>| on_cluster(path).or_else(|| Some(format!("{}:{}", elsewhere?.node, path.as_ref()?)));
     output::facts([
         ("name", Some(run.name.clone())),
         ("id", Some(run.id.clone())),
@@ -36,7 +38,10 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
         ("sweep", run.parent.as_ref().map(|sweep| format!("{sweep}, with {params}"))),
         ("attempt", (run.attempt > 1).then(|| run.attempt.to_string())),
         ("project", Some(run.project.clone())),
-        ("target", Some(run.target.clone())),
+        (
+            "target",
+            Some(run.scheduler_job.as_ref().map_or(run.target.clone(), |job| format!("{}, as job {job}", run.target))),
+        ),
         (
             "placement",
             (!run.placement.is_empty()).then(|| run.placement.iter().map(placement).collect::<Vec<_>>().join("; ")),
@@ -54,7 +59,7 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
         ("finished", run.finished_at.map(moment)),
         ("ran", output::duration(&run)),
         ("checkpoints", on_node(&run.checkpoint_dir).or(in_use(&run.checkpoint_dir))),
-        ("outputs", in_use(&run.output_dir)),
+        ("outputs", on_cluster(&run.output_dir).or(in_use(&run.output_dir))),
     ]);
     run.warnings.iter().map(|warning| plain(warning)).for_each(output::warn);
     if ["queued", "failed"].contains(&run.state.as_str()) {

@@ -3,20 +3,24 @@
 use anyhow::Context;
 use serde_json::{Map, Value, json};
 use towline_api::{NewToken, Node, Target, TargetSettings};
-use towline_core::{target::TargetType, words::count};
+use towline_core::{
+    target::{Settings, TargetType},
+    words::count,
+};
 
-use super::{Exit, nodes};
+use super::{Exit, apply, nodes, trial};
 use crate::{
-    args::{CodeCommand, TargetFlags, TargetsCommand},
+    args::{CodeCommand, Global, TargetFlags, TargetsCommand},
     connection::Connection,
     output::{self, plain},
 };
 
-pub async fn targets(connection: &Connection, command: TargetsCommand, json: bool) -> Exit {
+pub async fn targets(connection: &Connection, command: TargetsCommand, global: &Global) -> Exit {
+    let json = global.json;
     match command {
         TargetsCommand::Create { name, kind, settings } => {
             let kind = kind.unwrap_or(if settings.host.is_empty() { TargetType::Dedicated } else { TargetType::Ssh });
-            let mut settings = changes(&settings, connection)?;
+            let mut settings = changes(&settings, kind, connection, global)?;
             settings.0.extend([("name".into(), name.into()), ("type".into(), kind.as_str().into())]);
             let target = connection.call_once(async |client| client.create_target(&settings).await).await?;
             output::say(format!("made the target `{}` ({})", target.name, target.id));
@@ -28,11 +32,18 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, json: boo
             }
             reach_hosts(connection, target, json).await?;
         }
+        TargetsCommand::Import { file, name, settings } => {
+            return apply::import(connection, &file, name, &settings, global).await;
+        }
         TargetsCommand::Update { target, settings, unset } => {
-            let mut settings = changes(&settings, connection)?;
+            let kind = connection.call(async |client| client.target(&target).await).await?.kind.parse()?;
+            let mut settings = changes(&settings, kind, connection, global)?;
             for key in unset {
                 match key.split_once('.') {
                     Some(("env", name)) => settings.0.entry("env").or_insert(json!({}))[name] = Value::Null,
+                    Some((system @ ("slurm" | "lsf"), key)) => {
+                        settings.0.entry(system).or_insert(json!({}))[key.replace('-', "_")] = Value::Null
+                    }
                     _ => drop(settings.0.insert(key.replace('-', "_"), Value::Null)),
                 }
             }
@@ -61,6 +72,10 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, json: boo
         }
         TargetsCommand::Test { target } => {
             let nodes = connection.call(async |client| client.test_target(&target).await).await?;
+            let known = connection.call(async |client| client.target(&target).await).await?;
+            if settings_of(&known)?.is_cluster() {
+                return trial::test_cluster(connection, &known, &nodes, json).await;
+            }
             anyhow::ensure!(
                 !nodes.is_empty(),
                 "no machine has joined; add one with `towline targets registration-code create --target {target}`"
@@ -87,23 +102,35 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, json: boo
     Ok(0)
 }
 
-/// Waits for an SSH target's hosts, so that one that cannot be reached is named at once.
-async fn reach_hosts(connection: &Connection, mut target: Target, json: bool) -> anyhow::Result<()> {
-    if target.kind == TargetType::Ssh.as_str() {
+pub fn settings_of(target: &Target) -> anyhow::Result<Settings> {
+    let mut settings = target.settings.clone();
+    settings.extend([("name".into(), target.name.clone().into()), ("type".into(), target.kind.clone().into())]);
+    serde_json::from_value(settings.into()).context("the server is newer than this program; upgrade it")
+}
+
+/// Waits for a target's hosts, so that one that cannot be reached is named at once.
+pub async fn reach_hosts(connection: &Connection, mut target: Target, json: bool) -> anyhow::Result<()> {
+    if target.kind == TargetType::Ssh.as_str() || settings_of(&target).is_ok_and(|settings| settings.is_cluster()) {
         let nodes = connection.call(async |client| client.test_target(&target.id).await).await?;
         output::say(format!(
             "{} of {} online",
             nodes.iter().filter(|node| node.online).count(),
-            count(nodes.len(), "host")
+            count(nodes.len(), if target.kind == TargetType::Ssh.as_str() { "host" } else { "node" })
         ));
         nodes::warn(&nodes);
         target = connection.call(async |client| client.target(&target.id).await).await?;
+        trial::unknown_queue(&target).into_iter().for_each(output::warn);
     }
     output::json_or(json, &target, || {});
     Ok(())
 }
 
-fn changes(flags: &TargetFlags, connection: &Connection) -> anyhow::Result<TargetSettings> {
+pub fn changes(
+    flags: &TargetFlags,
+    kind: TargetType,
+    connection: &Connection,
+    global: &Global,
+) -> anyhow::Result<TargetSettings> {
     let variable = |pair: &String| {
         pair.split_once('=').map(|(name, value)| (name.into(), value.into())).context("write `--env` as NAME=value")
     };
@@ -112,6 +139,8 @@ fn changes(flags: &TargetFlags, connection: &Connection) -> anyhow::Result<Targe
         .ssh_config
         .as_ref()
         .map(|path| if connection.remote.is_none() { std::path::absolute(path) } else { Ok(path.clone()) });
+    let (slurm, mut lsf) = (flags.cluster.slurm(kind != TargetType::Lsf), flags.cluster.lsf(kind == TargetType::Lsf));
+    lsf.project = lsf.project.or(global.project.clone().filter(|_| kind == TargetType::Lsf));
     let mut all: Map<String, Value> = serde_json::from_value(json!({
         "description": flags.description,
         "hosts": Some(&flags.host).filter(|hosts| !hosts.is_empty()),
@@ -125,8 +154,13 @@ fn changes(flags: &TargetFlags, connection: &Connection) -> anyhow::Result<Targe
         "check_in": flags.check_in,
         "lease": flags.lease,
         "checkpoint_every": flags.checkpoint_every,
+        "monitor_interval": flags.monitor_interval,
+        "output_path": flags.output_path,
+        "hf_home": flags.hf_home,
+        "slurm": slurm,
+        "lsf": lsf,
     }))?;
-    all.retain(|_, value| !value.is_null());
+    all.retain(|_, value| !value.is_null() && *value != json!({}));
     Ok(TargetSettings(all))
 }
 
@@ -153,7 +187,8 @@ fn show(target: &Target, nodes: &[Node]) {
     output::facts(
         own.into_iter()
             .chain(target.settings.iter().map(|(key, value)| (key.as_str(), text(value))))
-            .map(|(key, value)| (key, Some(value))),
+            .map(|(key, value)| (key, Some(value)))
+            .chain([("queues", Some(trial::queues(target)).filter(|queues| !queues.is_empty()))]),
     );
     if !nodes.is_empty() {
         output::print("");

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
-use towline_api::{Home, Run};
+use towline_api::{Folder, Home, Run};
 use towline_core::{Bytes, words::count};
 use towline_files::{ARRIVING, Entry, Kind, Manifest, folder};
 
@@ -22,7 +22,14 @@ use crate::{
 
 const AT_ONCE: usize = 4;
 
-pub async fn outputs(connection: &Connection, reference: &str, to: Option<PathBuf>, list: bool, json: bool) -> Exit {
+pub async fn outputs(
+    connection: &Connection,
+    reference: &str,
+    which: Folder,
+    to: Option<PathBuf>,
+    list: bool,
+    json: bool,
+) -> Exit {
     let top = connection.call(async |client| client.run(reference).await).await?;
     let runs = match top.counts {
         Some(_) => {
@@ -39,19 +46,22 @@ pub async fn outputs(connection: &Connection, reference: &str, to: Option<PathBu
     for run in runs.iter().filter(|run| run.started_at.is_some()) {
         run.warnings.iter().for_each(|warning| output::warn(format!("{}: {}", run.name, plain(warning))));
         // The check refuses any path that would lead out of the folder.
-        let manifest = Manifest::new(connection.call(async |client| client.outputs(&run.id).await).await?)?;
+        let manifest = Manifest::new(connection.call(async |client| client.outputs(&run.id, which).await).await?)?;
         let below = if run.parent.is_some() { towline_core::name::slug(&run.name) } else { String::new() };
         if !list && !manifest.entries().is_empty() {
-            download(connection, run, &manifest, &to.join(&below)).await?;
+            download(connection, run, which, &manifest, &to.join(&below)).await?;
         }
         all.extend(manifest.files().map(|entry| (Path::new(&below).join(&entry.path), entry.size)));
     }
-    if !top.is_finished() {
+    if !top.is_finished() && top.scheduler_job.is_none() && which.checkpoints.is_none() {
         output::warn(format!("{} is {}, and outputs are collected when an attempt ends", top.label(), top.state));
     }
     let total = format!("{} ({})", count(all.len(), "file"), Bytes(all.iter().map(|(_, size)| size).sum()).rounded());
     let files: Vec<_> = all.iter().map(|(path, size)| serde_json::json!({"path": path, "size": size})).collect();
     output::json_or(json, &files, || match all.as_slice() {
+        [] if which.checkpoints.is_some() => {
+            output::say(format!("{} has written nothing to $TOWLINE_CHECKPOINT_DIR", top.label()))
+        }
         [] if !top.warnings.is_empty() => output::say("no outputs came back"),
         [] => output::say(format!(
             "{} has no outputs; a job names them in `outputs`, or writes to $TOWLINE_OUTPUT_DIR",
@@ -67,7 +77,13 @@ pub async fn outputs(connection: &Connection, reference: &str, to: Option<PathBu
 }
 
 /// Into a folder of its own first, so that no file is left half-written and none is written through a link.
-async fn download(connection: &Connection, run: &Run, manifest: &Manifest, to: &Path) -> anyhow::Result<()> {
+pub async fn download(
+    connection: &Connection,
+    run: &Run,
+    which: Folder,
+    manifest: &Manifest,
+    to: &Path,
+) -> anyhow::Result<()> {
     let staging = to.join(format!("{ARRIVING}{}", std::process::id()));
     fs::create_dir_all(&staging).with_context(|| format!("cannot write in {}", to.display()))?;
     let bar = output::transfer_bar("downloading", manifest.files().map(|entry| entry.size).sum());
@@ -76,7 +92,7 @@ async fn download(connection: &Connection, run: &Run, manifest: &Manifest, to: &
         let files = manifest
             .files()
             .filter(|entry| entry.size > 0)
-            .map(|entry| download_file(connection, run, entry, &staging, &bar));
+            .map(|entry| download_file(connection, run, which, entry, &staging, &bar));
         stream::iter(files).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
         anyhow::Ok(folder::move_into(&staging, &to.canonicalize()?)?)
     };
@@ -89,12 +105,13 @@ async fn download(connection: &Connection, run: &Run, manifest: &Manifest, to: &
 async fn download_file(
     connection: &Connection,
     run: &Run,
+    which: Folder,
     entry: &Entry,
     folder: &Path,
     bar: &ProgressBar,
 ) -> anyhow::Result<()> {
     let mut file = fs::File::options().write(true).open(folder.join(&entry.path))?;
-    let mut body = connection.call(async |client| client.output(&run.id, &entry.path).await).await?;
+    let mut body = connection.call(async |client| client.output(&run.id, which, &entry.path).await).await?;
     while let Some(chunk) = body.chunk().await? {
         file.write_all(&chunk).with_context(|| format!("cannot write {}", entry.path))?;
         bar.inc(chunk.len() as u64);

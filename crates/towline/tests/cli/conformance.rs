@@ -5,6 +5,7 @@
 use serde_json::json;
 
 use crate::{
+    cluster,
     sandbox::{GATE, Sandbox, has, quote, slay, until},
     team::Team,
 };
@@ -26,6 +27,10 @@ impl Bed {
         Some(Self { local: None, team: Some(team?), nodes })
     }
 
+    fn cluster(client: Option<Sandbox>) -> Option<Self> {
+        Some(Self { local: Some(client?), team: None, nodes: 2 })
+    }
+
     fn client(&self) -> &Sandbox {
         self.local.as_ref().unwrap_or_else(|| &self.team.as_ref().unwrap().laptop)
     }
@@ -35,7 +40,7 @@ impl Bed {
     }
 
     fn target(&self) -> &str {
-        if self.local.is_some() { "local" } else { "box" }
+        self.client().env.get("TOWLINE_TARGET").map_or("local", String::as_str)
     }
 }
 
@@ -219,4 +224,8 @@ on_every_scheduler!(
     podman => Bed::of(Team::with_engine("podman"), 1),
     docker => Bed::of(Team::with_engine("docker"), 1),
     apptainer => Bed::of(Team::with_engine("apptainer"), 1),
+    slurm => Bed::cluster(cluster::slurm("PLAIN", "")),
+    slurm_with_accounts_by_ssh => Bed::cluster(cluster::slurm_by_ssh("ACCOUNTED")),
+    pyxis => Bed::cluster(cluster::pyxis()),
+    lsf => Bed::cluster(cluster::lsf("")),
 );

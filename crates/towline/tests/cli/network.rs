@@ -87,7 +87,7 @@ fn ddp_trains_across_two_agents_while_the_server_is_killed_and_a_link_is_cut() {
     let Some(bin) = testbed("TESTBED_PYTHON_BIN") else { return };
     let (team, [hub, _one, _two]) = lab(&bin);
     let laptop = &team.laptop;
-    let run = laptop.ok(&format!("run -d {} --nodes 2 --workers 1 -e STEPS=6000", example("ddp/towline.yaml")));
+    let run = laptop.ok(&format!("run -d {}", example("ddp/two-nodes.yaml")));
     let run = run.trim();
     let log = || laptop.ok(&format!("logs --node 0 {run}"));
     until("training to begin", || log().contains("step 20 loss").then_some(()));

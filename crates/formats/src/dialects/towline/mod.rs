@@ -1,4 +1,7 @@
-//! Towline's own job file.
+//! Towline's own files.
+
+mod batch;
+mod target;
 
 use towline_core::{
     Job,
@@ -7,6 +10,7 @@ use towline_core::{
 };
 
 use crate::{
+    Document, Draft,
     reader::{Reader, Section},
     tree::{Node, Value},
 };
@@ -37,11 +41,14 @@ static JOB: Section = Section {
         "limits",
         "mounts",
         "outputs",
+        "output_dir",
         "after",
         "sweep",
         "max_parallel",
+        "slurm",
+        "lsf",
     ],
-    unbuilt: &["spill_after", "service", "stages", "slurm", "lsf", "kubernetes", "runai"],
+    unbuilt: &["spill_after", "service", "stages", "kubernetes", "runai"],
     synonyms: &[
         ("command", "run"),
         ("commands", "run"),
@@ -54,7 +61,7 @@ static JOB: Section = Section {
         ("num_nodes", "resources.nodes"),
         ("depends_on", "after"),
     ],
-    related: &[&RESOURCES, &LIMITS],
+    related: &[&RESOURCES, &LIMITS, &batch::SLURM, &batch::LSF],
 };
 
 static RESOURCES: Section = Section {
@@ -89,7 +96,14 @@ static MOUNT: Section = Section {
     related: &[],
 };
 
-pub fn read(document: &Node, reader: &mut Reader) -> Job {
+pub fn read(document: &Node, reader: &mut Reader) -> Document {
+    if document.get("kind").and_then(Node::as_text).is_some_and(|kind| kind.trim().eq_ignore_ascii_case("target")) {
+        return Document::Target(Box::new(target::read(document, reader)));
+    }
+    Document::Job(Box::new(Draft { job: job(document, reader), document: Some(document.clone()) }))
+}
+
+fn job(document: &Node, reader: &mut Reader) -> Job {
     let mut job = Job::default();
     for (key, node) in reader.fields(document, &JOB, "run: python train.py") {
         match key {
@@ -104,6 +118,9 @@ pub fn read(document: &Node, reader: &mut Reader) -> Job {
             "secrets" => job.secrets = reader.texts(node),
             "mounts" => job.mounts = node.items().iter().map(|item| mount(item, reader)).collect(),
             "outputs" => job.outputs = reader.texts(node),
+            "output_dir" => job.output_dir = reader.text(node),
+            "slurm" => job.slurm = batch::slurm(node, reader),
+            "lsf" => job.lsf = batch::lsf(node, reader),
             "workdir" => job.workdir = reader.text(node),
             "setup" => job.setup = setup(node, reader),
             "run" => job.run = command(reader, node),

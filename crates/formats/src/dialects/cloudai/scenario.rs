@@ -1,0 +1,496 @@
+//! Scenarios: which tests run, on how many nodes, and in what order.
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
+
+use indexmap::IndexMap;
+use towline_core::{
+    BadValue, Job, Period,
+    batch::TimeLimit,
+    check::check_below,
+    name::slug,
+    sweep::Params,
+    target::Settings,
+    words::{list, nearest, not_one_of, quoted},
+};
+
+use super::{host_lists, system, test::Test, workloads::Workload};
+use crate::{
+    Diagnostic, Invalid, Source,
+    reader::{Reader, Section},
+    tree::Node,
+};
+
+pub const MAX_TESTS: usize = 1000;
+/// Of a whole scenario, with its iterations and sweeps.
+pub const MAX_RUNS: usize = 20_000;
+/// A benchmark saves nothing, so it may use nearly all of its time.
+const GRACE: Period = Period::seconds(2);
+
+static SCENARIO: Section = Section::plain(
+    "a scenario",
+    &["name", "Tests", "job_status_check", "pre_test", "post_test", "reports", "sol_path"],
+);
+static ENTRY: Section = Section::plain(
+    "a scenario's test",
+    &[
+        "id",
+        "test_name",
+        "test_template_name",
+        "name",
+        "description",
+        "num_nodes",
+        "nodes",
+        "exclude_nodes",
+        "time_limit",
+        "iterations",
+        "dependencies",
+        "extra_srun_args",
+        "weight",
+        "ideal_perf",
+        "sol",
+        "cmd_args",
+        "extra_env_vars",
+        "extra_container_mounts",
+        "git_repos",
+        "nsys",
+        "dse_excluded_args",
+        "agent",
+        "agent_steps",
+        "agent_metrics",
+        "agent_reward_function",
+        "agent_config",
+    ],
+);
+static DEPENDENCY: Section = Section::plain("a dependency", &["type", "id"]);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dependency {
+    StartsAfterStart,
+    StartsAfterEnd,
+    EndsWith,
+}
+
+const DEPENDENCIES: [(&str, Dependency); 3] = [
+    ("start_post_init", Dependency::StartsAfterStart),
+    ("start_post_comp", Dependency::StartsAfterEnd),
+    ("end_post_comp", Dependency::EndsWith),
+];
+
+/// What a test's output must show.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Check {
+    #[default]
+    Nothing,
+    Nccl {
+        least_bandwidth: Option<f64>,
+    },
+}
+
+/// A scenario whose tests have not been looked up.
+pub struct File {
+    pub name: String,
+    document: Node,
+    stops_on_failure: bool,
+    reports: IndexMap<String, bool>,
+}
+
+/// Where a scenario is to run.
+#[derive(Clone, Copy)]
+pub struct Setting<'a> {
+    pub tests: Option<&'a Path>,
+    pub hooks: &'a Path,
+    pub target: &'a Settings,
+    /// The name of its folder below the target's `output_path`.
+    pub results: &'a str,
+    /// The current folder, if the target's nodes have it too.
+    pub start_in: Option<&'a str>,
+}
+
+pub struct Scenario {
+    pub stops_on_failure: bool,
+    pub reports: IndexMap<String, bool>,
+    pub cases: Vec<Case>,
+    pub warnings: Vec<String>,
+}
+
+pub struct Case {
+    pub id: String,
+    /// With the other's place among the cases.
+    pub dependencies: Vec<(Dependency, usize)>,
+    /// They run one after another.
+    pub steps: Vec<Step>,
+}
+
+pub struct Step {
+    /// `ID/ITERATION`, and in a sweep `/STEP` after that.
+    pub folder: String,
+    pub params: Params,
+    pub job: Job,
+    pub check: Check,
+    /// They run on the same nodes. If one before it fails, it does not run.
+    pub before: Vec<Step>,
+    pub after: Vec<Step>,
+}
+
+/// One `[[Tests]]`, over the test that it names.
+#[derive(Default)]
+struct Entry {
+    id: String,
+    test: Test,
+    hosts: Vec<String>,
+    excluded: Vec<String>,
+    time_limit: Option<TimeLimit>,
+    iterations: Option<u32>,
+    dependencies: Vec<(Dependency, usize)>,
+}
+
+fn entries(document: &Node) -> &[Node] {
+    document.get("Tests").map(Node::items).unwrap_or_default()
+}
+
+pub(super) fn read(document: &Node, reader: &mut Reader) -> File {
+    let mut file =
+        File { name: String::new(), document: document.clone(), stops_on_failure: true, reports: IndexMap::new() };
+    reader.require(document, &["name"], "the scenario");
+    for (key, node) in reader.fields(document, &SCENARIO, "name = \"nccl\"") {
+        match key {
+            "name" => file.name = reader.parsed_with(node, folder_name).unwrap_or_default(),
+            "job_status_check" => file.stops_on_failure = reader.yes_or_no(node).unwrap_or(true),
+            "reports" => file.reports = system::reports(node, reader),
+            "Tests" if !(1..=MAX_TESTS).contains(&node.items().len()) => {
+                reader.error::<()>(
+                    &node.span,
+                    &format!("a scenario has from 1 to {MAX_TESTS} tests; add one, or split it"),
+                );
+            }
+            "Tests" => {
+                let all: Vec<Entry> =
+                    node.items().iter().map(|item| entry(item, Test::default(), node.items(), reader)).collect();
+                check_order(&all, node.items(), reader);
+            }
+            _ => drop(reader.text(node)),
+        }
+    }
+    file
+}
+
+fn folder_name(text: &str) -> Result<String, BadValue> {
+    let is_one = text.len() <= 200 && !text.contains(['/', ':', ',']) && text != "." && check_below(text).is_ok();
+    is_one.then(|| text.into()).ok_or_else(|| {
+        BadValue(format!(
+            "{} cannot name a folder of results; use a short name without slashes, colons or commas",
+            quoted(text)
+        ))
+    })
+}
+
+/// Two numbers are hours and minutes here, and not minutes and seconds.
+fn time_limit(text: &str) -> Result<TimeLimit, BadValue> {
+    let weeks = text
+        .trim()
+        .strip_suffix('w')
+        .and_then(|weeks| weeks.parse::<u32>().ok())
+        .map(|weeks| format!("{}d", u64::from(weeks) * 7));
+    weeks
+        .or((text.matches(':').count() == 1 && !text.contains('-')).then(|| format!("{text}:00")))
+        .as_deref()
+        .unwrap_or(text)
+        .parse()
+}
+
+fn entry(node: &Node, test: Test, all: &[Node], reader: &mut Reader) -> Entry {
+    let mut entry = Entry { test, ..Entry::default() };
+    match (node.get("test_name"), node.get("test_template_name")) {
+        (Some(_), Some(inline)) => drop(
+            reader.error::<()>(&inline.span, "`test_name` and `test_template_name` are both set; keep one of them"),
+        ),
+        (Some(_), None) => reader.require(node, &["id"], "this test"),
+        (None, _) => reader.require(
+            node,
+            &["id", "test_template_name", "name", "description"],
+            "this test, which names no other with `test_name`,",
+        ),
+    }
+    for (key, node) in reader.fields(node, &ENTRY, "[[Tests]]") {
+        match key {
+            "id" => entry.id = reader.parsed_with(node, folder_name).unwrap_or_default(),
+            "test_name" | "weight" | "ideal_perf" | "sol" => drop(reader.text(node)),
+            "num_nodes" => {
+                entry.test.nodes =
+                    node.items().iter().filter_map(|item| Some(reader.count(item)?.to_string())).collect()
+            }
+            "nodes" => entry.hosts = host_lists(node, reader),
+            "exclude_nodes" => entry.excluded = host_lists(node, reader),
+            "time_limit" => entry.time_limit = reader.parsed_with(node, time_limit),
+            "iterations" => {
+                entry.iterations = reader
+                    .count(node)
+                    .filter(|times| *times > 0)
+                    .or_else(|| reader.error(&node.span, "`iterations` must be 1 or more"))
+            }
+            "dependencies" => {
+                entry.dependencies = node.items().iter().filter_map(|item| dependency(item, all, reader)).collect()
+            }
+            _ => entry.test.set(key, node, reader),
+        }
+    }
+    entry
+}
+
+fn dependency(node: &Node, all: &[Node], reader: &mut Reader) -> Option<(Dependency, usize)> {
+    reader.fields(node, &DEPENDENCY, "[[Tests.dependencies]]");
+    reader.require(node, &["type", "id"], "this dependency");
+    let kind = reader.parsed_with(node.get("type")?, |text| {
+        let found = DEPENDENCIES.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
+        found
+            .map(|(_, kind)| *kind)
+            .ok_or_else(|| not_one_of(text, "type of dependency", &DEPENDENCIES.map(|(name, _)| name)))
+    });
+    let ids = || all.iter().map(|other| other.get("id").and_then(Node::as_text).unwrap_or_default());
+    let place = reader.parsed_with(node.get("id")?, |text| {
+        ids().position(|id| id == text).ok_or_else(|| unknown(text, "test with the id", ids()))
+    });
+    kind.zip(place)
+}
+
+fn unknown<'a>(text: &str, what: &str, known: impl Iterator<Item = &'a str> + Clone) -> BadValue {
+    let cure = nearest(text, known.clone()).map_or_else(
+        || {
+            format!(
+                "there are {}",
+                Some(list(known.take(10).map(quoted), "and")).filter(|all| !all.is_empty()).unwrap_or("none".into())
+            )
+        },
+        |near| format!("did you mean `{near}`?"),
+    );
+    BadValue(format!("there is no {what} {}; {cure}", quoted(text)))
+}
+
+/// Takes away the tests that could start until none is left, or only those that wait for each other.
+fn check_order(all: &[Entry], nodes: &[Node], reader: &mut Reader) {
+    let mut waiting: Vec<bool> = vec![true; all.len()];
+    let is_free = |at: usize, waiting: &[bool]| {
+        all[at]
+            .dependencies
+            .iter()
+            .all(|(kind, other)| *other != at && (*kind == Dependency::EndsWith || !waiting[*other]))
+    };
+    while let Some(at) = (0..all.len()).find(|at| waiting[*at] && is_free(*at, &waiting)) {
+        waiting[at] = false;
+    }
+    if let Some(first) = waiting.iter().position(|waits| *waits) {
+        let stuck = list(
+            all.iter().zip(&waiting).filter(|(_, waits)| **waits).take(10).map(|(entry, _)| quoted(&entry.id)),
+            "and",
+        );
+        reader.error::<()>(
+            &nodes[first].locate(&["dependencies".into()]),
+            &format!("the dependencies of {stuck} go in a circle; take one out"),
+        );
+    }
+    for (at, entry) in all
+        .iter()
+        .enumerate()
+        .filter(|(at, entry)| !entry.id.is_empty() && all[..*at].iter().any(|other| other.id == entry.id))
+    {
+        reader.error::<()>(
+            &nodes[at].locate(&["id".into()]),
+            &format!("the id {} is used twice; give each test its own", quoted(&entry.id)),
+        );
+    }
+}
+
+/// The TOML files directly in a folder, by their `name`. Only those that are used have to be valid.
+struct Library {
+    folder: Option<PathBuf>,
+    files: HashMap<String, Vec<(Source, Node)>>,
+    unreadable: Option<Invalid>,
+}
+
+impl Library {
+    fn open(folder: Option<&Path>) -> Self {
+        let mut library = Self { folder: folder.map(Into::into), files: HashMap::new(), unreadable: None };
+        let paths = folder.into_iter().flat_map(std::fs::read_dir).flatten().flatten().map(|item| item.path());
+        for path in paths.filter(|path| {
+            path.is_file() && path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+        }) {
+            match Source::open(&path).and_then(|source| Ok((source.parse()?.remove(0), source))) {
+                Ok((document, source)) => library
+                    .files
+                    .entry(document.get("name").and_then(Node::as_text).unwrap_or_default().into())
+                    .or_default()
+                    .push((source, document)),
+                Err(invalid) => library.unreadable = Some(invalid),
+            }
+        }
+        library
+    }
+
+    /// `name` stands in `source`. `is_scenario` says which kind of file is meant.
+    fn find(&mut self, name: &Node, source: &Source, is_scenario: bool) -> Result<(Source, Node), Invalid> {
+        let (text, (what, flag)) = (
+            name.as_text().unwrap_or_default(),
+            if is_scenario { ("hook", "--hook-dir") } else { ("test", "--tests-dir") },
+        );
+        let found: Vec<_> = self
+            .files
+            .get(text)
+            .into_iter()
+            .flatten()
+            .filter(|(_, document)| document.get("Tests").is_some() == is_scenario)
+            .collect();
+        let sentence = match (&found[..], &self.folder) {
+            ([one], _) => return Ok((*one).clone()),
+            ([one, other, ..], _) => format!("both {} and {} have this name; rename one", one.0.name(), other.0.name()),
+            ([], Some(folder)) if folder.is_dir() => match self.unreadable.take() {
+                Some(invalid) => return Err(invalid),
+                None => {
+                    unknown(
+                        text,
+                        &format!("{what} in {} with the name", folder.display()),
+                        self.files.keys().map(String::as_str),
+                    )
+                    .0
+                }
+            },
+            ([], Some(folder)) => {
+                format!("{} is not a folder; say where this {what} is with `{flag} DIR`", folder.display())
+            }
+            ([], None) => format!("this {what} is in another file; name its folder with `{flag} DIR`"),
+        };
+        Err(source.invalid(vec![Diagnostic::from_sentence(&sentence, Some(name.span.clone()))]))
+    }
+}
+
+fn strictly<T>(source: &Source, read: impl FnOnce(&mut Reader) -> T) -> Result<T, Invalid> {
+    let mut reader = Reader::default();
+    let value = read(&mut reader);
+    if reader.diagnostics.is_empty() { Ok(value) } else { Err(source.invalid(reader.diagnostics)) }
+}
+
+fn look_up(source: &Source, document: &Node, tests: &mut Library) -> Result<Vec<Entry>, Invalid> {
+    let whole = |node: &Node| {
+        let file = node.get("test_name").map(|name| tests.find(name, source, false)).transpose()?;
+        let test = file
+            .map(|(source, document)| strictly(&source, |reader| Test::read_file(&document, reader)))
+            .transpose()?;
+        strictly(source, |reader| entry(node, test.unwrap_or_default(), entries(document), reader))
+    };
+    entries(document).iter().map(whole).collect()
+}
+
+impl File {
+    pub fn load(&self, source: &Source, setting: Setting<'_>) -> Result<Scenario, Invalid> {
+        let hook = |key: &str| {
+            let Some(name) = self.document.get(key) else { return Ok(Vec::new()) };
+            let (source, document) = Library::open(Some(setting.hooks)).find(name, source, true)?;
+            strictly(&source, |reader| read(&document, reader))?;
+            look_up(&source, &document, &mut Library::open(Some(&setting.hooks.join("test"))))
+        };
+        let all = look_up(source, &self.document, &mut Library::open(setting.tests))?;
+        let (hooks, mut room) = ([hook("pre_test")?, hook("post_test")?], MAX_RUNS);
+        let case = |(entry, node): (&Entry, &Node)| {
+            let steps = steps(entry, &hooks, setting, &mut room);
+            let steps = steps.map_err(|error| {
+                source.invalid(vec![Diagnostic::from_sentence(&error.0, Some(node.locate(&["id".into()])))])
+            })?;
+            Ok(Case { id: entry.id.clone(), dependencies: entry.dependencies.clone(), steps })
+        };
+        Ok(Scenario {
+            stops_on_failure: self.stops_on_failure,
+            reports: setting.target.reports.clone().into_iter().chain(self.reports.clone()).collect(),
+            cases: all.iter().zip(entries(&self.document)).map(case).collect::<Result<_, _>>()?,
+            warnings: all
+                .iter()
+                .flat_map(|entry| entry.test.warnings.iter().map(|warning| format!("{}: {warning}", entry.id)))
+                .collect(),
+        })
+    }
+}
+
+/// Takes what it makes out of `room`.
+fn steps(
+    entry: &Entry,
+    hooks: &[Vec<Entry>; 2],
+    setting: Setting<'_>,
+    room: &mut usize,
+) -> Result<Vec<Step>, BadValue> {
+    let (variants, iterations, mut steps) = (entry.test.variants()?, entry.iterations.unwrap_or(1), Vec::new());
+    let runs = variants.len() * iterations as usize * (1 + hooks[0].len() + hooks[1].len());
+    *room = room
+        .checked_sub(runs)
+        .ok_or_else(|| BadValue(format!("the scenario makes more than {MAX_RUNS} runs; split it")))?;
+    for (iteration, (number, (params, test))) in
+        (0..iterations).flat_map(|iteration| (1..).zip(&variants).map(move |variant| (iteration, variant)))
+    {
+        let folder = format!(
+            "{}/{iteration}{}",
+            entry.id,
+            if variants.len() > 1 { format!("/{number}") } else { String::new() }
+        );
+        let around = |stage: &str, hooks: &[Entry]| {
+            let hook = |hook: &Entry| {
+                let own = Test { nodes: test.nodes.clone(), ..hook.test.variants()?.swap_remove(0).1 };
+                step(format!("{folder}/{stage}/{}", hook.id), &own, entry, hook.time_limit, setting)
+            };
+            hooks.iter().map(hook).collect::<Result<Vec<_>, _>>()
+        };
+        let (before, after) = (around("pre_test", &hooks[0])?, around("post_test", &hooks[1])?);
+        steps.push(Step {
+            params: params.clone(),
+            before,
+            after,
+            ..step(folder, test, entry, entry.time_limit, setting)?
+        });
+    }
+    Ok(steps)
+}
+
+fn step(
+    folder: String,
+    test: &Test,
+    entry: &Entry,
+    time_limit: Option<TimeLimit>,
+    setting: Setting<'_>,
+) -> Result<Step, BadValue> {
+    let (target, workload) = (setting.target, Workload::of(test)?);
+    let mut job = Job {
+        name: Some(slug(&folder.replace("/0", ""))).filter(|name| !name.is_empty()),
+        description: Some(format!("{}: {}", test.name, test.description).chars().take(1000).collect()),
+        target: vec![target.name.clone()],
+        output_dir: target.output_path.as_ref().map(|_| format!("{}/{folder}", setting.results)),
+        ..Job::default()
+    };
+    job.limits.grace = Some(GRACE);
+    job.resources.nodes =
+        test.nodes.first().and_then(|nodes| nodes.parse().ok()).filter(|_| entry.hosts.is_empty()).unwrap_or(1);
+    if target.is_cluster() {
+        let (slurm, lsf) = (&mut job.slurm, &mut job.lsf);
+        (slurm.nodelist, slurm.exclude, slurm.time_limit) = (entry.hosts.clone(), entry.excluded.clone(), time_limit);
+        (lsf.hosts, lsf.exclude, lsf.time_limit) = (entry.hosts.clone(), entry.excluded.clone(), time_limit);
+        slurm.extra_srun_args.clone_from(&test.srun_arguments);
+        job.resources.gpus = target.slurm.gpus_per_node.or(target.lsf.gpus_per_node).unwrap_or(0);
+    } else if entry.hosts.is_empty() {
+        job.limits.max_duration = time_limit.map(|limit| limit.0);
+    } else {
+        return Err(BadValue(format!(
+            "`nodes` names a cluster's nodes, and `{}` is none; use `num_nodes`",
+            target.name
+        )));
+    }
+    let results =
+        target.output_path.as_ref().zip(job.output_dir.as_ref()).map(|(root, folder)| format!("{root}/{folder}"));
+    workload.fill(
+        &mut job,
+        test,
+        target,
+        results.as_deref().filter(|results| results.starts_with('/')),
+        setting.start_in,
+    )?;
+    job.problems().into_iter().next().map_or(Ok(()), |problem| Err(BadValue(problem.message)))?;
+    job.check_on(target)?;
+    Ok(Step { folder, params: Params::new(), job, check: workload.check, before: Vec::new(), after: Vec::new() })
+}

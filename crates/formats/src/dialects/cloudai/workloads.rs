@@ -1,0 +1,252 @@
+//! The general workloads, as Towline jobs. What a test gives as a command or a variable's value is shell text.
+
+use std::fmt::Write;
+
+use towline_core::{
+    BadValue, Job,
+    batch::Launch,
+    job::{Command, Mount, Runtime, shell_word},
+    target::Settings,
+    words::{not_one_of, quoted},
+};
+
+use super::{scenario::Check, test::Test};
+use crate::Source;
+
+pub const WORKLOADS: [&str; 5] = ["Sleep", "BashCmd", "SlurmContainer", "NcclTest", "UCCTest"];
+const IMAGE: &str = "docker_image_url";
+const RESULTS: &str = "/cloudai_run_results";
+const NCCL_TESTS: [&str; 12] = [
+    "all_reduce",
+    "all_gather",
+    "alltoall",
+    "alltoallv",
+    "broadcast",
+    "gather",
+    "hypercube",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "sendrecv",
+    "bisection",
+];
+const NCCL_DEFAULTS: [(&str, &str); 16] = [
+    ("nthreads", "1"),
+    ("ngpus", "1"),
+    ("minbytes", "32M"),
+    ("maxbytes", "32M"),
+    ("stepbytes", "1M"),
+    ("op", "sum"),
+    ("datatype", "float"),
+    ("root", "0"),
+    ("iters", "20"),
+    ("warmup_iters", "5"),
+    ("agg_iters", "1"),
+    ("average", "1"),
+    ("parallel_init", "0"),
+    ("check", "1"),
+    ("blocking", "0"),
+    ("cudagraph", "0"),
+];
+const NOT_FLAGS: [&str; 5] =
+    [IMAGE, "subtest_name", "use_deepep_matrix", "alltoallv_matrix_container_path", "min_busbw"];
+
+#[derive(Default)]
+pub struct Workload {
+    command: String,
+    /// With one, every task of the job runs the command.
+    image: Option<String>,
+    runs_once: bool,
+    is_one_task: bool,
+    pub check: Check,
+}
+
+impl Workload {
+    /// The test must have one value for each argument.
+    pub fn of(test: &Test) -> Result<Self, BadValue> {
+        let needed = |key: &str| {
+            test.argument(key)
+                .map(String::from)
+                .ok_or_else(|| BadValue(format!("{} needs `{key}`; add it to `cmd_args`", test.workload)))
+        };
+        if test.argument("use_deepep_matrix") == Some("true") {
+            return Err(BadValue("`use_deepep_matrix` needs the results of the workload DeepEP, which Towline does not run; mount the matrix, and write the command as a SlurmContainer test".into()));
+        }
+        let (mut workload, separator) = match test.workload.as_str() {
+            "Sleep" => (
+                Self {
+                    command: format!("sleep {}", shell_word(test.argument("seconds").unwrap_or("5"))),
+                    ..Self::default()
+                },
+                "=",
+            ),
+            "BashCmd" => (Self { command: needed("cmd")?, runs_once: true, ..Self::default() }, "="),
+            "SlurmContainer" => (Self { command: needed("cmd")?, image: Some(needed(IMAGE)?), ..Self::default() }, " "),
+            "NcclTest" => (Self { image: Some(needed(IMAGE)?), ..nccl(test)? }, " "),
+            _ => (Self { command: ucc(test), image: Some(needed(IMAGE)?), ..Self::default() }, "="),
+        };
+        for (key, value) in &test.extra_arguments {
+            workload.command = format!(
+                "{} {key}{}{value}",
+                workload.command.trim_end(),
+                if value.is_empty() { "" } else { separator }
+            );
+        }
+        workload.command.insert_str(0, &nsys(test));
+        Ok(workload)
+    }
+
+    /// `results` is the test's own folder on the target, and `start_in` where a command without a container starts.
+    pub fn fill(
+        &self,
+        job: &mut Job,
+        test: &Test,
+        target: &Settings,
+        results: Option<&str>,
+        start_in: Option<&str>,
+    ) -> Result<(), BadValue> {
+        let mut script = String::new();
+        // Each task expands them again, and an image's own values would win over exported ones.
+        let shared = target.env.iter().filter(|(name, _)| self.image.is_some() && !test.env.contains_key(*name));
+        for (name, value) in shared.chain(test.env.iter().map(|(name, values)| (name, &values[0]))) {
+            let _ = writeln!(
+                script,
+                "export {name}=\"{}\"",
+                if value.contains("$(") { value.clone() } else { value.replace('"', "\\\"") }
+            );
+        }
+        script += &self.command;
+        let installed = install(test, target, job)?;
+        let Some(image) = &self.image else {
+            let start = start_in
+                .filter(|_| self.runs_once)
+                .map(|folder| format!("cd {}\n", shell_word(folder)))
+                .unwrap_or_default();
+            job.run = Some(Command::Script(format!("{start}set +e\n{script}")));
+            (job.slurm.launch, job.lsf.launch) =
+                (self.runs_once.then_some(Launch::Once), self.runs_once.then_some(Launch::Once));
+            return Ok(());
+        };
+        if results.is_none() && script.contains(RESULTS) {
+            return Err(BadValue(format!(
+                "{RESULTS} lies below the target's `output_path`, and it has none; give it one, or write to $TOWLINE_OUTPUT_DIR"
+            )));
+        }
+        let at = |path: &str, from: &str| Mount { path: path.into(), from: Some(from.into()), read_only: false };
+        let topology = test.env.get("NCCL_TOPO_FILE").map(|values| &values[0]).or(target.env.get("NCCL_TOPO_FILE"));
+        job.mounts.extend(results.map(|results| at(RESULTS, results)));
+        job.mounts.extend(whole_folder(target).map(|folder| at("/cloudai_install", folder)));
+        job.mounts.extend(test.mounts.iter().cloned().chain(installed));
+        job.mounts.extend(
+            topology
+                .filter(|file| {
+                    file.starts_with('/') && !file.contains('$') && test.mounts.iter().all(|mount| mount.path != **file)
+                })
+                .map(|file| at(file, file)),
+        );
+        (job.image, job.runtime, job.run) =
+            (Some(image.clone()), Runtime::Mpi, Some(Command::Arguments(vec!["bash".into(), "-c".into(), script])));
+        job.slurm.mpi =
+            Some(if self.is_one_task { "none" } else { target.slurm.mpi.as_deref().unwrap_or("pmix") }.into());
+        job.workers = if self.is_one_task { Some(1) } else { target.slurm.ntasks_per_node.or(Some(1)) };
+        job.slurm.extra_srun_args.extend(self.is_one_task.then(|| "--nodes=1 --ntasks=1".into()));
+        Ok(())
+    }
+}
+
+fn whole_folder(target: &Settings) -> Option<&str> {
+    target.folder.as_deref().filter(|folder| folder.starts_with('/'))
+}
+
+/// Has `setup` put the test's repositories and scripts into the target's folder, and returns the repositories' mounts.
+fn install(test: &Test, target: &Settings, job: &mut Job) -> Result<Vec<Mount>, BadValue> {
+    if test.repositories.is_empty() && test.scripts.is_empty() {
+        return Ok(Vec::new());
+    }
+    let folder = whole_folder(target).ok_or_else(|| {
+        BadValue("`git_repos` and `scripts` are put in the target's `folder`; give it one, as a whole path".into())
+    })?;
+    let (mut setup, mut mounts) = (String::new(), Vec::new());
+    for repository in &test.repositories {
+        let stem =
+            repository.url.trim_end_matches('/').trim_end_matches(".git").rsplit(['/', ':']).next().unwrap_or_default();
+        let name = format!("{stem}__{}", repository.commit.replace('/', "_"));
+        let [place, url, commit] =
+            [&format!("{folder}/{name}"), &repository.url, &repository.commit].map(|text| shell_word(text));
+        let submodules =
+            if repository.has_submodules { "; git -C \"$draft\" submodule -q update --init --recursive" } else { "" };
+        let _ = writeln!(
+            setup,
+            "if [ ! -d {place} ]; then draft={place}.$TOWLINE_RUN_ID; git clone -q -- {url} \"$draft\"; git -C \"$draft\" checkout -q {commit} --{submodules}; mv -T \"$draft\" {place} || rm -rf \"$draft\"; fi"
+        );
+        mounts.push(Mount {
+            path: repository.mount_as.clone().unwrap_or(format!("/git/{name}")),
+            from: Some(format!("{folder}/{name}")),
+            read_only: false,
+        });
+    }
+    for path in &test.scripts {
+        let source = Source::open(path.as_ref()).map_err(|error| BadValue(error.brief()))?;
+        let place = shell_word(&format!("{folder}/{}", path.rsplit('/').next().unwrap_or_default()));
+        let _ = writeln!(setup, "printf %s {} >{place}; chmod +x {place}", shell_word(source.text()));
+    }
+    job.setup = Some(setup);
+    Ok(mounts)
+}
+
+fn nccl(test: &Test) -> Result<Workload, BadValue> {
+    let program = test.argument("subtest_name").unwrap_or("all_reduce_perf_mpi");
+    let is_mpi = program.ends_with("_mpi");
+    if !program.trim_end_matches("_mpi").strip_suffix("_perf").is_some_and(|name| NCCL_TESTS.contains(&name)) {
+        let known = NCCL_TESTS.map(|name| format!("{name}_perf_mpi"));
+        return Err(not_one_of(program, "`subtest_name`", &known.each_ref().map(String::as_str)));
+    }
+    let own = NCCL_DEFAULTS.iter().map(|(key, usual)| (*key, test.argument(key).unwrap_or(usual)));
+    let is_extra = |key: &str| !NOT_FLAGS.contains(&key) && NCCL_DEFAULTS.iter().all(|(own, _)| *own != key);
+    let extra =
+        test.arguments.iter().filter(|(key, _)| is_extra(key)).map(|(key, values)| (key.as_str(), values[0].as_str()));
+    let mut command = program.to_owned();
+    for (key, value) in own.chain(extra) {
+        let key = if key == "ngpus" && !is_mpi { "g" } else { key };
+        let _ = write!(command, " {}{key} {value}", if key.len() == 1 { "-" } else { "--" });
+    }
+    let least = |text: &str| {
+        text.parse().map_err(|_| {
+            BadValue(format!("{} is not a bandwidth; write `min_busbw` as a number of GB/s", quoted(text)))
+        })
+    };
+    Ok(Workload {
+        command,
+        is_one_task: !is_mpi,
+        check: Check::Nccl { least_bandwidth: test.argument("min_busbw").map(least).transpose()? },
+        ..Workload::default()
+    })
+}
+
+fn ucc(test: &Test) -> String {
+    let argument = |key, usual| test.argument(key).unwrap_or(usual);
+    let generator = test.argument("gen").map(|generator| format!(" --gen {generator}")).unwrap_or_default();
+    format!(
+        "/opt/hpcx/ucc/bin/ucc_perftest -c {} -b {} -e {}{generator} -m cuda -F",
+        argument("collective", "alltoall"),
+        argument("b", "1"),
+        argument("e", "8M")
+    )
+}
+
+/// The profiler's words before the command, if it is on.
+fn nsys(test: &Test) -> String {
+    let setting = |key: &str| test.nsys.get(key).map(String::as_str);
+    if setting("enable") != Some("true") {
+        return String::new();
+    }
+    let mut words = format!("{} {} ", setting("nsys_binary").unwrap_or("nsys"), setting("task").unwrap_or("profile"));
+    for (key, value) in &test.nsys {
+        let _ = match key.as_str() {
+            "enable" | "nsys_binary" | "task" | "extra_args" => Ok(()),
+            "sample" | "output" | "trace" => write!(words, "-{} {value} ", &key[..1]),
+            _ => write!(words, "--{}={value} ", key.replace('_', "-")),
+        };
+    }
+    words + &setting("extra_args").map(|extra| format!("{extra} ")).unwrap_or_default()
+}

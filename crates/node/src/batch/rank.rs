@@ -1,0 +1,301 @@
+//! One node of a cluster's job. It does for one runner what an agent does, with files in place of a connection.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::{self, BufRead, Read},
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
+
+use nix::{
+    fcntl::OFlag,
+    poll::{PollFd, PollFlags, poll},
+    sys::{
+        signal::{Signal, kill},
+        signalfd::SignalFd,
+    },
+    unistd::{self, Pid},
+};
+use towline_protocol::{
+    batch::{Halt, Progress, Spread, blank},
+    folder::NodeFolder,
+    message::{Cause, Exit, Report},
+    network::{Endpoint, Reach, endpoints},
+    now,
+    spool::{Reader, Started},
+    task::Task,
+};
+
+use super::{HOSTS, Place, door::Door, lead::Peers, pause, read_json};
+use crate::{
+    agent::allot,
+    engine, network,
+    process::Processes,
+    runner::{self, Inheritance},
+    streams::usage::{self, Meter},
+    system::{self, CommandLine, Reaped},
+};
+
+/// Between looks at the orders and the spool.
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const FIRST_SAMPLE: Duration = Duration::from_secs(1);
+/// A scheduler signals a job's processes one after another, so the job may end a moment before its rank hears why.
+const SAME_SIGNAL: Duration = Duration::from_millis(50);
+
+struct Rank {
+    place: Place,
+    attempt: u32,
+    key: String,
+    progress: Progress,
+    published: Progress,
+    /// When the scheduler told it to end.
+    signalled_at: Option<i64>,
+    ends_by_usr2: bool,
+}
+
+/// `number` is given unless the launcher sets a variable.
+pub fn serve(node: &NodeFolder, seat: &str, attempt: &str, number: Option<&str>) -> io::Result<()> {
+    system::name_process(c"towline-rank");
+    let signals = system::catch_batch_signals()?;
+    nix::sys::prctl::set_child_subreaper(true)?;
+    let place = Place::open(node, seat)?;
+    let number = match &place.batch.spread {
+        Spread::Together(variable) => env::var(variable).ok(),
+        _ => number.map(Into::into),
+    };
+    let numbers = attempt.parse::<u32>().ok().zip(number.and_then(|number| number.parse::<u32>().ok()));
+    let (attempt, number) = numbers
+        .filter(|(_, number)| *number < place.batch.runners())
+        .ok_or_else(|| io::Error::other("error: the launcher has not started one task on each node"))?;
+    let mut task: Task = read_json(&place.seat.task())?;
+    let (key, door) = (place.key(attempt, number), Door::open(place.batch.network));
+    let visible = env::var("CUDA_VISIBLE_DEVICES").ok().filter(|_| place.batch.gpus > 0).unwrap_or_default();
+    let progress = Progress {
+        seat: seat.into(),
+        reach: Reach {
+            hostname: unistd::gethostname()?.to_string_lossy().into(),
+            address: None,
+            interfaces: network::interfaces(),
+        },
+        hosts: env::var(HOSTS)
+            .iter()
+            .filter(|_| place.batch.spread == Spread::Once)
+            .flat_map(|hosts| hosts.split_whitespace())
+            .map(Into::into)
+            .collect(),
+        gpus: visible.split(',').filter(|gpu| !gpu.is_empty()).map(Into::into).collect(),
+        cpus: ["SLURM_CPUS_ON_NODE", "TOWLINE_SLOTS"]
+            .into_iter()
+            .find_map(|name| env::var(name).ok()?.parse().ok())
+            .unwrap_or(1),
+        port: if number == 0 { allot::port(&[].iter())? } else { 0 },
+        door: door.as_ref().ok().map(Door::address),
+        ..Progress::default()
+    };
+    let ends_by_usr2 = task.cluster.as_ref().is_some_and(|cluster| cluster.ends_by_usr2);
+    let mut rank =
+        Rank { place, attempt, key, progress, published: Progress::default(), signalled_at: None, ends_by_usr2 };
+    let kills = runner::kernel_kills();
+    let mut exit = match rank.meet(&signals)? {
+        Some(peers) => {
+            rank.fill_in(&mut task, number, &peers);
+            rank.supervise(task, peers.port, signals, door.ok())?
+        }
+        None => Exit { at: now(), cause: Some(Cause::Stopped), ..Exit::default() },
+    };
+    if rank.signalled_at.is_some_and(|at| at <= exit.at + SAME_SIGNAL.as_millis() as i64)
+        && matches!(exit.cause, None | Some(Cause::SetupFailed))
+    {
+        exit.cause = Some(Cause::Stopped);
+    }
+    let has_failed = exit.cause != Some(Cause::Stopped) && (exit.cause.is_some() || exit.code != Some(0));
+    (rank.progress.saw_memory_kill, rank.progress.exit) = (runner::kernel_kills() > kills, Some(exit));
+    while rank.publish().is_err() && rank.place.halt(attempt) != Some(Halt::Kill) {
+        std::thread::sleep(LONGEST_PAUSE);
+    }
+    if has_failed {
+        rank.place.order(attempt, Halt::RankFailed);
+    }
+    Ok(())
+}
+
+impl Rank {
+    /// Waits for the other ranks. None if the attempt is stopped first.
+    fn meet(&mut self, signals: &SignalFd) -> io::Result<Option<Peers>> {
+        let (began, progress) = (Instant::now(), &self.progress);
+        let named = |host: &String| Endpoint { address: host.clone(), interface: None };
+        let mut peers = (self.place.batch.runners() == 1).then(|| Peers {
+            endpoints: if progress.hosts.len() > 1 {
+                progress.hosts.iter().map(named).collect()
+            } else {
+                endpoints(std::slice::from_ref(&progress.reach), None)
+            },
+            port: progress.port,
+        });
+        loop {
+            self.take_signals(signals);
+            self.hear_orders();
+            if self.signalled_at.is_some() || self.progress.halted.is_some() {
+                return Ok(None);
+            }
+            peers = peers.or_else(|| read_json(&self.place.seat.peers(self.attempt)).ok());
+            if peers.is_some() {
+                return Ok(peers);
+            }
+            self.publish()?;
+            system::wait_for(signals, Instant::now() + pause(began, LONGEST_PAUSE));
+        }
+    }
+
+    fn fill_in(&self, task: &mut Task, number: u32, peers: &Peers) {
+        let addresses: Vec<&str> = peers.endpoints.iter().map(|endpoint| endpoint.address.as_str()).collect();
+        let interface = peers.endpoints.get(number as usize).and_then(|own| own.interface.clone());
+        let blanks = [
+            (blank::ATTEMPT, self.attempt.to_string()),
+            (blank::RANK, number.to_string()),
+            (blank::ADDRESSES, addresses.join(",")),
+            (blank::MASTER, addresses[0].into()),
+            (blank::GPUS, self.progress.gpus.join(",")),
+            (blank::INTERFACE, interface.clone().unwrap_or_default()),
+        ];
+        let late = task.cluster.iter().flat_map(|cluster| cluster.late.iter());
+        for (name, value) in late.filter(|(_, value)| interface.is_some() || *value != blank::INTERFACE) {
+            task.env.add_missing(
+                name,
+                &blanks.iter().fold(value.to_owned(), |value, (blank, filled)| value.replace(blank, filled)),
+            );
+        }
+        // The scheduler's variables and the login shell's, which `module` needs. An image has no use for the latter.
+        let is_wanted = |name: &str| {
+            let is_schedulers = name.starts_with("SLURM") || name.starts_with("LSB_");
+            !name.starts_with("TOWLINE_") && name != "PWD" && (task.container.is_none() || is_schedulers)
+        };
+        for (name, value) in env::vars_os() {
+            if let Some((name, value)) = name.to_str().filter(|name| is_wanted(name)).zip(value.to_str()) {
+                task.env.add_missing(name, value);
+            }
+        }
+        task.output_dir
+            .iter_mut()
+            .filter(|_| number > 0)
+            .for_each(|folder| *folder = format!("{folder}/node-{number}"));
+        task.key.clone_from(&self.key);
+        task.gpus.clone_from(&self.progress.gpus);
+    }
+
+    fn supervise(&mut self, task: Task, port: u16, signals: SignalFd, mut door: Option<Door>) -> io::Result<Exit> {
+        let (node, own_output) =
+            (self.place.node.clone(), task.output_dir.clone().filter(|_| !self.key.ends_with(".0")));
+        let path = node.spools().join(&self.key);
+        let spool =
+            File::options().read(true).write(true).create_new(true).open(&path).map_err(towline_files::at(&path))?;
+        let (heard, told) = unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+        let (mut heard, null) = (File::from(heard), File::options().read(true).write(true).open("/dev/null")?);
+        let inherited = Inheritance {
+            folder: node.clone(),
+            signals,
+            progress: told.into(),
+            null,
+            command_line: CommandLine::find(),
+            rank: Some(Pid::this()),
+        };
+        let mut started = Started { at: now(), port, gpus: task.gpus.clone(), ..Started::default() };
+        let first = (task, started.clone(), spool.try_clone()?);
+        let runner = system::fork(|| {
+            door = None;
+            runner::serve_one(first, &inherited);
+        })?;
+        started.pid = runner.as_raw();
+        self.progress.reports.push(Report::Started { key: self.key.clone(), at: started.at, port });
+
+        let (mut meter, mut sample_at, mut stirred) = (Meter::default(), Instant::now() + FIRST_SAMPLE, Instant::now());
+        let mut is_running = true;
+        while is_running {
+            // A full disk holds the runner up too, and the next round tries again.
+            let _ = self.note_output(&spool, &mut heard).and_then(|()| self.publish());
+            let files = [inherited.signals.as_fd(), heard.as_fd()].into_iter().chain(door.as_ref().map(AsFd::as_fd));
+            let mut files: Vec<PollFd<'_>> = files.map(|file| PollFd::new(file, PollFlags::POLLIN)).collect();
+            if poll(&mut files, system::until(Some(Instant::now() + pause(stirred, LONGEST_PAUSE)))) != Ok(0) {
+                stirred = Instant::now();
+            }
+            let before = (self.signalled_at, self.progress.halted);
+            self.take_signals(&inherited.signals);
+            self.hear_orders();
+            if (self.signalled_at, self.progress.halted) != before {
+                let halt = self
+                    .progress
+                    .halted
+                    .map(|halt| if halt == Halt::Kill { system::KILL_NOW } else { system::STOP_ALL });
+                let _ = kill(runner, halt.unwrap_or(Signal::SIGTERM));
+            }
+            while let Reaped::Child(pid, _) = system::reap() {
+                is_running &= pid != runner;
+                if let Some(door) = &mut door {
+                    door.left(pid);
+                }
+            }
+            if let Some(door) = &mut door {
+                door.admit(&node, &self.key);
+            }
+            if sample_at <= Instant::now() {
+                self.progress.sample = meter.sample(&node, vec![(self.key.clone(), started.clone())]).pop();
+                sample_at = Instant::now() + usage::INTERVAL;
+            }
+        }
+        drop(door);
+        Processes::kill_own_descendants();
+        engine::remove_container(&node, &self.key);
+        let _ = own_output.map(fs::remove_dir);
+        std::thread::sleep(SAME_SIGNAL);
+        self.take_signals(&inherited.signals);
+        self.note_output(&spool, &mut heard)?;
+        let lost = || Exit {
+            log_bytes: self.progress.length,
+            ..Exit::because(Cause::Lost, "was lost: its runner was killed".into())
+        };
+        Ok(Reader(&spool).exit()?.unwrap_or_else(lost))
+    }
+
+    fn take_signals(&mut self, signals: &SignalFd) {
+        while let Ok(Some(signal)) = signals.read_signal() {
+            match Signal::try_from(signal.ssi_signo as i32) {
+                Ok(Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP) => _ = self.signalled_at.get_or_insert_with(now),
+                Ok(Signal::SIGUSR2) if self.ends_by_usr2 => self.place.order(self.attempt, Halt::TimeLimit),
+                _ => {}
+            }
+        }
+    }
+
+    /// Once the scheduler has signalled it, only it knows why, and an order that follows does not change that.
+    fn hear_orders(&mut self) {
+        let halt = self.place.halt(self.attempt).filter(|halt| self.signalled_at.is_none() || *halt == Halt::Kill);
+        self.progress.halted = self.progress.halted.max(halt);
+    }
+
+    /// Another host may read zeros where a write has not arrived yet, so only what is synced is announced.
+    fn note_output(&mut self, spool: &File, heard: &mut File) -> io::Result<()> {
+        let mut lines = Vec::new();
+        let _ = heard.read_to_end(&mut lines);
+        self.progress
+            .reports
+            .extend(lines.lines().map_while(Result::ok).filter_map(|line| serde_json::from_str(&line).ok()));
+        let length = spool.metadata()?.len();
+        if length > self.progress.length {
+            spool.sync_data()?;
+            self.progress.length = length;
+        }
+        Ok(())
+    }
+
+    fn publish(&mut self) -> io::Result<()> {
+        if self.progress != self.published {
+            let folder = self.place.node.progress();
+            let draft = folder.join(format!(".{}", self.key));
+            engine::write_private(&draft, &serde_json::to_vec(&self.progress)?)?;
+            fs::rename(draft, folder.join(&self.key))?;
+            self.published = self.progress.clone();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! Routes about machines.
+
+use std::sync::Arc;
+
+use axum::{
+    Json,
+    extract::{Path, Query, State},
+};
+use futures_util::future::join_all;
+use towline_api::{Failure, Force, Node, NodeChange, Queue};
+use towline_core::{
+    job::LOCAL_TARGET,
+    target::Target,
+    words::{nearest, quoted},
+};
+use towline_schedulers::batch::Inventory;
+
+use super::Shared;
+use crate::{
+    App,
+    controller::Change,
+    error::{Error, Result},
+    fleet, view,
+};
+
+/// A cluster's last inventory, and why there is no newer one.
+type Answer = (Option<Arc<Inventory>>, Option<String>);
+
+/// What one target has.
+#[derive(Default)]
+pub struct Survey {
+    pub nodes: Vec<Node>,
+    pub queues: Vec<Queue>,
+    pub trouble: Option<String>,
+}
+
+/// Those on the board, where one stands for each cluster.
+pub async fn own_nodes(app: &App) -> Result<Vec<Node>> {
+    app.controller.knows_nodes().await?;
+    let (mut nodes, targets) = (app.controller.look(view::nodes).await?, app.fleet.targets());
+    nodes.retain(|node| targets.iter().any(|target| target.settings.name == node.target));
+    for node in nodes.iter_mut().filter(|node| !node.online) {
+        node.trouble = app.fleet.troubles.borrow().get(&node.name).cloned();
+    }
+    Ok(nodes)
+}
+
+/// One for each target.
+pub async fn survey(app: &App, targets: &[Target]) -> Result<Vec<Survey>> {
+    let inventories = join_all(targets.iter().map(async |target| {
+        let cluster = fleet::cluster(app, &target.settings).await?;
+        Some((cluster.inventory().await, cluster.inventory_trouble()))
+    }));
+    let (inventories, own, mut runs) =
+        (inventories.await, own_nodes(app).await?, app.controller.look(view::runs_on_machines).await?);
+    let survey = |(Target { settings, .. }, cluster): (&Target, Option<Answer>)| {
+        let name = &settings.name;
+        let mut nodes: Vec<Node> = own
+            .iter()
+            .filter(|node| node.target == *name || settings.is_local() && node.name == LOCAL_TARGET)
+            .cloned()
+            .collect();
+        let (Some((inventory, trouble)), Some(gateway)) = (cluster, nodes.first_mut()) else {
+            return Survey { nodes, ..Survey::default() };
+        };
+        let trouble = gateway.trouble.clone().or(trouble);
+        let Some(inventory) = inventory.filter(|_| gateway.online) else {
+            (gateway.online, gateway.state, gateway.trouble) = (false, "offline".into(), trouble.clone());
+            return Survey { nodes, queues: Vec::new(), trouble };
+        };
+        let machines = inventory.machines.iter().map(|machine| {
+            view::machine(machine, name, runs.remove(&(name.clone(), machine.name.clone())).unwrap_or_default())
+        });
+        let mut nodes: Vec<Node> = machines.collect();
+        nodes[0].notices.extend(trouble.as_ref().map(|why| format!("what is shown of `{name}` is stale, since {why}")));
+        let queue = |queue: &towline_schedulers::batch::Queue| Queue {
+            name: queue.name.clone(),
+            default: queue.is_default,
+            open: queue.is_open,
+            time_limit: queue.time_limit.map(|limit| limit.to_string()),
+        };
+        Survey { nodes, queues: inventory.queues.iter().map(queue).collect(), trouble }
+    };
+    Ok(targets.iter().zip(inventories).map(survey).collect())
+}
+
+/// Lists the machines, with what is free on each.
+#[utoipa::path(get, path = "/nodes", operation_id = "nodes", responses((status = OK, body = Vec<Node>)))]
+pub async fn list(State(app): Shared) -> Result<Json<Vec<Node>>> {
+    let mut targets = app.fleet.targets();
+    targets.retain(|target| !target.settings.is_local() || target.settings.name == LOCAL_TARGET);
+    Ok(Json(survey(&app, &targets).await?.into_iter().flat_map(|survey| survey.nodes).collect()))
+}
+
+async fn find_node(app: &App, name: &str) -> Result<Node> {
+    let nodes = own_nodes(app).await?;
+    nodes.iter().find(|node| node.name.eq_ignore_ascii_case(name)).cloned().ok_or_else(|| {
+        let cure =
+            nearest(name, nodes.iter().map(|node| node.name.as_str())).map(|near| format!("did you mean `{near}`?"));
+        Error::NotFound(format!(
+            "there is no node {}; {}",
+            quoted(name),
+            cure.unwrap_or("`towline nodes` lists them, and a cluster's own are for its admins to change".into())
+        ))
+    })
+}
+
+/// Drains a node, or lets it take work again.
+#[utoipa::path(patch, path = "/nodes/{node}", operation_id = "change_node", params(("node" = String, Path)), request_body = NodeChange, responses((status = OK, body = Node), (status = "4XX", body = Failure)))]
+pub async fn change(
+    State(app): Shared,
+    Path(name): Path<String>,
+    Json(change): Json<NodeChange>,
+) -> Result<Json<Node>> {
+    app.controller.change(Change::Drain(find_node(&app, &name).await?.name, change.drained)).await?;
+    find_node(&app, &name).await.map(Json)
+}
+
+/// Removes a dedicated node, and revokes its agent's credential.
+#[utoipa::path(delete, path = "/nodes/{node}", operation_id = "remove_node", params(("node" = String, Path), Force), responses((status = OK, body = Node), (status = "4XX", body = Failure)))]
+pub async fn remove(
+    State(app): Shared,
+    Path(name): Path<String>,
+    Query(Force { force }): Query<Force>,
+) -> Result<Json<Node>> {
+    let _changing = app.fleet.changing.lock().await;
+    let shown = find_node(&app, &name).await?;
+    let mut target = app.fleet.find(&shown.target)?;
+    let mut nodes = fleet::nodes_of(&app, &shown.target).await?;
+    nodes.retain(|node| node.id == shown.name);
+    target.settings.hosts.retain(|host| nodes.iter().all(|node| node.host.as_ref() != Some(host)));
+    if target.settings.is_local() || target.settings.is_cluster() || target.settings.check().is_err() {
+        return Err(Error::Invalid(format!("{name} is all that its target has; drain it, or delete the target")));
+    }
+    fleet::remove_nodes(&app, &nodes, force.unwrap_or(false)).await?;
+    if nodes.iter().any(|node| node.host.is_some()) {
+        fleet::put_target(&app, target).await?;
+    }
+    Ok(Json(shown))
+}

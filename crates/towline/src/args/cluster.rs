@@ -1,0 +1,138 @@
+//! What jobs and targets can say to a batch system on the command line. The doc comments are the help.
+
+use clap::Args;
+use towline_core::batch::{GresStyle, Groups, Launch, Lsf, Slurm, TimeLimit};
+
+#[derive(Args)]
+#[command(next_help_heading = "On Slurm or LSF")]
+pub struct ClusterFlags {
+    /// Slurm's partition, or LSF's queue
+    #[arg(long, visible_alias = "queue", value_name = "NAME")]
+    partition: Option<String>,
+    #[arg(long, value_name = "NAME")]
+    account: Option<String>,
+    /// What a job gets that asks for no GPU
+    #[arg(long, value_name = "N")]
+    gpus_per_node: Option<u32>,
+    /// Hosts such as gpu[01-04], an LSF host group, or PARTITION:GROUP:N
+    #[arg(long, visible_alias = "host-group", value_name = "HOSTS")]
+    nodelist: Vec<String>,
+    /// Hosts to keep away from
+    #[arg(long, alias = "exclude-nodes", value_name = "HOSTS")]
+    exclude: Vec<String>,
+    /// Name a group of hosts
+    #[arg(long, value_name = "PARTITION:GROUP=HOSTS", value_parser = group)]
+    group: Vec<(String, String)>,
+    /// The time to ask the scheduler for [default: the job's max duration]
+    #[arg(long, alias = "time", value_name = "TIME")]
+    time_limit: Option<TimeLimit>,
+    /// With `once` the job runs on its first node alone, and calls srun or blaunch itself
+    #[arg(long, value_name = "HOW")]
+    launch: Option<Launch>,
+
+    #[arg(long, help_heading = SLURM, value_name = "NAME")]
+    qos: Option<String>,
+    #[arg(long, help_heading = SLURM, value_name = "NAME")]
+    reservation: Option<String>,
+    #[arg(long, help_heading = SLURM, value_name = "FEATURES")]
+    constraint: Option<String>,
+    #[arg(long, help_heading = SLURM, value_name = "STYLE", help = "How GPUs are asked for: gres, gpus_per_node, both or none [default: gres]")]
+    gres_style: Option<GresStyle>,
+    #[arg(long, help_heading = SLURM, value_name = "N")]
+    ntasks_per_node: Option<u32>,
+    #[arg(long, help_heading = SLURM, value_name = "METHOD")]
+    distribution: Option<String>,
+    /// As `srun --mpi` takes it
+    #[arg(long, help_heading = SLURM, value_name = "TYPE")]
+    mpi: Option<String>,
+    /// One more #SBATCH line
+    #[arg(long, help_heading = SLURM, alias = "extra-sbatch-args", allow_hyphen_values = true, value_name = "OPTION")]
+    sbatch_arg: Vec<String>,
+    /// More options for srun
+    #[arg(long, help_heading = SLURM, alias = "extra-srun-args", allow_hyphen_values = true, value_name = "OPTIONS")]
+    srun_arg: Vec<String>,
+    /// Let containers see the home folder
+    #[arg(long, help_heading = SLURM)]
+    container_mount_home: bool,
+    /// Import each image once, to the shared file system
+    #[arg(long, help_heading = SLURM)]
+    cache_images: bool,
+
+    /// As `bsub -P` takes it
+    #[arg(long, help_heading = LSF, value_name = "NAME")]
+    lsf_project: Option<String>,
+    #[arg(long, help_heading = LSF, value_name = "PROFILE")]
+    app: Option<String>,
+    /// The host group of that system
+    #[arg(long, help_heading = LSF, value_name = "GROUP")]
+    os_version: Option<String>,
+    /// The site counts reserved memory for each slot
+    #[arg(long, help_heading = LSF)]
+    memory_per_slot: bool,
+    /// One more #BSUB line
+    #[arg(long, help_heading = LSF, alias = "extra-bsub-args", allow_hyphen_values = true, value_name = "OPTION")]
+    bsub_arg: Vec<String>,
+}
+
+const SLURM: &str = "On Slurm";
+const LSF: &str = "On LSF";
+
+fn group(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, hosts)| (name.into(), hosts.into())).ok_or("write it as gpu:rack1=node[01-08]")
+}
+
+impl ClusterFlags {
+    fn groups(&self) -> Groups {
+        self.group.iter().map(|(name, hosts)| (name.clone(), vec![hosts.clone()])).collect()
+    }
+
+    /// Without `shared`, only what the other system does not have.
+    pub fn slurm(&self, shared: bool) -> Slurm {
+        let own = Slurm {
+            qos: self.qos.clone(),
+            reservation: self.reservation.clone(),
+            constraint: self.constraint.clone(),
+            gres_style: self.gres_style,
+            ntasks_per_node: self.ntasks_per_node,
+            distribution: self.distribution.clone(),
+            mpi: self.mpi.clone(),
+            extra_sbatch_args: self.sbatch_arg.clone(),
+            extra_srun_args: self.srun_arg.clone(),
+            container_mount_home: self.container_mount_home.then_some(true),
+            cache_images: self.cache_images.then_some(true),
+            ..Slurm::default()
+        };
+        if !shared {
+            return own;
+        }
+        Slurm {
+            partition: self.partition.clone(),
+            account: self.account.clone(),
+            gpus_per_node: self.gpus_per_node,
+            nodelist: self.nodelist.clone(),
+            exclude: self.exclude.clone(),
+            groups: self.groups(),
+            time_limit: self.time_limit,
+            launch: self.launch,
+            ..own
+        }
+    }
+
+    /// Likewise.
+    pub fn lsf(&self, shared: bool) -> Lsf {
+        let own = Lsf {
+            project: self.lsf_project.clone(),
+            app: self.app.clone(),
+            os_version: self.os_version.clone(),
+            memory_per_slot: self.memory_per_slot.then_some(true),
+            extra_bsub_args: self.bsub_arg.clone(),
+            ..Lsf::default()
+        };
+        if !shared {
+            return own;
+        }
+        let Slurm { partition, account, gpus_per_node, nodelist, exclude, groups, time_limit, launch, .. } =
+            self.slurm(true);
+        Lsf { queue: partition, account, gpus_per_node, hosts: nodelist, exclude, groups, time_limit, launch, ..own }
+    }
+}

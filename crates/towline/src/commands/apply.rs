@@ -1,0 +1,121 @@
+//! `apply`, `delete` and `targets import`: targets that files describe.
+
+use std::path::Path;
+
+use anyhow::{Context, bail};
+use serde_json::{Map, Value, json};
+use towline_api::{Target, TargetSettings};
+use towline_core::target::Settings;
+use towline_formats::{Dialect, Document, Source, TargetFile};
+
+use super::{Exit, targets};
+use crate::{
+    args::{Global, Manifests, TargetFlags},
+    connection::Connection,
+    output,
+};
+
+fn read(file: &Path, dialect: Option<Dialect>) -> anyhow::Result<Vec<TargetFile>> {
+    let target = |document| match document {
+        Document::Target(target) => match target.unbuilt {
+            Some(kind) => bail!("{} is valid, but this version of Towline cannot run on {kind}", file.display()),
+            None => Ok(*target),
+        },
+        _ => bail!(
+            "{} describes something other than a target; jobs and scenarios are started with `towline run`",
+            file.display()
+        ),
+    };
+    towline_formats::read_all(&Source::open(file)?, dialect)?.into_iter().map(target).collect()
+}
+
+/// Every file is read before anything changes.
+fn read_all(manifests: &Manifests) -> anyhow::Result<Vec<(&Path, TargetFile)>> {
+    let mut all = Vec::new();
+    for file in &manifests.files {
+        all.extend(read(file, manifests.format.dialect)?.into_iter().map(|target| (file.as_path(), target)));
+    }
+    Ok(all)
+}
+
+pub async fn apply(manifests: &Manifests, global: &Global) -> Exit {
+    let (all, connection, mut applied) = (read_all(manifests)?, Connection::open(global).await?, Vec::new());
+    for (file, target) in all {
+        applied.push(put(&connection, file, target, Map::new()).await?);
+    }
+    output::json_or(global.json, &applied, || {});
+    Ok(0)
+}
+
+pub async fn import(
+    connection: &Connection,
+    file: &Path,
+    name: Option<String>,
+    flags: &TargetFlags,
+    global: &Global,
+) -> Exit {
+    let mut all = read(file, None)?;
+    anyhow::ensure!(all.len() == 1, "{} describes several targets; make them with `towline apply -f`", file.display());
+    let mut target = all.remove(0);
+    target.settings.name = name.unwrap_or(target.settings.name);
+    let changes = targets::changes(flags, target.settings.kind, connection, global)?.0;
+    let made = put(connection, file, target, changes).await?;
+    output::json_or(global.json, &made, || {});
+    Ok(0)
+}
+
+async fn put(
+    connection: &Connection,
+    file: &Path,
+    target: TargetFile,
+    changes: Map<String, Value>,
+) -> anyhow::Result<Target> {
+    target.warnings.iter().for_each(output::warn);
+    let (mut settings, known) = (target.settings, connection.call(async |client| client.targets().await).await?);
+    let before = known.into_iter().find(|known| known.name == settings.name);
+    if let Some(before) = before.as_ref().filter(|_| target.is_foreign).map(targets::settings_of).transpose()? {
+        (settings.hosts, settings.ssh_config) = (before.hosts, before.ssh_config);
+    }
+    let mut all = json!(settings);
+    for (key, value) in changes {
+        match (all[&key].as_object_mut(), value) {
+            (Some(known), Value::Object(more)) => known.extend(more),
+            (_, value) => all[&key] = value,
+        }
+    }
+    let mut settings: Settings = serde_json::from_value(all)?;
+    if connection.remote.is_none() {
+        let start = std::path::absolute(file.parent().filter(|_| !target.is_foreign).unwrap_or("".as_ref()).join("."))?;
+        let home = std::env::home_dir().context("HOME is not set")?;
+        settings.ssh_config = settings.ssh_config.map(|path| {
+            path.strip_prefix("~/").map_or(start.join(&path), |rest| home.join(rest)).to_string_lossy().into()
+        });
+        if settings.hosts.is_empty() {
+            settings.anchor(&start.to_string_lossy(), &home.to_string_lossy());
+        }
+    }
+    let body = TargetSettings(json!(settings).as_object().cloned().unwrap_or_default());
+    let after = connection.call(async |client| client.put_target(&settings.name, &body).await).await?;
+    output::say(match before {
+        None => format!("made the target `{}` ({})", after.name, after.id),
+        Some(before) if before.settings == after.settings => format!("`{}` is unchanged", after.name),
+        Some(_) => format!("changed `{}`", after.name),
+    });
+    targets::reach_hosts(connection, after.clone(), false).await?;
+    Ok(after)
+}
+
+pub async fn delete(manifests: &Manifests, force: bool, global: &Global) -> Exit {
+    let (all, connection, mut deleted) = (read_all(manifests)?, Connection::open(global).await?, Vec::new());
+    let known = connection.call(async |client| client.targets().await).await?;
+    for name in all.iter().map(|(_, target)| &target.settings.name) {
+        if let Some(target) = known.iter().find(|known| known.name == *name) {
+            deleted.push(connection.call_once(async |client| client.delete_target(&target.id, force).await).await?);
+            output::say(format!("deleted `{name}`"));
+        } else {
+            output::say(format!("`{name}` is gone already"));
+        }
+    }
+    output::json_or(global.json, &deleted, || {});
+    Ok(0)
+}
