@@ -65,7 +65,7 @@ def shown(value: float | None) -> str:
 
 def goals(rows: dict[str, Figures]) -> list[tuple[str, float, float, bool]]:
     """For each goal whose peer was measured: its name, Towline's figure, the bound, and whether it is met."""
-    ours = rows.get("towline", {}) | rows.get("towline_team", {})
+    ours = {key: value for name, row in rows.items() if name.startswith("towline") for key, value in row.items()}
     at_most = [("idle memory, MiB", "idle_mib", 40.0), ("idle wake-ups per s", "wakeups", 0.0)]
     at_least = [(f"{size:,} jobs, share of xargs", f"share_{size}", 0.6) for size in SWEEPS]
     if theirs := rows.get("hyperqueue"):
@@ -80,6 +80,11 @@ def goals(rows: dict[str, Figures]) -> list[tuple[str, float, float, bool]]:
             ("resubmitting 10,000 files, ms: twice rsync", "resubmit_ms", ours["rsync_ms"] * 2),
             ("memory rise with 1 GB of logs, MiB", "logs_rise_mib", FLAT_MIB),
             ("memory rise with 1 GB of outputs, MiB", "outputs_rise_mib", FLAT_MIB),
+        ]
+    if "sbatch_wait_ms" in ours:
+        at_most += [
+            ("one job on Slurm, ms: sbatch --wait and a second", "slurm_run_ms", ours["sbatch_wait_ms"] + 1000),
+            ("Slurm calls per interval with 500 jobs: as with one", "slurm_calls_500", ours["slurm_calls_1"]),
         ]
     met = [(name, ours[key], bound, ours[key] <= bound) for name, key, bound in at_most if key in ours]
     return met + [(name, ours[key], bound, ours[key] >= bound) for name, key, bound in at_least if key in ours]
@@ -101,7 +106,7 @@ def main(arguments: list[str]) -> int:
             rows[name] = measure(name, programs)
         else:
             print(f"{name} is not installed", file=sys.stderr)
-    table = [[name, *(shown(row.get(key)) for key in COLUMNS)] for name, row in rows.items() if name != "towline_team"]
+    table = [[name, *(shown(row.get(key)) for key in COLUMNS)] for name, row in rows.items() if "_" not in name]
     print_table(["", *COLUMNS.values()], table)
     results = goals(rows)
     table = [[name, shown(ours), shown(bound), "met" if met else "MISSED"] for name, ours, bound, met in results]

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from cluster import towline_slurm
 from probe import Figures, http, idle, median_ms, run, seconds, serve, succeeds, until
 from team import towline_team
 
@@ -170,5 +171,6 @@ def dstack() -> Figures:
 
 
 SUBJECTS: dict[str, Callable[[], Figures]] = {
-    subject.__name__: subject for subject in (towline, towline_team, hyperqueue, pueue, torchx, nomad, skypilot, dstack)
+    subject.__name__: subject
+    for subject in (towline, towline_team, towline_slurm, hyperqueue, pueue, torchx, nomad, skypilot, dstack)
 }
