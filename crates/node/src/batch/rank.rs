@@ -70,7 +70,6 @@ pub fn serve(node: &NodeFolder, seat: &str, attempt: &str, number: Option<&str>)
         .ok_or_else(|| io::Error::other("error: the launcher has not started one task on each node"))?;
     let mut task: Task = read_json(&place.seat.task())?;
     let (key, door) = (place.key(attempt, number), Door::open(place.batch.network));
-    let visible = env::var("CUDA_VISIBLE_DEVICES").ok().filter(|_| place.batch.gpus > 0).unwrap_or_default();
     let progress = Progress {
         seat: seat.into(),
         reach: Reach {
@@ -84,7 +83,7 @@ pub fn serve(node: &NodeFolder, seat: &str, attempt: &str, number: Option<&str>)
             .flat_map(|hosts| hosts.split_whitespace())
             .map(Into::into)
             .collect(),
-        gpus: visible.split(',').filter(|gpu| !gpu.is_empty()).map(Into::into).collect(),
+        gpus: given_gpus(place.batch.gpus),
         cpus: ["SLURM_CPUS_ON_NODE", "TOWLINE_SLOTS"]
             .into_iter()
             .find_map(|name| env::var(name).ok()?.parse().ok())
@@ -118,6 +117,14 @@ pub fn serve(node: &NodeFolder, seat: &str, attempt: &str, number: Option<&str>)
         rank.place.order(attempt, Halt::RankFailed);
     }
     Ok(())
+}
+
+/// A site that gives out whole nodes, or hides the other GPUs, names none.
+fn given_gpus(asked: u32) -> Vec<String> {
+    match env::var("CUDA_VISIBLE_DEVICES") {
+        Ok(named) if asked > 0 => named.split(',').filter(|gpu| !gpu.is_empty()).map(Into::into).collect(),
+        _ => (0..asked).map(|index| index.to_string()).collect(),
+    }
 }
 
 impl Rank {

@@ -6,6 +6,7 @@
 mod inventory;
 mod login;
 mod lsf;
+mod place;
 mod poll;
 mod request;
 mod script;

@@ -33,9 +33,9 @@ use towline_protocol::{
 use super::{
     Command, Inventory, System, USE_AGE,
     login::{Answer, Login},
+    place::{self, Place},
     poll::Poller,
     submit::{Submitted, Submitter, Waiting},
-    track::{self, Place},
 };
 use crate::{
     Cancel, ConnectionId, Observation, Scheduler,
@@ -205,7 +205,7 @@ impl Session {
                         .remove(&part.run)
                         .into_iter()
                         .flatten()
-                        .for_each(|place| self.spawn(track::discard(self.clone(), place)));
+                        .for_each(|place| self.spawn(place::discard(self.clone(), place)));
                     locked(&self.wanted).get(&part.run).inspect(|wanted| {
                         wanted.stop.send_modify(|stop| *stop = stop.filter(|stop| *stop == Cancel::Now).or(Some(how)))
                     });
@@ -228,9 +228,9 @@ impl Session {
             .position(|place| place.is_for(part.attempt, launch.cluster_job.as_deref()))
             .map(|at| found.swap_remove(at));
         for place in found {
-            self.spawn(track::discard(self.clone(), place));
+            self.spawn(place::discard(self.clone(), place));
         }
-        let waiting = Waiting { part, launch, stop: stopped };
+        let waiting = Waiting { part, launch, stop: stopped, held: None };
         match own {
             Some(place) => self.submitter.track(self, waiting, place),
             None if waiting.launch.cluster_job.is_some() => {

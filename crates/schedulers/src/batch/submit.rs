@@ -29,8 +29,8 @@ use towline_protocol::{
 
 use super::{
     Handed, LAYOUT_AGE, Session,
+    place::{self, Place},
     script::{self, Order, Script},
-    track::{self, Place},
 };
 use crate::{Cancel, locked};
 
@@ -43,6 +43,8 @@ pub struct Waiting {
     pub part: Part,
     pub launch: Box<Launch>,
     pub stop: watch::Receiver<Option<Cancel>>,
+    /// The code of the reason that it was last said to wait for.
+    pub held: Option<&'static str>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -121,7 +123,7 @@ impl Submitter {
                 .call_once(|| session.spawn(search(session.clone(), Arc::downgrade(&place.submitted))));
         }
         session.spawn(async move {
-            track::follow(&own, waiting, place).await;
+            place::follow(&own, waiting, place).await;
             let mut out = locked(&own.submitter.out);
             *out.entry(submission).or_insert(1) -= 1;
             out.retain(|_, number| *number > 0);
@@ -152,9 +154,7 @@ impl Submitter {
                     let meaning = format!(
                         "the cluster takes no more of this user's jobs for now, and Towline keeps trying ({why})"
                     );
-                    locked(&self.waiting)
-                        .iter()
-                        .for_each(|waiting| hold(session, waiting.part, "SubmitLimit", &meaning));
+                    hold(session, &mut locked(&self.waiting), "SubmitLimit", &meaning);
                     sleep(session.target.monitor_interval().into()).await;
                 }
             } else {
@@ -196,23 +196,22 @@ impl Submitter {
             .filter(|first| seen.insert(first.launch.submission.id))
             .find_map(|first| room(&first.launch))
         else {
-            waiting.iter().for_each(|waiting| {
-                hold(
-                    session,
-                    waiting.part,
-                    "MaxParallel",
-                    "its sweep has as many runs there as its max_parallel allows",
-                )
-            });
+            hold(session, &mut waiting, "MaxParallel", "its sweep has as many runs there as its max_parallel allows");
             return Vec::new();
         };
-        waiting.extract_if(.., |waiting| waiting.launch.submission.id == id).take(room).collect()
+        let group = waiting.extract_if(.., |waiting| waiting.launch.submission.id == id).take(room).collect();
+        // A sweep that goes one by one lets the others have their turn.
+        waiting.sort_by_key(|waiting| waiting.launch.submission.id == id);
+        group
     }
 }
 
-fn hold(session: &Session, part: Part, code: &str, meaning: &str) {
-    let wait = Wait { code: code.into(), meaning: meaning.into(), ..Wait::default() };
-    session.report(part, Report::Queued(Ticket { job: None, wait: Some(wait) }));
+fn hold(session: &Session, all: &mut [Waiting], code: &'static str, meaning: &str) {
+    for waiting in all.iter_mut().filter(|waiting| waiting.held != Some(code)) {
+        waiting.held = Some(code);
+        let wait = Wait { code: code.into(), meaning: meaning.into(), ..Wait::default() };
+        session.report(waiting.part, Report::Queued(Ticket { job: None, wait: Some(wait) }));
+    }
 }
 
 /// Gives the runs back, with the reason, if the cluster is full.

@@ -1,16 +1,16 @@
-//! Follows one run's job from the queue to its end, through every requeue.
+//! Follows one attempt, by what its ranks write and what the scheduler says.
 
 use std::{collections::HashMap, io, sync::Arc, time::Duration};
 
 use futures_util::future::OptionFuture;
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{Instant, sleep_until, timeout},
 };
 use towline_core::{
-    Cpus, RunId,
+    Cpus,
     board::Report,
-    run::{Cause, End, Part, Ticket, Wait},
+    run::{End, Part, Ticket, Wait},
 };
 use towline_protocol::{
     batch::{Halt, Progress, Seat},
@@ -20,9 +20,10 @@ use towline_protocol::{
 
 use super::{
     Phase, Row, Session,
+    place::Place,
     poll::Listing,
     session::Ranks,
-    submit::{Standing, Submitted, Waiting},
+    submit::Standing,
     verdict::{self, Verdict},
 };
 use crate::{
@@ -31,7 +32,6 @@ use crate::{
 };
 
 const CHUNK: u64 = 2 << 20;
-const AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// When the scheduler is first asked about a job that has not started, and about one that has ended in doubt.
 const FIRST_QUESTION: (Duration, Duration) = (Duration::from_millis(1500), Duration::from_millis(100));
 /// How long a job's last words may take to arrive, once the scheduler has said why it ended.
@@ -42,95 +42,6 @@ const SLACK: Duration = Duration::from_secs(10);
 const ABSENCES: u32 = 3;
 const SCHEDULER_OUTPUT: u64 = 64 << 10;
 
-/// A run's seat in a batch.
-pub struct Place {
-    pub submitted: Arc<Submitted>,
-    pub index: usize,
-    pub run: RunId,
-    /// It had not been given up before it began.
-    pub is_usable: bool,
-}
-
-impl Place {
-    fn name(&self) -> String {
-        format!("{}/{}", self.submitted.tag, self.index)
-    }
-
-    fn id(&self) -> Option<String> {
-        let Standing::Taken(Some(id)) = &*self.submitted.standing.borrow() else { return None };
-        Some(if self.submitted.batch.is_array { format!("{id}_{}", self.index) } else { id.clone() })
-    }
-
-    /// `job` is what the attempt is known to be called.
-    pub fn is_for(&self, attempt: u32, job: Option<&str>) -> bool {
-        let first = self.submitted.batch.seats[self.index].1;
-        match job.zip(self.id()) {
-            Some((job, id)) => job == id && first <= attempt,
-            None => self.is_usable && (first == attempt || first < attempt && job.is_some()),
-        }
-    }
-
-    /// No attempt can begin after this, and none that has begun goes on.
-    async fn close(&self, session: &Session, halt: Halt) -> io::Result<()> {
-        let seat = session.folder.seat(&self.name());
-        session.login.write([(seat.task(), None), (seat.orders(), serde_json::to_string(&halt).ok())]).await
-    }
-
-    async fn clear(&self, session: &Session, attempt: Option<u32>) {
-        let cleared = session.login.files(Ask::Clear { seat: self.name(), run: self.run.to_string(), attempt }).await;
-        let _ = cleared
-            .inspect_err(|error| tracing::warn!("files of {} are left on {}: {error}", self.run, session.target.name));
-        if attempt.is_none() {
-            session.forget_progress(self.run, &self.name());
-        }
-    }
-}
-
-/// Ends a job that nobody wants, and deletes its files.
-pub async fn discard(session: Arc<Session>, place: Place) {
-    let _ = place.close(&session, Halt::Kill).await;
-    let listing = session.poller.fresh().await;
-    if let Some(row) =
-        listing.row(&place.submitted.batch.name, place.index).filter(|row| !matches!(row.phase, Phase::Ended(_)))
-    {
-        session.poller.cancel(&session, &row.id).await;
-    }
-    place.clear(&session, None).await;
-}
-
-pub async fn follow(session: &Arc<Session>, Waiting { part, launch, mut stop }: Waiting, place: Place) {
-    let (grace, name) = (launch.submission.job.limits.grace().into(), place.submitted.batch.name.clone());
-    let (mut attempt, mut job) = (part.attempt, launch.cluster_job);
-    let verdict = loop {
-        let mut tracker = Tracker::new(session, &place, attempt, grace, &mut stop, job);
-        let (verdict, ends) = loop {
-            match tracker.track().await {
-                Ok(result) => break result,
-                Err(error) => tracing::warn!("{} cannot be followed for now: {error}", place.run),
-            }
-            sleep(AFTER_FAILURE).await;
-        };
-        job = tracker.job.take();
-        drop(tracker);
-        session.outdate_inventory();
-        let last = Part { run: place.run, attempt, rank: ends.len() as u32 - 1 };
-        let released = ends.iter().all(|end| end.cause != Some(Cause::Withdrawn)).then(|| session.release_of(last));
-        (0..).zip(ends).for_each(|(rank, end)| session.report(Part { rank, ..last }, Report::Ended(end)));
-        OptionFuture::from(released).await;
-        if verdict != Verdict::Requeued {
-            break verdict;
-        }
-        place.clear(session, Some(attempt)).await;
-        attempt += 1;
-    };
-    session.poller.watch_job(&name, place.index, None);
-    if verdict == (Verdict::Stopped { is_heard: false }) {
-        session.spawn(discard(session.clone(), place));
-    } else {
-        place.clear(session, None).await;
-    }
-}
-
 /// What the controller has been told of one rank.
 #[derive(Default)]
 struct Told {
@@ -139,13 +50,12 @@ struct Told {
     sampled_at: i64,
 }
 
-/// Follows one attempt.
-struct Tracker<'a> {
+pub struct Tracker<'a> {
     session: &'a Arc<Session>,
     place: &'a Place,
     attempt: u32,
     grace: Duration,
-    job: Option<String>,
+    pub job: Option<String>,
     stop: &'a mut watch::Receiver<Option<Cancel>>,
     standing: watch::Receiver<Standing>,
     progress: watch::Receiver<Ranks>,
@@ -159,6 +69,8 @@ struct Tracker<'a> {
     /// The scheduler's last word, and how many listings in a row have had none.
     row: Option<Row>,
     absences: u32,
+    /// How often the end of its output has been looked for in vain.
+    short_reads: u32,
     ordered: Option<Cancel>,
     cancel_at: Option<Instant>,
     /// Since when only the scheduler can explain the job, and when to ask it next.
@@ -168,7 +80,7 @@ struct Tracker<'a> {
 }
 
 impl<'a> Tracker<'a> {
-    fn new(
+    pub fn new(
         session: &'a Arc<Session>,
         place: &'a Place,
         attempt: u32,
@@ -193,6 +105,7 @@ impl<'a> Tracker<'a> {
             has_begun: false,
             row: None,
             absences: 0,
+            short_reads: 0,
             ordered: None,
             cancel_at: None,
             question: None,
@@ -215,7 +128,7 @@ impl<'a> Tracker<'a> {
         (ranks.collect(), own.clone().any(|((attempt, _), _)| *attempt > self.attempt))
     }
 
-    async fn track(&mut self) -> io::Result<(Verdict, Vec<End>)> {
+    pub async fn track(&mut self) -> io::Result<(Verdict, Vec<End>)> {
         let batch = &self.place.submitted.batch;
         let verdict = loop {
             let (ranks, is_superseded) = self.ranks();
@@ -332,8 +245,9 @@ impl<'a> Tracker<'a> {
             (_, Some(Phase::Held(wait))) => Some(wait.clone()),
             _ => None,
         };
-        let is_puzzling =
-            self.verdict.is_none() && wait.is_none() && (!self.has_begun || any_has_ended || self.absences > 0);
+        let is_cancelled = self.ordered.is_some() && self.cancel_at.is_none();
+        let is_unexplained = wait.is_none() && (!self.has_begun || any_has_ended || self.absences > 0);
+        let is_puzzling = self.verdict.is_none() && (is_cancelled || is_unexplained);
         let first = if self.has_begun { FIRST_QUESTION.1 } else { FIRST_QUESTION.0 };
         self.question = is_puzzling.then(|| self.question.unwrap_or((now, now + first)));
         let ticket = Ticket { job: self.job.clone(), wait };
@@ -412,8 +326,8 @@ impl<'a> Tracker<'a> {
             if !rank.reports.is_empty() {
                 // A rank that was killed has not announced its last bytes.
                 bytes = self.copy_spool(*number, if rank.exit.is_some() { rank.length } else { u64::MAX }).await?;
-                if bytes < rank.length && self.absences < ABSENCES {
-                    self.absences += 1;
+                if bytes < rank.length && self.short_reads < ABSENCES {
+                    self.short_reads += 1;
                     return Err(io::Error::other("the end of its output has not reached the login node"));
                 }
                 self.spools.close(self.part(*number), rank.exit.as_ref().is_none_or(|exit| exit.log_bytes > 0)).await;

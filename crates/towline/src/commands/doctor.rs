@@ -99,8 +99,11 @@ impl Checks {
         );
         if node.online {
             self.add("node", Status::Ok, about);
-        } else {
+        } else if node.state == "offline" {
             self.add("node", Status::Failed, super::nodes::absence(node));
+        } else {
+            // One of a cluster's machines, which is for its admins to mend.
+            self.add("node", Status::Warning, about);
         }
         for notice in &node.notices {
             self.add("node", Status::Warning, format!("{}: {notice}", node.name));

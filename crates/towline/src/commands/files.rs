@@ -23,7 +23,9 @@ fn read(file: &Path, dialect: Option<Dialect>, scenarios: Option<&ScenarioFiles>
                 keys.extend(json!(target.settings).as_object().cloned().unwrap_or_default());
                 all.push(keys.into());
             }
-            (Document::Scenario(scenario), Some(ScenarioFiles { tests_dir: Some(tests), hook_dir })) => {
+            (Document::Scenario(scenario), Some(ScenarioFiles { tests_dir, hook_dir }))
+                if tests_dir.is_some() || scenario.stands_alone() =>
+            {
                 let target = Settings {
                     name: "cluster".into(),
                     kind: TargetType::Slurm,
@@ -34,7 +36,7 @@ fn read(file: &Path, dialect: Option<Dialect>, scenarios: Option<&ScenarioFiles>
                 scenario.load(
                     &source,
                     Setting {
-                        tests: Some(tests),
+                        tests: tests_dir.as_deref(),
                         hooks: hook_dir,
                         target: &target,
                         results: "results",

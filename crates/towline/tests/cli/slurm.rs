@@ -53,6 +53,8 @@ fn every_option_reaches_the_script_and_slurm_takes_it() {
         (&json!("node1"), 2)
     );
     has(&client.ok("run --gres-style gpus_per_node"), &["gpu:a100:2"]);
+    // Where Slurm gives out no GPUs it names none, and they must not be hidden from the job.
+    has(&client.ok("run --gres-style none --gpus 2 -- printenv CUDA_VISIBLE_DEVICES"), &["0,1"]);
 
     // The script that ran is the one that was shown, but for its id.
     let id = client.submit("--name same", GATE);

@@ -1,5 +1,6 @@
 //! NVIDIA's benchmark runner, `cloudai`: systems, tests and scenarios.
 
+mod library;
 pub mod scenario;
 pub(super) mod system;
 mod test;

@@ -1,0 +1,109 @@
+//! A run's seat in a batch, from the queue to its end, through every requeue.
+
+use std::{io, sync::Arc, time::Duration};
+
+use futures_util::future::OptionFuture;
+use tokio::time::sleep;
+use towline_core::{
+    RunId,
+    board::Report,
+    run::{Cause, Part},
+};
+use towline_protocol::{batch::Halt, login::Ask};
+
+use super::{
+    Phase, Session,
+    submit::{Standing, Submitted, Waiting},
+    track::Tracker,
+    verdict::Verdict,
+};
+
+const AFTER_FAILURE: Duration = Duration::from_secs(2);
+
+pub struct Place {
+    pub submitted: Arc<Submitted>,
+    pub index: usize,
+    pub run: RunId,
+    /// It had not been given up before it began.
+    pub is_usable: bool,
+}
+
+impl Place {
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.submitted.tag, self.index)
+    }
+
+    pub fn id(&self) -> Option<String> {
+        let Standing::Taken(Some(id)) = &*self.submitted.standing.borrow() else { return None };
+        Some(if self.submitted.batch.is_array { format!("{id}_{}", self.index) } else { id.clone() })
+    }
+
+    /// `job` is what the attempt is known to be called.
+    pub fn is_for(&self, attempt: u32, job: Option<&str>) -> bool {
+        let first = self.submitted.batch.seats[self.index].1;
+        match job.zip(self.id()) {
+            Some((job, id)) => job == id && first <= attempt,
+            None => self.is_usable && (first == attempt || first < attempt && job.is_some()),
+        }
+    }
+
+    /// No attempt can begin after this, and none that has begun goes on.
+    pub async fn close(&self, session: &Session, halt: Halt) -> io::Result<()> {
+        let seat = session.folder.seat(&self.name());
+        session.login.write([(seat.task(), None), (seat.orders(), serde_json::to_string(&halt).ok())]).await
+    }
+
+    async fn clear(&self, session: &Session, attempt: Option<u32>) {
+        let cleared = session.login.files(Ask::Clear { seat: self.name(), run: self.run.to_string(), attempt }).await;
+        let _ = cleared
+            .inspect_err(|error| tracing::warn!("files of {} are left on {}: {error}", self.run, session.target.name));
+        if attempt.is_none() {
+            session.forget_progress(self.run, &self.name());
+        }
+    }
+}
+
+/// Ends a job that nobody wants, and deletes its files.
+pub async fn discard(session: Arc<Session>, place: Place) {
+    let _ = place.close(&session, Halt::Kill).await;
+    let listing = session.poller.fresh().await;
+    if let Some(row) =
+        listing.row(&place.submitted.batch.name, place.index).filter(|row| !matches!(row.phase, Phase::Ended(_)))
+    {
+        session.poller.cancel(&session, &row.id).await;
+    }
+    place.clear(&session, None).await;
+}
+
+pub async fn follow(session: &Arc<Session>, Waiting { part, launch, mut stop, .. }: Waiting, place: Place) {
+    let (grace, name) = (launch.submission.job.limits.grace().into(), place.submitted.batch.name.clone());
+    let (mut attempt, mut job) = (part.attempt, launch.cluster_job);
+    let verdict = loop {
+        let mut tracker = Tracker::new(session, &place, attempt, grace, &mut stop, job);
+        let (verdict, ends) = loop {
+            match tracker.track().await {
+                Ok(result) => break result,
+                Err(error) => tracing::warn!("{} cannot be followed for now: {error}", place.run),
+            }
+            sleep(AFTER_FAILURE).await;
+        };
+        job = tracker.job.take();
+        drop(tracker);
+        session.outdate_inventory();
+        let last = Part { run: place.run, attempt, rank: ends.len() as u32 - 1 };
+        let released = ends.iter().all(|end| end.cause != Some(Cause::Withdrawn)).then(|| session.release_of(last));
+        (0..).zip(ends).for_each(|(rank, end)| session.report(Part { rank, ..last }, Report::Ended(end)));
+        OptionFuture::from(released).await;
+        if verdict != Verdict::Requeued {
+            break verdict;
+        }
+        place.clear(session, Some(attempt)).await;
+        attempt += 1;
+    };
+    session.poller.watch_job(&name, place.index, None);
+    if verdict == (Verdict::Stopped { is_heard: false }) {
+        session.spawn(discard(session.clone(), place));
+    } else {
+        place.clear(session, None).await;
+    }
+}
