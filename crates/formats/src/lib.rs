@@ -9,7 +9,11 @@ mod toml_tree;
 mod tree;
 
 pub use diagnostic::{Diagnostic, Invalid};
-pub use dialects::{Dialect, cloudai::scenario, dialect_names};
+pub use dialects::{
+    Dialect,
+    cloudai::{scenario, system::system_over},
+    dialect_names,
+};
 pub use source::{MAX_FILE_SIZE, Source};
 use towline_core::{Job, target::Settings};
 pub use tree::{MAX_DEPTH, MAX_VALUES};

@@ -276,6 +276,9 @@ impl JobFlags {
             if model.is_some() || count == 0 {
                 job.resources.gpu_type = model.into_iter().collect();
             }
+            if count == 0 {
+                (job.slurm.gpus_per_node, job.lsf.gpus_per_node) = (Some(0), Some(0));
+            }
             keys.push("resources.gpus".into());
         }
         let (slurm, lsf) = (self.cluster.slurm(true), self.cluster.lsf(true));

@@ -159,6 +159,8 @@ const OWN_SBATCH: &[&str] = &[
     "--signal",
     "--clusters",
     "-M",
+    "--nodes",
+    "-N",
 ];
 const OWN_BSUB: &[&str] = &["-J", "-o", "-oo", "-e", "-eo", "-K", "-I", "-Is", "-Ip"];
 
@@ -246,7 +248,8 @@ fn check_arguments(key: &'static str, lines: &[String], own: &[&str]) -> Option<
             ));
         };
         let taken = words.iter().filter_map(|word| word.split('=').next()).find(|option| own.contains(option))?;
-        Some(format!("Towline sets `{taken}` itself, to follow the job; take it out"))
+        let cure = if ["--nodes", "-N"].contains(&taken) { "use `resources.nodes`" } else { "take it out" };
+        Some(format!("Towline sets `{taken}` itself, to follow the job; {cure}"))
     };
     lines.iter().find_map(flaw).map(|message| (key, BadValue(message)))
 }

@@ -41,6 +41,8 @@ use crate::system::{self, CommandLine, Reaped};
 /// What a finished job leaves behind gets this long to end by itself, as `tee` does once its input closes.
 const LINGER: Duration = Duration::from_secs(1);
 const LEASE_CHECK: Duration = Duration::from_secs(1);
+/// A cluster's runner looks at the clock this often. If it is that much late, the scheduler had suspended the job.
+const PULSE: Duration = Duration::from_secs(2);
 const DISK_FULL_PAUSE: Duration = Duration::from_millis(500);
 const HEADROOM: u64 = 32 << 20;
 const PIPE_SIZE: usize = 1 << 20;
@@ -78,6 +80,7 @@ struct Runner<'a> {
     /// For stdout and stderr.
     masks: [Mask; 2],
     next_lease_check: Option<Instant>,
+    next_pulse: Option<Instant>,
     pipes: [(Kind, File); 2],
     buffer: Vec<u8>,
     began: Instant,
@@ -118,6 +121,7 @@ impl<'a> Runner<'a> {
             mode: Mode::Job,
             masks: [Mask::new(&task.secrets), Mask::new(&task.secrets)],
             next_lease_check: task.remote.then_some(began + LEASE_CHECK),
+            next_pulse: task.cluster.as_ref().map(|_| began + PULSE),
             task,
             spool,
             inherited,
@@ -246,6 +250,11 @@ impl<'a> Runner<'a> {
     /// Acts on every deadline that has passed, and returns the next.
     fn enforce(&mut self) -> Option<Instant> {
         let now = Instant::now();
+        if let Some(due) = self.next_pulse.take() {
+            let suspended = Some(now.saturating_duration_since(due)).filter(|late| *late > PULSE).unwrap_or_default();
+            (self.began, self.last_output) = (self.began + suspended, now.min(self.last_output + suspended));
+            self.next_pulse = Some(now + PULSE);
+        }
         let mut blocked = None;
         if !self.spool.is_flushed() || self.disk_is_low {
             self.last_output = now;
@@ -277,7 +286,10 @@ impl<'a> Runner<'a> {
             Some(stopping) => Some(stopping.advance(now)),
             None => due.iter().filter_map(|(at, _)| *at).filter(|_| !self.decided).min(),
         };
-        [next, blocked, self.linger_until, self.next_lease_check, self.memory.next_check()].into_iter().flatten().min()
+        [next, blocked, self.linger_until, self.next_lease_check, self.next_pulse, self.memory.next_check()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Once the lease has run out, the server may start the run elsewhere.

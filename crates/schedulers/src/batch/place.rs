@@ -19,6 +19,8 @@ use super::{
 };
 
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
+/// Slurm saves its state at least this often.
+const UNSAVED: Duration = Duration::from_secs(6);
 
 pub struct Place {
     pub submitted: Arc<Submitted>,
@@ -75,6 +77,15 @@ pub async fn discard(session: Arc<Session>, place: Place) {
     place.clear(&session, None).await;
 }
 
+/// A controller that crashes forgets its last few seconds, and with them a cancellation.
+async fn see_gone(session: Arc<Session>, name: String, index: usize) {
+    sleep(UNSAVED).await;
+    let listing = session.poller.next().await;
+    if let Some(row) = listing.row(&name, index).filter(|row| !matches!(row.phase, Phase::Ended(_))) {
+        session.poller.cancel(&session, &row.id).await;
+    }
+}
+
 pub async fn follow(session: &Arc<Session>, Waiting { part, launch, mut stop, .. }: Waiting, place: Place) {
     let (grace, name) = (launch.submission.job.limits.grace().into(), place.submitted.batch.name.clone());
     let (mut attempt, mut job) = (part.attempt, launch.cluster_job);
@@ -101,6 +112,9 @@ pub async fn follow(session: &Arc<Session>, Waiting { part, launch, mut stop, ..
         attempt += 1;
     };
     session.poller.watch_job(&name, place.index, None);
+    if matches!(verdict, Verdict::Stopped { .. }) {
+        session.spawn(see_gone(session.clone(), name, place.index));
+    }
     if verdict == (Verdict::Stopped { is_heard: false }) {
         session.spawn(discard(session.clone(), place));
     } else {

@@ -79,8 +79,13 @@ impl Poller {
     }
 
     pub async fn fresh(&self) -> Arc<Listing> {
-        let (asked, mut listings) = (Instant::now(), self.subscribe());
         self.hurry();
+        self.next().await
+    }
+
+    /// The first listing that begins after now.
+    pub async fn next(&self) -> Arc<Listing> {
+        let (asked, mut listings) = (Instant::now(), self.subscribe());
         let fresh = listings.wait_for(|listing| listing.as_ref().is_some_and(|listing| listing.began >= asked)).await;
         fresh.ok().and_then(|listing| listing.clone()).expect("the sender is in self")
     }

@@ -176,7 +176,7 @@ pub fn take_usual_gpus(job: &mut Job, own: Option<u32>, targets: Option<u32>) ->
     job.resources.gpus = usual;
     own.is_none().then(|| {
         format!(
-            "it gets the target's {} on each node; `gpus_per_node: 0` among its scheduler's options asks for none",
+            "it gets the target's {} on each node; `--gpus 0`, or `gpus_per_node: 0` among its scheduler's options, asks for none",
             count(usual, "GPU")
         )
     })

@@ -323,7 +323,10 @@ impl Session {
         let known = self.known_inventory().filter(|_| most_age > USE_AGE);
         if known.is_none() && !is_current(&survey.borrow()) {
             self.survey_wanted.notify_one();
-            let _ = timeout(SURVEY_PATIENCE, survey.wait_for(is_current)).await;
+            if timeout(SURVEY_PATIENCE, survey.wait_for(is_current)).await.is_err() {
+                let why = format!("{} has not answered within {SURVEY_PATIENCE:?}", self.system.name());
+                self.survey.send_modify(|survey| survey.trouble = survey.trouble.take().or(survey.at.map(|_| why)));
+            }
         } else if !is_young(&survey.borrow(), most_age) {
             self.survey_wanted.notify_one();
         }

@@ -136,7 +136,9 @@ async fn replace(app: &App, before: Target, settings: Settings) -> Result<Target
         && (settings.folder != before.settings.folder
             || settings.is_cluster() && settings.hosts.len() != before.settings.hosts.len())
     {
-        return Err(Error::Conflict("its folder cannot change while it has runs; drain its nodes first".into()));
+        return Err(Error::Conflict(
+            "its folder cannot change while it has runs; wait for them, or cancel them".into(),
+        ));
     }
     let target = Target { settings, ..before };
     fleet::put_target(app, target.clone()).await.map(|()| target)

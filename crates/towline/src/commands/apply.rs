@@ -1,11 +1,11 @@
 //! `apply`, `delete` and `targets import`: targets that files describe.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Context, bail};
 use serde_json::{Map, Value, json};
 use towline_api::{Target, TargetSettings};
-use towline_core::target::Settings;
+use towline_core::{target::Settings, words::list};
 use towline_formats::{Dialect, Document, Source, TargetFile};
 
 use super::{Exit, targets};
@@ -74,7 +74,7 @@ async fn put(
     let (mut settings, known) = (target.settings, connection.call(async |client| client.targets().await).await?);
     let before = known.into_iter().find(|known| known.name == settings.name);
     if let Some(before) = before.as_ref().filter(|_| target.is_foreign).map(targets::settings_of).transpose()? {
-        (settings.hosts, settings.ssh_config) = (before.hosts, before.ssh_config);
+        settings = towline_formats::system_over(settings, before);
     }
     let mut all = json!(settings);
     for (key, value) in changes {
@@ -99,10 +99,24 @@ async fn put(
     output::say(match before {
         None => format!("made the target `{}` ({})", after.name, after.id),
         Some(before) if before.settings == after.settings => format!("`{}` is unchanged", after.name),
-        Some(_) => format!("changed `{}`", after.name),
+        Some(before) => format!(
+            "changed `{}`: {}",
+            after.name,
+            list(differences(&json!(before.settings), &json!(after.settings)), "and")
+        ),
     });
     targets::reach_hosts(connection, after.clone(), false).await?;
     Ok(after)
+}
+
+/// The keys whose values differ, with dots between their parts.
+fn differences(before: &Value, after: &Value) -> BTreeSet<String> {
+    let keys = [before, after].into_iter().filter_map(Value::as_object).flat_map(Map::keys);
+    let paths = |key: &String| match differences(&before[key], &after[key]) {
+        inner if inner.is_empty() => vec![key.clone()],
+        inner => inner.iter().map(|rest| format!("{key}.{rest}")).collect(),
+    };
+    keys.filter(|key| before[key] != after[key]).flat_map(paths).collect()
 }
 
 pub async fn delete(manifests: &Manifests, force: bool, global: &Global) -> Exit {

@@ -44,7 +44,10 @@ fn read(file: &Path, dialect: Option<Dialect>, scenarios: Option<&ScenarioFiles>
                     },
                 )?;
             }
-            (Document::Scenario(_) | Document::Test, Some(_)) => {}
+            (Document::Scenario(_), Some(_)) => {
+                output::warn(format!("the tests that {} names are checked only with `--tests-dir DIR`", source.name()));
+            }
+            (Document::Test, Some(_)) => {}
             (other, _) => all.push(json!(other.into_job(&source)?.check(&source, &[])?)),
         }
     }

@@ -59,14 +59,21 @@ pub async fn test_cluster(connection: &Connection, target: &Target, nodes: &[Nod
     ));
     unknown_queue(target).map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))?;
 
-    let job = json!({"name": "targets-test", "target": [target.name], "run": "echo ok >\"$TOWLINE_OUTPUT_DIR/ok\"", "limits": {"max_duration": "2m", "grace": "1s"}});
-    let submit = Submit {
-        id: None,
-        job: serde_json::value::to_raw_value(&job)?,
-        environment: [].into(),
-        git: None,
-        snapshot: None,
+    let mut job = json!({"name": "targets-test", "target": [target.name], "run": "echo ok >\"$TOWLINE_OUTPUT_DIR/ok\"", "limits": {"max_duration": "2m", "grace": "1s"}});
+    let request = |job: &serde_json::Value| {
+        serde_json::value::to_raw_value(job).map(|job| Submit {
+            id: None,
+            job,
+            environment: [].into(),
+            git: None,
+            snapshot: None,
+        })
     };
+    let submit = request(&job)?;
+    job["image"] = "any".into();
+    let with_image = request(&job)?;
+    let plan = connection.call(async |client| client.plan(&with_image).await).await;
+    plan.iter().flat_map(|plan| &plan.notices).filter(|notice| notice.contains("Pyxis")).for_each(output::warn);
     let id = connection.call_once(async |client| client.submit(&submit).await).await?.run.id;
     let result = tokio::select! {
         result = watch(connection, &id) => result,

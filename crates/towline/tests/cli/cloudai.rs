@@ -74,7 +74,7 @@ fn apply_and_delete_are_idempotent_and_name_what_is_wrong() {
     client.write("one.yaml", "kind: target\nname: one\n");
     has(&client.fails("apply -f one.yaml bad.yaml", 1), &["bad.yaml:4:9", "did you mean `partition`?"]);
     assert_eq!(client.json("targets show one")["env"], json!({"A": "010"}));
-    has(&client.towline("apply -f one.yaml").err(), &["changed `one`"]);
+    has(&client.towline("apply -f one.yaml").err(), &["changed `one`: env"]);
     assert!(client.json("targets show one")["env"].is_null());
     has(&client.fails("run one.yaml", 125), &["towline apply"]);
     client.ok("delete -f targets.yaml");
@@ -102,6 +102,24 @@ fn every_key_of_a_slurm_system_becomes_a_setting_that_reads_back() {
     assert_eq!(client.json("convert system.toml"), target);
     client.write("target.yaml", client.ok("convert system.toml"));
     assert_eq!(client.json("convert target.yaml"), target);
+}
+
+#[test]
+fn importing_a_system_again_keeps_what_its_file_cannot_say() {
+    let Some(client) = cluster::login_node("PLAIN") else { return };
+    let system = format!(
+        "{PATHS}name = 's'\nscheduler = 'slurm'\ndefault_partition = 'cpu'\npartitions = []\ngpus_per_node = 1\n"
+    );
+    client.write("system.toml", &system);
+    client.ok("targets import system.toml");
+    has(&client.towline("targets test s").err(), &["asks for 1 GPU"]);
+    assert!(!client.ok("run --target s --gpus 0 --dry-run -- true").contains("--gres"));
+    client.write("system.toml", system.replace("gpus_per_node = 1", ""));
+    client.ok("targets update s --network 127.0.0.0/8 --constraint fast --account mine");
+    has(&client.towline("apply -f system.toml").err(), &["slurm.account", "slurm.gpus_per_node"]);
+    let target = client.json("targets show s");
+    assert_eq!([&target["network"], &target["slurm"]["constraint"]], ["127.0.0.0/8", "fast"]);
+    has(&client.towline("targets test s").err(), &["`srun` lacks", "--engine apptainer"]);
 }
 
 #[test]

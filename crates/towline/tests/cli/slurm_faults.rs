@@ -256,3 +256,30 @@ fn ddp_trains_on_two_nodes_through_a_requeue_and_restarts_of_towline_and_the_con
         "{bin}/python -c 'import torch; assert torch.load(\"got/model.pt\")[\"0.weight\"].shape == (64, 16)'"
     ));
 }
+
+#[test]
+fn a_cancellation_that_the_controller_has_forgotten_is_repeated() {
+    let Some(client) = cluster::login_node("PLAIN") else { return };
+    wrap(&client, "scancel", "mkdir $HOME/forgotten 2>&- && exit 0");
+    let client = cluster::with_target(client, "--type slurm");
+    let run = client.submit("--sbatch-arg=--hold", "true");
+    why_says(&client, &run, "JobHeld");
+    let job = job_of(&client, &run);
+    client.ok(&format!("cancel {run}"));
+    until("it to leave the queue", || client.shell(&format!("squeue -h -j {job}")).is_empty().then_some(()));
+    assert_eq!(calls(&client, "scancel"), 2);
+}
+
+#[test]
+fn time_spent_suspended_counts_against_no_limit() {
+    let Some(client) = cluster::slurm("PLAIN", "--partition cpu") else { return };
+    let run = client.submit("--max-duration 15s", "echo ready; until [ -e $HOME/gate ]; do sleep 0.1; done; sleep 1");
+    log_shows(&client, &run, "ready");
+    let job = job_of(&client, &run);
+    client.shell(&format!("scontrol suspend {job}"));
+    let since = std::time::Instant::now();
+    until("its limit to have passed", || (since.elapsed().as_secs() > 18).then_some(()));
+    client.write("../gate", "");
+    client.shell(&format!("scontrol resume {job}"));
+    assert_eq!(client.finished(&run)["state"], "succeeded");
+}

@@ -2,7 +2,7 @@
 
 mod library;
 pub mod scenario;
-pub(super) mod system;
+pub mod system;
 mod test;
 mod workloads;
 

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use towline_core::{
     BadValue, Period,
-    batch::{GresStyle, Groups},
+    batch::{GresStyle, Groups, Lsf, Slurm},
     name::slug,
     target::{Engine, Repository, Settings, TargetType},
     words::not_one_of,
@@ -166,6 +166,39 @@ fn setting(key: &str, node: &Node, reader: &mut Reader, target: &mut Settings) {
         "use_host_network" => drop(reader.yes_or_no(node)),
         "nodes" => node.items().iter().for_each(|item| _ = reader.entries(item, "[[nodes]]")),
         _ => drop(reader.text(node)),
+    }
+}
+
+/// A system's settings, and those of the target that it updates for which the file has no field.
+pub fn system_over(file: Settings, before: Settings) -> Settings {
+    let (slurm, lsf) = (before.slurm, before.lsf);
+    Settings {
+        description: before.description,
+        hosts: before.hosts,
+        ssh_config: before.ssh_config,
+        image: before.image,
+        engine: before.engine.or(file.engine),
+        artifact_store: before.artifact_store,
+        network: before.network,
+        check_in: before.check_in,
+        slurm: Slurm {
+            qos: slurm.qos,
+            constraint: slurm.constraint,
+            nodelist: slurm.nodelist,
+            exclude: slurm.exclude,
+            time_limit: slurm.time_limit,
+            ..file.slurm
+        },
+        lsf: Lsf {
+            hosts: lsf.hosts,
+            exclude: lsf.exclude,
+            gpus_per_node: lsf.gpus_per_node,
+            time_limit: lsf.time_limit,
+            memory_per_slot: lsf.memory_per_slot,
+            extra_bsub_args: lsf.extra_bsub_args,
+            ..file.lsf
+        },
+        ..file
     }
 }
 

@@ -39,6 +39,16 @@ pub fn settle(job: &mut Job, target: &Settings, nodes: &Nodes<'_>) -> Result<Vec
             return Err(BadValue("`srun` cannot be given `image_pull_secret`; put the registry's login in ~/.config/enroot/.credentials on the cluster, or use `apptainer registry login`".into()));
         }
     }
+    let features = nodes.inventory.and_then(|inventory| inventory.features.as_ref());
+    if job.image_on(target).is_some()
+        && uses_pyxis(&options, target, nodes.inventory)
+        && features.is_some_and(|features| !features.has_pyxis)
+    {
+        notices.push(format!(
+            "images are started with Pyxis, which this cluster's `srun` lacks; try `towline targets update {} --engine apptainer`",
+            target.name
+        ));
+    }
     if let Some(partition) = &options.partition {
         nodes.queues(partition, "partition")?;
     }

@@ -1,6 +1,6 @@
 //! Slurm's reasons for holding a job back, in plain words.
 
-use towline_core::run::Wait;
+use towline_core::{Time, run::Wait};
 
 const ASK_LESS: &str = "It will not start as it is. Cancel it, and ask for less or use another partition.";
 const SHORTEN: &str = "It will not start as it is. Cancel it and set a shorter `time_limit`; with `retries` a job goes on from its checkpoint.";
@@ -72,12 +72,14 @@ pub fn explain(reason: &str, start: &str) -> Option<Wait> {
         .find(|(start, ..)| reason.starts_with(start))
         .map(|(_, meaning, advice)| ((*meaning).to_owned(), *advice));
     let (meaning, advice) = known.or_else(|| limit(reason)).unwrap_or(("Slurm holds it back".into(), ""));
+    // Behind a job without a time limit, Slurm names the same day of next year.
+    let horizon = Time(towline_protocol::now() + 360 * 86_400_000).to_string();
+    let is_known = start.starts_with(|first: char| first.is_ascii_digit()) && start < horizon.as_str();
     Some(Wait {
         code: reason.into(),
         meaning: format!("{meaning} ({reason})"),
         advice: Some(advice.into()).filter(|_| !advice.is_empty()),
-        expected_start: Some(start.replace('T', " "))
-            .filter(|start| start.starts_with(|first: char| first.is_ascii_digit())),
+        expected_start: (is_known && !reason.starts_with("JobHeld")).then(|| start.replace('T', " ")),
     })
 }
 
