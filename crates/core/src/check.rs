@@ -2,7 +2,7 @@
 
 use crate::{
     BadValue, Job,
-    job::{Command, Runtime},
+    job::{Command, DEFAULT_POOL, Runtime, StartIn},
     launch,
     name::{check_name, check_secret_name, check_variable},
     sweep::{Axis, MAX_SWEEP},
@@ -108,6 +108,7 @@ impl Job {
         self.check_variables(&mut problems);
         self.check_amounts(&mut problems);
         self.check_files(&mut problems);
+        self.check_container(&mut problems);
         for (system, flaws) in [("slurm", self.slurm.flaws()), ("lsf", self.lsf.flaws())] {
             for (key, flaw) in flaws {
                 problems.result(&[system, key], Err(flaw));
@@ -131,6 +132,15 @@ impl Job {
             return Err(BadValue(format!(
                 "`output_dir` lies below the target's `output_path`, and `{name}` has none; leave it out"
             )));
+        } else if let Some(pool) = self.resources.pool.as_ref().filter(|pool| *pool != DEFAULT_POOL) {
+            return Err(BadValue(format!(
+                "`{name}` has no pool {}; to run on any of its machines, add `--pool {DEFAULT_POOL}`",
+                quoted(pool)
+            )));
+        } else if !self.kubernetes.init_containers.is_empty() {
+            return Err(BadValue(format!(
+                "an init container needs Kubernetes, which `{name}` is not; take it out, and do its work with `--setup`"
+            )));
         }
         let needs_image = [
             (
@@ -139,6 +149,8 @@ impl Job {
             ),
             (self.resources.shm.is_some(), "`resources.shm`"),
             (self.image_pull_secret.is_some(), "`image_pull_secret`"),
+            (self.use_entrypoint, "`use_entrypoint`"),
+            (self.start_in == StartIn::Image, "`start_in: image`"),
         ];
         match needs_image.iter().find(|(is_set, _)| *is_set && self.image_on(target).is_none()) {
             Some((_, what)) => Err(BadValue(format!(
@@ -179,7 +191,7 @@ impl Job {
             problems.command(&["run"], run);
             problems.result(&["run"], launch::command(self, run).map(drop));
         } else if self.steps.is_empty() {
-            problems.unless(false, &[], "the job has nothing to run; add `run` or `steps`");
+            problems.unless(self.use_entrypoint, &[], "the job has nothing to run; add `run` or `steps`");
         } else {
             let message = format!(
                 "`runtime: {runtime}` launches `run`, not `steps`; call the launcher in the step that needs it"
@@ -277,6 +289,29 @@ impl Job {
                 quoted(output)
             );
             problems.unless(inside, &["outputs"], message);
+        }
+    }
+
+    fn check_container(&self, problems: &mut Problems) {
+        let takes_arguments =
+            self.runtime == Runtime::Shell && self.steps.is_empty() && !matches!(self.run, Some(Command::Script(_)));
+        problems.unless(
+            !self.use_entrypoint || takes_arguments,
+            &["use_entrypoint"],
+            "an image's entrypoint takes only arguments; write `run` as a list, without `steps` or `runtime`",
+        );
+        for (key, is_set) in
+            [("workdir", self.workdir.is_some()), ("git", self.git.is_some()), ("outputs", !self.outputs.is_empty())]
+        {
+            let message = format!("with `start_in: image` the job has no workdir; take out that or `{key}`");
+            problems.unless(self.start_in == StartIn::Workdir || !is_set, &[key], message);
+        }
+        for name in self.kubernetes.secrets.keys() {
+            let message = format!("{} is not among the job's `secrets`; add it there", quoted(name));
+            problems.unless(self.secrets.contains(name), &["kubernetes", "secrets", name], message);
+        }
+        for container in &self.kubernetes.init_containers {
+            problems.result(&["kubernetes", "init_containers"], check_image(&container.image));
         }
     }
 

@@ -12,6 +12,7 @@ use crate::{
     BadValue, Bytes, Cpus, Period,
     batch::{Lsf, Slurm},
     keywords,
+    kubernetes::Kubernetes,
     name::slug,
     sweep::Sweep,
     words::quoted,
@@ -19,6 +20,7 @@ use crate::{
 
 pub const DEFAULT_PROJECT: &str = "default";
 pub const LOCAL_TARGET: &str = "local";
+pub const DEFAULT_POOL: &str = "default";
 const DEFAULT_GRACE: Period = Period::seconds(30);
 
 /// A Towline job file.
@@ -29,6 +31,9 @@ pub struct Job {
     /// Lowercase letters, digits and hyphens, at most 63. Default: from the file or the command.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// It is refused while its project has an unfinished run of this name.
+    #[serde(skip_serializing_if = "is_default")]
+    pub unique: bool,
     pub kind: Kind,
     /// Free text, shown by `status`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -46,6 +51,15 @@ pub struct Job {
     /// The secret that holds the registry's `user:password`, or a Docker `config.json`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image_pull_secret: Option<String>,
+    /// `always` looks for a newer image before each attempt.
+    #[serde(skip_serializing_if = "is_default")]
+    pub image_pull: ImagePull,
+    /// `run` is a list of arguments for the image's ENTRYPOINT. Without `run`, the image's CMD is.
+    #[serde(skip_serializing_if = "is_default")]
+    pub use_entrypoint: bool,
+    /// `image` starts it in the image's WORKDIR, and ships no code.
+    #[serde(skip_serializing_if = "is_default")]
+    pub start_in: StartIn,
     /// The folder that the job starts in, relative to this file. Default: the file's folder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workdir: Option<String>,
@@ -113,6 +127,8 @@ pub struct Job {
     pub slurm: Slurm,
     #[serde(skip_serializing_if = "is_default")]
     pub lsf: Lsf,
+    #[serde(skip_serializing_if = "is_default")]
+    pub kubernetes: Kubernetes,
 }
 
 impl Job {
@@ -152,6 +168,24 @@ keywords! {
         Deepspeed = "deepspeed",
         Accelerate = "accelerate",
         Mpi = "mpi",
+    }
+}
+
+keywords! {
+    #[derive(Default)]
+    ImagePull, "time to pull" {
+        #[default]
+        Missing = "missing",
+        Always = "always",
+    }
+}
+
+keywords! {
+    #[derive(Default)]
+    StartIn, "place to start in" {
+        #[default]
+        Workdir = "workdir",
+        Image = "image",
     }
 }
 
@@ -230,6 +264,9 @@ pub struct Resources {
     /// InfiniBand devices: how many the node must have, or `auto` for any that it has.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ib: Option<InfiniBand>,
+    /// The set of machines that it must run on. Default: `default`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -284,6 +321,9 @@ pub struct Mount {
     pub from: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub read_only: bool,
+    /// The folder is made on the node, unless something is there.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub create: bool,
 }
 
 impl Mount {
@@ -294,7 +334,17 @@ impl Mount {
 
 impl Default for Resources {
     fn default() -> Self {
-        Self { nodes: 1, gpus: 0, gpu_type: Vec::new(), cpus: None, memory: None, disk: None, shm: None, ib: None }
+        Self {
+            nodes: 1,
+            gpus: 0,
+            gpu_type: Vec::new(),
+            cpus: None,
+            memory: None,
+            disk: None,
+            shm: None,
+            ib: None,
+            pool: None,
+        }
     }
 }
 
@@ -353,7 +403,7 @@ impl Limits {
 }
 
 /// In the schema: any scalar, since the reader keeps each one's spelling.
-struct Scalar;
+pub(crate) struct Scalar;
 crate::schema_as!(Scalar, {"type": ["string", "number", "boolean"]});
 
 /// In the schema: a list whose brackets may be left out around a single item.

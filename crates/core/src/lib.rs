@@ -6,6 +6,7 @@ pub mod check;
 pub mod diagnosis;
 pub mod gpu;
 pub mod job;
+pub mod kubernetes;
 pub mod launch;
 pub mod name;
 pub mod network;

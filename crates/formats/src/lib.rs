@@ -18,12 +18,18 @@ pub use source::{MAX_FILE_SIZE, Source};
 use towline_core::{Job, target::Settings};
 pub use tree::{MAX_DEPTH, MAX_VALUES};
 
+/// A job's keys, and where its file has them if that is elsewhere. Both have dots between their parts.
+type Places = &'static [(&'static str, &'static str)];
+
 /// A job as its file has it. Flags may still change it before it is checked.
 #[derive(Default)]
 pub struct Draft {
     pub job: Job,
     /// None for a job made of flags alone.
     document: Option<tree::Node>,
+    places: Places,
+    /// What the file says to no effect.
+    pub warnings: Vec<String>,
 }
 
 /// One thing that a file describes.
@@ -57,8 +63,16 @@ pub fn read_all(source: &Source, dialect: Option<Dialect>) -> Result<Vec<Documen
         ]));
     }
     let mut reader = reader::Reader::default();
-    let read =
-        |document: &tree::Node| dialect.unwrap_or_else(|| Dialect::recognise(document)).read(document, &mut reader);
+    let read = |document: &tree::Node| {
+        let mut read = dialect.unwrap_or_else(|| Dialect::recognise(document)).read(document, &mut reader);
+        let warnings = std::mem::take(&mut reader.warnings);
+        if let Document::Job(draft) = &mut read
+            && !warnings.is_empty()
+        {
+            draft.warnings = source.invalid(warnings).brief().lines().map(Into::into).collect();
+        }
+        read
+    };
     let documents = documents.iter().map(read).collect();
     if reader.diagnostics.is_empty() { Ok(documents) } else { Err(source.invalid(reader.diagnostics)) }
 }
@@ -88,7 +102,10 @@ impl Draft {
         let locate = |problem: towline_core::check::Problem| {
             let by_flag = (1..=problem.path.len()).any(|depth| overridden.contains(&problem.path[..depth].join(".")));
             let document = self.document.as_ref().filter(|_| !by_flag);
-            Diagnostic::from_sentence(&problem.message, document.map(|document| document.locate(&problem.path)))
+            let own = problem.path.join(".");
+            let place = self.places.iter().find(|(key, _)| own == *key || own.starts_with(&format!("{key}.")));
+            let path = place.map_or(problem.path, |(_, place)| place.split('.').map(Into::into).collect());
+            Diagnostic::from_sentence(&problem.message, document.map(|document| document.locate(&path)))
         };
         let diagnostics: Vec<Diagnostic> = self.job.problems().into_iter().map(locate).collect();
         if diagnostics.is_empty() { Ok(self.job) } else { Err(source.invalid(diagnostics)) }
@@ -105,7 +122,8 @@ pub fn to_yaml(documents: &[serde_json::Value]) -> String {
 /// The JSON Schema of a Towline job file.
 pub fn schema() -> serde_json::Value {
     let mut schema = schemars::schema_for!(Job);
-    let either = serde_json::json!([{"required": ["run"]}, {"required": ["steps"]}]);
+    let images_own = serde_json::json!({"required": ["use_entrypoint"], "properties": {"use_entrypoint": {"const": true}, "run": false, "steps": false}});
+    let either = serde_json::json!([{"required": ["run"]}, {"required": ["steps"]}, images_own]);
     schema.insert("oneOf".into(), either);
     schema.to_value()
 }

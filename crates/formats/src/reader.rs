@@ -21,6 +21,10 @@ const MOST_ERRORS: usize = 200;
 #[derive(Default)]
 pub struct Reader {
     pub diagnostics: Vec<Diagnostic>,
+    /// About the document that is being read.
+    pub warnings: Vec<Diagnostic>,
+    /// The bytes that references to variables have added.
+    pub substituted: usize,
 }
 
 /// The keys of one kind of map.
@@ -115,6 +119,21 @@ impl Reader {
             }
         }
         fields
+    }
+
+    /// For the files of tools that pass over unknown keys: those are warnings.
+    pub fn known_fields<'a>(&mut self, node: &'a Node, section: &Section, example: &str) -> Vec<(&'a str, &'a Node)> {
+        if self.entries(node, example).is_empty() {
+            return Vec::new();
+        }
+        let errors = std::mem::replace(&mut self.diagnostics, std::mem::take(&mut self.warnings));
+        let fields = self.fields(node, section, example);
+        self.warnings = std::mem::replace(&mut self.diagnostics, errors);
+        fields
+    }
+
+    pub fn warn(&mut self, span: &Span, sentence: &str) {
+        self.warnings.push(Diagnostic::from_sentence(sentence, Some(span.clone())));
     }
 
     /// Its relative paths pass, since the caller makes them whole.

@@ -14,7 +14,7 @@ pub const MAX_DEPTH: usize = 32;
 /// Values in a file, with each alias counted as all that it stands for. A sweep may list 100,000.
 pub const MAX_VALUES: usize = 200_000;
 /// Text in a file, likewise.
-const MAX_EXPANDED_TEXT: usize = 4 << 20;
+pub const MAX_EXPANDED_TEXT: usize = 4 << 20;
 
 /// Cheap to clone, so that an alias shares what it names.
 #[derive(Clone, Debug)]

@@ -27,6 +27,14 @@ pub struct Engine {
     pub rootless: bool,
 }
 
+/// How an image would start by itself.
+#[derive(Deserialize)]
+pub struct Defaults {
+    pub folder: String,
+    pub entrypoint: Option<Vec<String>>,
+    pub arguments: Option<Vec<String>>,
+}
+
 fn words<const N: usize>(words: [&str; N]) -> Vec<String> {
     words.map(Into::into).into()
 }
@@ -63,6 +71,12 @@ impl Engine {
         } else {
             words([self.program, "image", "inspect", "--format", "{{.Id}}", image])
         }
+    }
+
+    /// A command that prints the image's [`Defaults`]. Apptainer does not keep them.
+    pub fn defaults(&self, image: &str) -> Option<Vec<String>> {
+        let format = r#"{"folder":{{json .Config.WorkingDir}},"entrypoint":{{json .Config.Entrypoint}},"arguments":{{json .Config.Cmd}}}"#;
+        (!self.is_apptainer()).then(|| words([self.program, "image", "inspect", "--format", format, image]))
     }
 
     /// `login` is a folder with Docker's `config.json`.

@@ -85,6 +85,14 @@ pub struct Container {
     /// For a private registry: `CONFIG` (Docker's JSON), and `USERNAME` and `PASSWORD` where they are known.
     pub login: Variables,
     pub shared_memory: u64,
+    #[serde(default)]
+    pub always_pulls: bool,
+    /// The job starts in the image's WORKDIR.
+    #[serde(default)]
+    pub starts_in_image: bool,
+    /// The task's one step, or else the image's CMD, follows the image's ENTRYPOINT.
+    #[serde(default)]
+    pub uses_entrypoint: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

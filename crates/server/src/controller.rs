@@ -334,6 +334,14 @@ impl Controller {
         if let Some(why) = self.board.never_fits(&Need::of(&submission)) {
             return Err(Error::Invalid(why));
         }
+        let (job, name) = (&submission.job, submission.job.name());
+        let is_namesake = |run: &&Run| run.name == name && run.project == job.project();
+        if let Some(other) = job.unique.then(|| self.board.unfinished().find(is_namesake)).flatten() {
+            let (label, state) = (other.label(), other.state());
+            return Err(Error::Conflict(format!(
+                "{label} is still {state}; cancel it, or give this one another `--name`"
+            )));
+        }
         let after = self.current(after).await?;
         let runs = submission.runs(self.last_sequence + 1, git, now(), || RunId::from_random(fastrand::u64(..)));
         self.last_sequence += runs.len() as u64;

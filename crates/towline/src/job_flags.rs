@@ -9,7 +9,7 @@ use anyhow::{Context, bail};
 use clap::Args;
 use towline_core::{
     BadValue, Bytes, Cpus, Job, Period,
-    job::{Command, GpuRequest, Priority, Runtime},
+    job::{Command, GpuRequest, Priority, Runtime, StartIn},
     name::slug,
     sweep::{Axis, MAX_SWEEP},
     words::quoted,
@@ -59,6 +59,9 @@ pub struct JobFlags {
     /// Free space that the workdir must have
     #[arg(long, value_name = "SIZE")]
     disk: Option<Bytes>,
+    /// The set of machines to run on
+    #[arg(long, value_name = "NAME")]
+    pool: Option<String>,
     /// high, medium or low
     #[arg(long)]
     priority: Option<Priority>,
@@ -158,10 +161,11 @@ pub fn prepare(Input { file, source, document }: Input, args: &RunArgs, global: 
         bail!("`--tests-dir` and `--output-dir` are for scenarios; fetch a job's outputs with `towline outputs`");
     }
     let (mut draft, mut environment) = (document.into_job(&source)?, caller_environment());
+    draft.warnings.iter().for_each(output::warn);
     let job = &mut draft.job;
     let mut overridden = args.job.apply(job, &mut environment)?;
     if !args.command.is_empty() {
-        (job.run, job.steps) = (Some(command(&args.command)), [].into());
+        (job.run, job.steps, job.use_entrypoint) = (Some(command(&args.command)), [].into(), false);
         overridden.push("run".into());
     }
     overridden.extend(global.project.as_ref().map(|_| "project".into()));
@@ -171,7 +175,10 @@ pub fn prepare(Input { file, source, document }: Input, args: &RunArgs, global: 
     }
     let file = file.filter(|file| file.is_file() && !file.starts_with("/dev"));
     let named_workdir = job.workdir.is_some() || args.job.workdir.is_some();
-    if job.git.is_none() || named_workdir {
+    if args.job.workdir.is_some() {
+        job.start_in = StartIn::Workdir;
+    }
+    if job.git.is_none() && job.start_in == StartIn::Workdir || named_workdir {
         job.workdir = Some(workdir(job, file.as_deref(), args.job.workdir.as_deref())?);
     }
     job.name = job.name.take().or_else(|| name_from(file.as_deref()?));
@@ -269,6 +276,7 @@ impl JobFlags {
             name => name, image => image, description => description, setup => setup, runtime => runtime, workers => workers,
             priority => priority, retries => retries, worker_retries => worker_retries, max_parallel => max_parallel,
             nodes => resources.nodes, cpus => resources.cpus, memory => resources.memory, disk => resources.disk,
+            pool => resources.pool,
             max_duration => limits.max_duration, idle_timeout => limits.idle_timeout, grace => limits.grace,
         );
         if let Some(GpuRequest { count, model }) = self.gpus.clone() {

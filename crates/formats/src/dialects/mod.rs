@@ -1,6 +1,9 @@
 //! The dialects of job files. A new one is a module and a line in [`DIALECTS`].
 
 pub mod cloudai;
+mod gpuctl;
+mod kubr;
+mod pod;
 mod towline;
 
 use std::str::FromStr;
@@ -19,6 +22,8 @@ pub struct Dialect {
 /// Tried in order. Towline's own comes last and takes every file, so that a misspelt one gets its errors.
 const DIALECTS: &[Dialect] = &[
     Dialect { name: "cloudai", recognises: cloudai::recognises, read: cloudai::read },
+    Dialect { name: "gpuctl", recognises: gpuctl::recognises, read: gpuctl::read },
+    Dialect { name: "kubr", recognises: kubr::recognises, read: kubr::read },
     Dialect { name: "towline", recognises: |_| true, read: towline::read },
 ];
 

@@ -64,12 +64,12 @@ impl Runner<'_> {
         let job_env = Variables(String::from_utf8_lossy(&job_env).into());
         let Some(engine) = self.find_engine(container) else { return };
         let image = engine.image(&container.image, &self.inherited.folder);
-        if self.ask(None, &Command::Arguments(engine.has_image(&image))).is_err()
-            && let Err(why) = self.pull(&engine, container, &image)
-        {
+        if let Err(why) = self.fetch_image(&engine, container, &image) {
             return self.give_up(Cause::ImagePull, format!("could not pull {}: {why}", container.image));
         }
-        if let Err(error) = self.start_container(&engine, container, &image, &job_env) {
+        let inner = self.inner_task(&engine, &job_env);
+        let inner = self.follow_image(inner, &engine, container, &image).map_err(io::Error::other);
+        if let Err(error) = inner.and_then(|inner| self.start_container(&engine, container, &image, &job_env, &inner)) {
             self.give_up(Cause::StartFailed, format!("could not start its container: {error}"));
         }
         // What podman leaves behind serves other containers too.
@@ -100,30 +100,13 @@ impl Runner<'_> {
         None
     }
 
-    fn pull(&mut self, engine: &Engine, container: &Container, image: &str) -> Result<(), String> {
-        let folder = engine::login_folder(&self.inherited.folder, &self.task.key);
-        let config = container.login.get("CONFIG").filter(|_| !engine.is_apptainer());
-        config
-            .map(|config| engine::write_private(&folder.join("config.json"), config.as_bytes()))
-            .transpose()
-            .map_err(|error| error.to_string())?;
-        let known = self.spawner.env.len();
-        for (name, value) in container.login.iter().filter(|(name, _)| engine.is_apptainer() && *name != "CONFIG") {
-            self.spawner.env.extend(format!("{}_DOCKER_{name}={value}\0", engine.program.to_uppercase()).bytes());
-        }
-        let line = engine.pull(&container.image, image, config.map(|_| folder.as_path()));
-        let result = self.ask(Some(&format!("pulling {}", container.image)), &Command::Arguments(line));
-        self.spawner.env.truncate(known);
-        let _ = towline_files::remove(&folder);
-        result.map(drop)
-    }
-
     fn start_container(
         &mut self,
         engine: &Engine,
         container: &Container,
         image: &str,
         env: &Variables,
+        inner: &Task,
     ) -> io::Result<()> {
         let (node, key) = (&self.inherited.folder, self.task.key.clone());
         let mut line = engine.run(&self.task, container, image, &self.mounts(env)?);
@@ -131,7 +114,7 @@ impl Runner<'_> {
         line.extend([INSIDE.into(), Service::Contained.argument()]);
 
         let mut first = Vec::new();
-        message::encode(&self.inner_task(engine, env), &mut first);
+        message::encode(inner, &mut first);
         let ((input, mut writer), (control, orders)) = (io::pipe()?, mpsc::channel::<Vec<u8>>());
         std::thread::spawn(move || std::iter::once(first).chain(orders).try_for_each(|bytes| writer.write_all(&bytes)));
         self.spawner.input = Some(input.into());

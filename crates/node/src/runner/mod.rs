@@ -3,6 +3,7 @@
 mod container;
 mod folders;
 mod helpers;
+mod image;
 mod mask;
 mod memory;
 mod outputs;

@@ -101,7 +101,7 @@ fn prepare(task: &mut Task, started: &Started, folders: &Folders, node: &NodeFol
     }
     std::env::set_current_dir(&task.workdir)
         .map_err(start_failed(&format!("its workdir {} cannot be entered", task.workdir)))?;
-    for folder in &task.folders {
+    for folder in task.folders.iter().filter(|folder| !Path::new(folder).exists()) {
         std::fs::create_dir_all(folder).map_err(start_failed(&format!("{folder} cannot be made")))?;
     }
     check_machine(task)?;

@@ -6,7 +6,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use towline_core::{
     Time,
     board::Launch,
-    job::{Command, InfiniBand},
+    job::{Command, ImagePull, InfiniBand, StartIn},
     launch::{self, Position},
     run::{Cause, End, Part},
     target::Settings,
@@ -82,7 +82,13 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
             .chain(shared)
             .collect(),
         output_dir: target.output_path.as_ref().map(|root| format!("{root}/{name}")),
-        folders: target.hf_home.iter().cloned().collect(),
+        folders: job
+            .mounts
+            .iter()
+            .filter(|mount| mount.create)
+            .map(|mount| mount.source().into())
+            .chain(target.hf_home.clone())
+            .collect(),
         cluster: target.is_cluster().then(|| {
             Box::new(OnCluster {
                 late: late.iter().map(|(name, value)| (name, value)).collect(),
@@ -197,6 +203,9 @@ fn container(image: &str, launch: &Launch, target: &Settings, secrets: &Secrets)
             .transpose()?
             .unwrap_or_default(),
         shared_memory: resources.shm.or(resources.memory).map_or(launch.node_memory.0 / 2, |size| size.0),
+        always_pulls: job.image_pull == ImagePull::Always,
+        starts_in_image: job.start_in == StartIn::Image,
+        uses_entrypoint: job.use_entrypoint,
     }))
 }
 

@@ -6,7 +6,7 @@ use axum::{Extension, Json, extract::State, http::StatusCode};
 use towline_api::{Failure, Plan, PlannedCommand, Submit, Submitted};
 use towline_core::{
     Job, RunId, Submission,
-    job::LOCAL_TARGET,
+    job::{Command, LOCAL_TARGET, StartIn},
     launch,
     placement::Request,
     submission::{Code, Environment, GitState},
@@ -56,6 +56,10 @@ pub async fn plan(
         name: name.map_or("run".into(), |name| format!("step {name}")),
         script: command.to_shell(),
     });
+    let entrypoint = job.use_entrypoint.then(|| PlannedCommand {
+        name: "run".into(),
+        script: format!("<the image's ENTRYPOINT> {}", job.run.as_ref().map_or("<its CMD>".into(), Command::to_shell)),
+    });
     let first = app.fleet.find(&job.target[0])?.settings;
     let script = match fleet::cluster(&app, &first).await {
         Some(cluster) => Some(cluster.script(&submission).await),
@@ -68,7 +72,7 @@ pub async fn plan(
         runs: job.sweep.size(),
         resources: job.resources.describe(),
         job: serde_json::to_value(job).expect("a job is plain data"),
-        commands: setup.into_iter().chain(steps).collect(),
+        commands: setup.into_iter().chain(steps.filter(|_| !job.use_entrypoint)).chain(entrypoint).collect(),
         image: job.image_on(&first).map(Into::into),
         notices: notices
             .into_iter()
@@ -122,7 +126,8 @@ async fn accept(app: &App, request: Submit, is_here: bool) -> Result<Accepted> {
         }
     }
     let mut notices = settle(app, &mut job, &targets).await?;
-    let in_place = is_here && job.git.is_none() && targets.iter().any(Settings::is_local);
+    let in_place =
+        is_here && job.git.is_none() && job.start_in == StartIn::Workdir && targets.iter().any(Settings::is_local);
     let workdir = job.workdir.as_deref().unwrap_or_default();
     if in_place && !(Path::new(workdir).is_absolute() && Path::new(workdir).is_dir()) {
         return Err(Error::Invalid(format!(

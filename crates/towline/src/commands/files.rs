@@ -48,7 +48,11 @@ fn read(file: &Path, dialect: Option<Dialect>, scenarios: Option<&ScenarioFiles>
                 output::warn(format!("the tests that {} names are checked only with `--tests-dir DIR`", source.name()));
             }
             (Document::Test, Some(_)) => {}
-            (other, _) => all.push(json!(other.into_job(&source)?.check(&source, &[])?)),
+            (other, _) => {
+                let draft = other.into_job(&source)?;
+                draft.warnings.iter().for_each(output::warn);
+                all.push(json!(draft.check(&source, &[])?));
+            }
         }
     }
     Ok(all)

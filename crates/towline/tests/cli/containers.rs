@@ -108,3 +108,71 @@ fn an_engine_is_asked_for_the_runs_gpus_and_no_others() {
         has(&sandbox.read("line"), &["NVIDIA_VISIBLE_DEVICES=void"]);
     }
 }
+
+#[test]
+fn a_gpuctl_file_starts_as_its_image_says_and_has_its_name_to_itself() {
+    with_both(|team, engine| {
+        let (place, image) = (&team.machines[0].place, "localhost/entry:testbed");
+        let changes = r#"-c 'ENV PATH=/bin' -c 'WORKDIR /etc' -c 'ENTRYPOINT ["sh", "-c"]' -c 'CMD ["echo own $PWD"]'"#;
+        place.shell(&format!(
+            "tar -C {} -c . | {engine} import {changes} - {image} 2>&1",
+            testbed("TESTBED_ROOTFS").unwrap()
+        ));
+        let made = place.path("made/here");
+        let write = |more: &str| {
+            let storage = format!("storage: {{workdirs: [{{path: {}}}]}}", made.display());
+            let file =
+                format!("kind: training\njob: {{name: tune}}\nenvironment: {{image: '{image}', {more}}}\n{storage}");
+            team.laptop.write("tune.yaml", file);
+        };
+        for (more, output) in [
+            ("", "own /etc\n"),
+            ("args: ['echo $(WHO) $0'], env: [{name: WHO, value: me}]", "me sh\n"),
+            ("command: [cat], args: [group]", "root:x:0:\n"),
+        ] {
+            write(more);
+            assert_eq!(team.laptop.ok("run tune.yaml"), output);
+        }
+        assert!(made.is_dir());
+        assert_eq!(team.laptop.ok("run tune.yaml --workdir . -- ls"), "tune.yaml\n");
+
+        write("command: [sleep, 600]");
+        let id = team.laptop.ok("run -d tune.yaml");
+        has(&team.laptop.fails("run tune.yaml", 125), &[id.trim(), "is still", "--name"]);
+        has(&team.laptop.fails("run tune.yaml --name other --pool fast", 125), &["no pool `fast`", "--pool default"]);
+        team.laptop.ok("run tune.yaml --project other --pool default -- true");
+        team.laptop.reaches(id.trim(), "running");
+        assert_eq!(team.laptop.ok("exec tune -- pwd"), "/etc\n");
+    });
+}
+
+#[test]
+fn a_kubr_file_gets_its_secret_and_its_volume_under_every_engine() {
+    for engine in ["podman", "docker", "apptainer"] {
+        let Some(team) = Team::with_engine(engine) else { return };
+        let image = testbed(if engine == "apptainer" { "TESTBED_ROOTFS" } else { "TESTBED_IMAGE" }).unwrap();
+        team.machines[0].place.write("code/train.sh", "echo $1 ${#2} $TOKEN");
+        let file = serde_json::json!({
+            "type": "basic", "experiment": {"name": "demo", "namespace": "ml"}, "resources": {"mem": "1Gi"},
+            "container": {
+                "image": image, "entrypoint": "sh /tmp/train.sh 'two words' $(TOKEN)",
+                "secrets": [{"env": "TOKEN", "secret_name": "hub", "secret_key": "token"}],
+            },
+            "code": {"volume": {"mount_path": format!("{}:/tmp", team.machines[0].place.path("code").display())}},
+        });
+        team.laptop.write("demo.json", file.to_string());
+        has(&team.laptop.fails("run demo.json", 125), &["TOKEN", "secrets set"]);
+        team.laptop.ok("secrets set --project ml TOKEN=0123456789");
+        let done = team.laptop.towline("run demo.json");
+        assert_eq!(done.out(), "two words 10 ***\n", "{}", done.err());
+        has(
+            &done.err(),
+            &["unknown key `mem`", if engine == "apptainer" { "WORKDIR" } else { "own copy of the image" }],
+        );
+
+        let mut file = file;
+        file["init_container"] = serde_json::json!({"image": image});
+        team.laptop.write("demo.json", file.to_string());
+        has(&team.laptop.fails("run demo.json", 125), &["an init container needs Kubernetes"]);
+    }
+}

@@ -132,7 +132,7 @@ impl Workload {
                 "{RESULTS} lies below the target's `output_path`, and it has none; give it one, or write to $TOWLINE_OUTPUT_DIR"
             )));
         }
-        let at = |path: &str, from: &str| Mount { path: path.into(), from: Some(from.into()), read_only: false };
+        let at = |path: &str, from: &str| Mount { path: path.into(), from: Some(from.into()), ..Mount::default() };
         let topology = test.env.get("NCCL_TOPO_FILE").map(|values| &values[0]).or(target.env.get("NCCL_TOPO_FILE"));
         job.mounts.extend(results.map(|results| at(RESULTS, results)));
         job.mounts.extend(whole_folder(target).map(|folder| at("/cloudai_install", folder)));
@@ -182,7 +182,7 @@ fn install(test: &Test, target: &Settings, job: &mut Job) -> Result<Vec<Mount>, 
         mounts.push(Mount {
             path: repository.mount_as.clone().unwrap_or(format!("/git/{name}")),
             from: Some(format!("{folder}/{name}")),
-            read_only: false,
+            ..Mount::default()
         });
     }
     for path in &test.scripts {

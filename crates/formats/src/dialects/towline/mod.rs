@@ -1,6 +1,7 @@
 //! Towline's own files.
 
 mod batch;
+mod kubernetes;
 mod target;
 
 use towline_core::{
@@ -19,12 +20,16 @@ static JOB: Section = Section {
     name: "the top level",
     keys: &[
         "name",
+        "unique",
         "kind",
         "description",
         "project",
         "target",
         "image",
         "image_pull_secret",
+        "image_pull",
+        "use_entrypoint",
+        "start_in",
         "workdir",
         "git",
         "setup",
@@ -47,8 +52,9 @@ static JOB: Section = Section {
         "max_parallel",
         "slurm",
         "lsf",
+        "kubernetes",
     ],
-    unbuilt: &["spill_after", "service", "stages", "kubernetes", "runai"],
+    unbuilt: &["spill_after", "service", "stages", "runai"],
     synonyms: &[
         ("command", "run"),
         ("commands", "run"),
@@ -66,8 +72,8 @@ static JOB: Section = Section {
 
 static RESOURCES: Section = Section {
     name: "`resources`",
-    keys: &["nodes", "gpus", "gpu_type", "cpus", "memory", "disk", "shm", "ib"],
-    unbuilt: &["pool", "spot"],
+    keys: &["nodes", "gpus", "gpu_type", "cpus", "memory", "disk", "shm", "ib", "pool"],
+    unbuilt: &["spot"],
     synonyms: &[("accelerators", "gpus"), ("ram", "memory"), ("cores", "cpus"), ("gpu", "gpus"), ("cpu", "cpus")],
     related: &[&JOB, &LIMITS],
 };
@@ -90,7 +96,7 @@ static GIT: Section = Section {
 
 static MOUNT: Section = Section {
     name: "a mount",
-    keys: &["path", "from", "read_only"],
+    keys: &["path", "from", "read_only", "create"],
     unbuilt: &[],
     synonyms: &[("source", "from"), ("host_path", "from"), ("target", "path"), ("to", "path"), ("ro", "read_only")],
     related: &[],
@@ -100,7 +106,7 @@ pub fn read(document: &Node, reader: &mut Reader) -> Document {
     if document.get("kind").and_then(Node::as_text).is_some_and(|kind| kind.trim().eq_ignore_ascii_case("target")) {
         return Document::Target(Box::new(target::read(document, reader)));
     }
-    Document::Job(Box::new(Draft { job: job(document, reader), document: Some(document.clone()) }))
+    Document::Job(Box::new(Draft { job: job(document, reader), document: Some(document.clone()), ..Draft::default() }))
 }
 
 fn job(document: &Node, reader: &mut Reader) -> Job {
@@ -114,6 +120,11 @@ fn job(document: &Node, reader: &mut Reader) -> Job {
             "target" => job.target = reader.texts(node),
             "image" => job.image = reader.text(node),
             "image_pull_secret" => job.image_pull_secret = reader.text(node),
+            "unique" => job.unique = reader.yes_or_no(node).unwrap_or_default(),
+            "image_pull" => job.image_pull = reader.parsed(node).unwrap_or_default(),
+            "use_entrypoint" => job.use_entrypoint = reader.yes_or_no(node).unwrap_or_default(),
+            "start_in" => job.start_in = reader.parsed(node).unwrap_or_default(),
+            "kubernetes" => job.kubernetes = kubernetes::read(node, reader),
             "git" => job.git = Some(git(node, reader)),
             "secrets" => job.secrets = reader.texts(node),
             "mounts" => job.mounts = node.items().iter().map(|item| mount(item, reader)).collect(),
@@ -159,6 +170,7 @@ fn mount(node: &Node, reader: &mut Reader) -> Mount {
         match key {
             "path" => mount.path = reader.text(node).unwrap_or_default(),
             "from" => mount.from = reader.text(node),
+            "create" => mount.create = reader.yes_or_no(node).unwrap_or_default(),
             _ => mount.read_only = reader.yes_or_no(node).unwrap_or_default(),
         }
     }
@@ -211,6 +223,7 @@ fn resources(node: &Node, reader: &mut Reader) -> Resources {
             "cpus" => resources.cpus = reader.parsed(node),
             "memory" => resources.memory = reader.parsed(node),
             "shm" => resources.shm = reader.parsed(node),
+            "pool" => resources.pool = reader.text(node),
             "ib" => resources.ib = reader.parsed(node),
             "disk" => resources.disk = reader.parsed(node),
             _ => unreachable!("`{key}` is listed but not read"),
@@ -246,9 +259,12 @@ mod tests {
     fn the_schema_has_exactly_the_keys_that_are_read() {
         let schema = crate::schema();
         let properties = &schema["properties"];
-        for (section, object) in
-            [(&JOB, &schema), (&RESOURCES, &properties["resources"]), (&LIMITS, &properties["limits"])]
-        {
+        for (section, object) in [
+            (&JOB, &schema),
+            (&RESOURCES, &properties["resources"]),
+            (&LIMITS, &properties["limits"]),
+            (&kubernetes::KUBERNETES, &properties["kubernetes"]),
+        ] {
             assert_eq!(object["properties"].as_object().unwrap().keys().collect::<Vec<_>>(), section.keys);
             assert_eq!(object["additionalProperties"], false);
         }

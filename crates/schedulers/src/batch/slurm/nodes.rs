@@ -4,7 +4,7 @@ use towline_core::{
     BadValue, Job, Period,
     batch::{GresStyle, Launch, Slurm, hostlist},
     gpu::Gpu,
-    job::{Priority, Runtime},
+    job::{Priority, Runtime, StartIn},
     target::Settings,
     words::count,
 };
@@ -37,6 +37,14 @@ pub fn settle(job: &mut Job, target: &Settings, nodes: &Nodes<'_>) -> Result<Vec
             && (job.runtime == Runtime::Mpi || uses_pyxis(&options, target, nodes.inventory))
         {
             return Err(BadValue("`srun` cannot be given `image_pull_secret`; put the registry's login in ~/.config/enroot/.credentials on the cluster, or use `apptainer registry login`".into()));
+        } else if uses_pyxis(&options, target, nodes.inventory) {
+            if job.use_entrypoint {
+                return Err(BadValue("under Pyxis an image's entrypoint is not run; give the job a command".into()));
+            }
+            notices.extend(
+                (job.start_in == StartIn::Image)
+                    .then(|| "under Pyxis the job starts in an empty folder, not in its image's WORKDIR".into()),
+            );
         }
     }
     let features = nodes.inventory.and_then(|inventory| inventory.features.as_ref());

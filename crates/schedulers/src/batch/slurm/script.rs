@@ -156,7 +156,9 @@ pub fn write(order: &Order<'_>) -> Script {
         {
             let container = containers::pyxis(order, &options, image);
             let shared = order.target.output_path.iter().chain(&order.target.hf_home);
-            text.extend(shared.map(|path| format!("mkdir -p {}\n", shell_word(path))).chain([container.preparation]));
+            text.extend(shared.map(|path| format!("mkdir -p {}\n", shell_word(path))));
+            let made = job.mounts.iter().filter(|mount| mount.create).map(|mount| shell_word(mount.source()));
+            text.extend(made.map(|path| format!("test -e {path} || mkdir -p {path}\n")).chain([container.preparation]));
             launcher.extend(container.words);
         }
     }

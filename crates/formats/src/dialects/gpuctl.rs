@@ -1,0 +1,154 @@
+//! gpuctl's `kind: training`, as its guide spells it and as its code does.
+
+use towline_core::{
+    Job,
+    job::{Command, DEFAULT_POOL, Mount},
+    words::quoted,
+};
+
+use super::pod;
+use crate::{
+    Document, Places,
+    reader::{Reader, Section},
+    tree::{Node, Value},
+};
+
+/// The `backoffLimit` that gpuctl gives every Job.
+const RETRIES: u32 = 3;
+
+static FILE: Section = Section::plain(
+    "a gpuctl file",
+    &["kind", "version", "job", "environment", "resources", "storage", "service", "model"],
+);
+static JOB: Section =
+    Section::plain("`job`", &["name", "priority", "description", "namespace", "epochs", "batch_size"]);
+static ENVIRONMENT: Section = Section::plain("`environment`", &["image", "imagePullSecret", "command", "args", "env"]);
+static RESOURCES: Section = Section::plain(
+    "`resources`",
+    &[
+        "pool",
+        "gpu",
+        "accelerator_count",
+        "gpuType",
+        "gpu_type",
+        "gpu-type",
+        "gpuShare",
+        "gpu_share",
+        "gpu-share",
+        "cpu",
+        "memory",
+    ],
+);
+static STORAGE: Section = Section::plain("`storage`", &["workdirs"]);
+static WORKDIR: Section = Section::plain("a workdir", &["path"]);
+
+const PLACES: Places = &[
+    ("name", "job.name"),
+    ("project", "job.namespace"),
+    ("description", "job.description"),
+    ("image", "environment.image"),
+    ("image_pull_secret", "environment.imagePullSecret"),
+    ("run", "environment.command"),
+    ("env", "environment.env"),
+    ("resources.gpus", "resources.gpu"),
+    ("mounts", "storage.workdirs"),
+];
+
+pub fn recognises(document: &Node) -> bool {
+    let has_section = |key| document.get(key).is_some_and(|node| matches!(node.value, Value::Map(_)));
+    has_section("job") || document.get("kind").is_some() && (has_section("pool") || has_section("quota"))
+}
+
+pub fn read(document: &Node, reader: &mut Reader) -> Document {
+    let mut job = Job { retries: RETRIES, ..pod::job() };
+    let kind = document.get("kind").and_then(|node| Some((reader.text(node)?, &node.span)));
+    if let Some((kind, span)) = kind.filter(|(kind, _)| !kind.trim().eq_ignore_ascii_case("training")) {
+        let sentence =
+            format!("gpuctl's kind {} is not supported by this version of Towline; it runs `training`", quoted(&kind));
+        reader.error::<()>(span, &sentence);
+        return Document::Job(Box::default());
+    }
+    reader.require(document, &["kind", "job", "environment"], "this gpuctl file");
+    for (key, node) in reader.known_fields(document, &FILE, "kind: training") {
+        match key {
+            "job" => identity(node, reader, &mut job),
+            "environment" => environment(node, reader, &mut job),
+            "resources" => resources(node, reader, &mut job),
+            "storage" => storage(node, reader, &mut job),
+            "service" | "model" => is_unused(key, node, reader),
+            _ => {}
+        }
+    }
+    pod::draft(job, document, PLACES, reader)
+}
+
+fn is_unused(key: &str, node: &Node, reader: &mut Reader) {
+    reader.warn(&node.span, &format!("`{key}` has no effect on a training, here or in gpuctl"));
+}
+
+fn identity(node: &Node, reader: &mut Reader, job: &mut Job) {
+    reader.require(node, &["name"], "`job`");
+    for (key, node) in reader.known_fields(node, &JOB, "job: {name: train}") {
+        match key {
+            "name" => job.name = reader.text(node),
+            "priority" => job.priority = reader.parsed(node).unwrap_or_default(),
+            "description" => job.description = reader.text(node),
+            "namespace" => job.project = reader.text(node),
+            _ => is_unused(key, node, reader),
+        }
+    }
+}
+
+fn environment(node: &Node, reader: &mut Reader, job: &mut Job) {
+    let (mut command, mut arguments) = (Vec::new(), Vec::new());
+    reader.require(node, &["image"], "`environment`");
+    for (key, node) in reader.known_fields(node, &ENVIRONMENT, "environment: {image: python:3.12}") {
+        match key {
+            "image" => job.image = reader.text(node),
+            "imagePullSecret" => job.image_pull_secret = reader.text(node),
+            "env" => job.env = pod::variables(node, reader),
+            _ if node.as_text().is_some_and(|text| text.contains(' ')) => {
+                reader
+                    .error::<()>(&node.span, &format!("`{key}` is a list of words; write it as in [python, train.py]"));
+            }
+            "command" => command = reader.texts(node),
+            _ => arguments = reader.texts(node),
+        }
+    }
+    job.use_entrypoint = command.is_empty();
+    let words: Vec<String> = command.iter().chain(&arguments).map(|word| pod::expand(word, &job.env, reader)).collect();
+    job.run = (!words.is_empty()).then_some(Command::Arguments(words));
+}
+
+fn resources(node: &Node, reader: &mut Reader, job: &mut Job) {
+    let (resources, mut typed) = (&mut job.resources, None);
+    for (key, node) in reader.known_fields(node, &RESOURCES, "resources: {gpu: 1}") {
+        match key {
+            "pool" => resources.pool = reader.text(node).filter(|pool| pool != DEFAULT_POOL),
+            "gpu" | "accelerator_count" => resources.gpus = reader.count(node).unwrap_or_default(),
+            "gpuType" | "gpu_type" | "gpu-type" => {
+                if typed.replace(node).is_some_and(|other| other.as_text() != node.as_text()) {
+                    reader.error::<()>(&node.span, "two GPU types are set; keep one of them");
+                }
+            }
+            "cpu" => resources.cpus = reader.parsed(node).filter(|cpus: &towline_core::Cpus| cpus.0 > 0),
+            "memory" => resources.memory = pod::memory(node, reader),
+            _ => is_unused(key, node, reader),
+        }
+    }
+    match typed {
+        Some(node) if resources.gpus == 0 => reader.warn(&node.span, "the GPU type is left out, since `gpu` is 0"),
+        Some(node) => resources.gpu_type.extend(reader.text(node).filter(|model| !model.is_empty())),
+        None => {}
+    }
+}
+
+fn storage(node: &Node, reader: &mut Reader, job: &mut Job) {
+    for (_, workdirs) in reader.known_fields(node, &STORAGE, "storage: {workdirs: [{path: /data}]}") {
+        for workdir in workdirs.items() {
+            for (_, path) in reader.known_fields(workdir, &WORKDIR, "- path: /data") {
+                job.mounts.extend(reader.text(path).map(|path| Mount { path, create: true, ..Mount::default() }));
+            }
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! kubr's run files.
+
+use towline_core::{
+    BadValue, Cpus, Job,
+    job::{Command, ImagePull, InfiniBand, Mount, Runtime, shell_word},
+    kubernetes::{InitContainer, Scheduler, SecretKey},
+    words::{not_one_of, quoted},
+};
+
+use super::pod;
+use crate::{
+    Document, Places,
+    reader::{Reader, Section},
+    tree::Node,
+};
+
+static FILE: Section = Section::plain(
+    "a kubr file",
+    &["experiment", "container", "resources", "init_container", "type", "backend", "code", "data"],
+);
+static EXPERIMENT: Section =
+    Section::plain("`experiment`", &["name", "namespace", "queue", "job_retries", "worker_max_retries"]);
+static CONTAINER: Section = Section::plain("`container`", &["image", "entrypoint", "env", "secrets"]);
+static INIT: Section = Section::plain("`init_container`", &["image", "entrypoint"]);
+static SECRET: Section = Section::plain("a secret", &["env", "secret_name", "secret_key", "secret_namespace"]);
+static RESOURCES: Section = Section {
+    synonyms: &[("mem", "memory")],
+    ..Section::plain("`resources`", &["nodes", "cpu", "memory", "gpu", "ib", "ib_device"])
+};
+static CODE: Section = Section::plain("`code`", &["volume"]);
+static DATA: Section = Section::plain("`data`", &["volumes"]);
+static VOLUME: Section = Section::plain("a volume", &["name", "type", "mount_path"]);
+
+const PLACES: Places = &[
+    ("name", "experiment.name"),
+    ("project", "experiment.namespace"),
+    ("retries", "experiment.job_retries"),
+    ("worker_retries", "experiment.worker_max_retries"),
+    ("image", "container.image"),
+    ("run", "container.entrypoint"),
+    ("env", "container.env"),
+    ("secrets", "container.secrets"),
+    ("resources.gpus", "resources.gpu"),
+    ("mounts", "data.volumes"),
+    ("kubernetes.init_containers", "init_container.image"),
+];
+
+pub fn recognises(document: &Node) -> bool {
+    document.get("experiment").is_some() || document.get("container").is_some_and(|node| node.get("image").is_some())
+}
+
+pub fn read(document: &Node, reader: &mut Reader) -> Document {
+    let mut job = Job { runtime: Runtime::Torchrun, image_pull: ImagePull::Always, ..pod::job() };
+    (job.kubernetes.scheduler, job.kubernetes.queue) = (Scheduler::Volcano, Some("default".into()));
+    reader.require(document, &["experiment", "container"], "this kubr file");
+    for (key, node) in reader.known_fields(document, &FILE, "experiment: {name: demo}") {
+        match key {
+            "experiment" => experiment(node, reader, &mut job),
+            "container" => container(node, reader, &mut job),
+            "resources" => resources(node, reader, &mut job),
+            "init_container" => job.kubernetes.init_containers.push(init_container(node, reader)),
+            "type" => {
+                if one_of(node, reader, "type of job", &["torchrun", "basic"]) == Some("basic") {
+                    job.runtime = Runtime::Shell;
+                }
+            }
+            "backend" => drop(one_of(node, reader, "back end", &["Volcano"])),
+            _ => {
+                let section = if key == "code" { &CODE } else { &DATA };
+                for (_, volumes) in reader.known_fields(node, section, "data: {volumes: []}") {
+                    job.mounts.extend(volumes.items().iter().filter_map(|volume| mount(volume, reader)));
+                }
+            }
+        }
+    }
+    if job.run.is_none() {
+        (job.runtime, job.use_entrypoint) = (Runtime::Shell, true);
+    }
+    // Without torchrun, the only way to restart a worker is to restart the job.
+    if job.runtime == Runtime::Shell {
+        job.retries = job.retries.max(std::mem::take(&mut job.worker_retries));
+    }
+    pod::draft(job, document, PLACES, reader)
+}
+
+fn one_of(node: &Node, reader: &mut Reader, what: &str, words: &[&'static str]) -> Option<&'static str> {
+    reader.parsed_with(node, |text| {
+        words
+            .iter()
+            .copied()
+            .find(|word| word.eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(|| not_one_of(text, what, words))
+    })
+}
+
+fn experiment(node: &Node, reader: &mut Reader, job: &mut Job) {
+    reader.require(node, &["name"], "`experiment`");
+    for (key, node) in reader.known_fields(node, &EXPERIMENT, "experiment: {name: demo, namespace: ml}") {
+        match key {
+            "name" => job.name = reader.text(node),
+            "namespace" => job.project = reader.text(node),
+            "queue" => job.kubernetes.queue = reader.text(node),
+            "job_retries" => job.retries = reader.count(node).unwrap_or_default(),
+            _ => job.worker_retries = reader.count(node).unwrap_or_default(),
+        }
+    }
+}
+
+/// No shell reads an entrypoint, but whoever puts quotes in one means them.
+fn words(node: &Node, reader: &mut Reader) -> Vec<String> {
+    let text = reader.text(node).unwrap_or_default();
+    let quoted = text.contains(['"', '\'']).then(|| shlex::split(&text)).flatten();
+    quoted.unwrap_or_else(|| text.split_whitespace().map(Into::into).collect())
+}
+
+fn container(node: &Node, reader: &mut Reader, job: &mut Job) {
+    let mut entrypoint = Vec::new();
+    reader.require(node, &["image"], "`container`");
+    for (key, node) in reader.known_fields(node, &CONTAINER, "container: {image: python:3.12}") {
+        match key {
+            "image" => job.image = reader.text(node),
+            "entrypoint" => entrypoint = words(node, reader),
+            "env" => job.env = pod::variables(node, reader),
+            _ => job.kubernetes.secrets.extend(node.items().iter().filter_map(|item| secret(item, reader))),
+        }
+    }
+    job.secrets = job.kubernetes.secrets.keys().cloned().collect();
+    job.run = (!entrypoint.is_empty()).then(|| command(&entrypoint, job, reader));
+}
+
+/// A secret's value is not known before the job starts, so `$(SECRET)` is left to a shell.
+fn command(words: &[String], job: &Job, reader: &mut Reader) -> Command {
+    const MARK: char = '\0';
+    let marked = job.secrets.iter().map(|name| (name.clone(), Some(format!("{MARK}{name}{MARK}"))));
+    let variables = job.env.clone().into_iter().chain(marked).collect();
+    let words: Vec<String> = words.iter().map(|word| pod::expand(word, &variables, reader)).collect();
+    if job.secrets.is_empty() || !words.iter().any(|word| word.contains(MARK)) {
+        return Command::Arguments(words);
+    }
+    let piece = |(at, text): (usize, &str)| if at % 2 == 1 { format!("\"${text}\"") } else { shell_word(text) };
+    let words: Vec<String> = words.iter().map(|word| word.split(MARK).enumerate().map(piece).collect()).collect();
+    Command::Script(words.join(" "))
+}
+
+fn secret(node: &Node, reader: &mut Reader) -> Option<(String, SecretKey)> {
+    reader.known_fields(node, &SECRET, "{env: HF_TOKEN, secret_name: hub, secret_key: token}");
+    reader.require(node, &SECRET.keys[..3], "this secret");
+    let mut text = |key| reader.text(node.get(key)?);
+    Some((text("env")?, SecretKey { name: text("secret_name")?, key: text("secret_key")? }))
+}
+
+fn init_container(node: &Node, reader: &mut Reader) -> InitContainer {
+    let mut container = InitContainer::default();
+    reader.require(node, &["image"], "`init_container`");
+    for (key, node) in reader.known_fields(node, &INIT, "init_container: {image: busybox}") {
+        match key {
+            "image" => container.image = reader.text(node).unwrap_or_default(),
+            _ => container.run = words(node, reader),
+        }
+    }
+    container
+}
+
+fn resources(node: &Node, reader: &mut Reader, job: &mut Job) {
+    let (resources, mut device) = (&mut job.resources, Some("nvidia.com/hostdev".into()));
+    for (key, node) in reader.known_fields(node, &RESOURCES, "resources: {gpu: 8}") {
+        match key {
+            "nodes" => resources.nodes = reader.count(node).unwrap_or(1),
+            "cpu" => resources.cpus = reader.parsed(node).filter(|cpus: &Cpus| cpus.0 > 0),
+            "memory" => resources.memory = pod::memory(node, reader),
+            "gpu" => resources.gpus = reader.count(node).unwrap_or_default(),
+            "ib" => resources.ib = reader.parsed(node).filter(|ib| *ib != InfiniBand::Devices(0)),
+            _ => device = reader.text(node),
+        }
+    }
+    job.kubernetes.ib_device = resources.ib.and(device);
+}
+
+fn mount(node: &Node, reader: &mut Reader) -> Option<Mount> {
+    reader.known_fields(node, &VOLUME, "{name: sets, type: hostPath, mount_path: \"/mnt/sets:/data\"}");
+    reader.require(node, &["mount_path"], "this volume");
+    if let Some(kind) = node.get("type") {
+        one_of(kind, reader, "type of volume", &["hostPath"]);
+    }
+    reader.parsed_with(node.get("mount_path")?, |text| {
+        let (from, path) = match text.split(':').collect::<Vec<_>>()[..] {
+            [path] => (None, path),
+            [from, path] => (Some(from.into()), path),
+            _ => return Err(BadValue(format!("{} has too many colons; write HOST_PATH:CONTAINER_PATH", quoted(text)))),
+        };
+        // A container runtime makes a hostPath that has no type.
+        Ok(Mount { path: path.into(), from, read_only: false, create: true })
+    })
+}
