@@ -88,8 +88,11 @@ impl Board {
         let held = ticket.wait.as_ref().filter(|_| code(&ticket) != code(known)).map(|wait| wait.meaning.clone());
         self.update(part.run, now, |run, _| {
             run.live_attempt_mut().expect("checked above").ticket = Some(Box::new(ticket));
-            for message in taken.into_iter().chain(held) {
-                run.note(now, EventKind::Queued, message);
+            let hold = if run.state() == crate::State::Running { EventKind::Held } else { EventKind::Queued };
+            for (kind, message) in
+                taken.map(|taken| (EventKind::Queued, taken)).into_iter().chain(held.map(|held| (hold, held)))
+            {
+                run.note(now, kind, message);
             }
         });
     }

@@ -64,6 +64,7 @@ keywords! {
         Queued = "queued",
         Started = "started",
         Step = "step",
+        Held = "held",
         Stopping = "stopping",
         Retrying = "retrying",
         Finished = "finished",

@@ -150,7 +150,7 @@ impl<'a> Tracker<'a> {
             if let Standing::Refused(why) = standing {
                 break Verdict::Refused(why);
             }
-            self.hear_scheduler(&standing, ranks.iter().any(|(_, rank)| rank.exit.is_some()));
+            self.hear_scheduler(&standing, ranks.iter().any(|(_, rank)| rank.exit.is_some()), has_ended);
             if let Some((verdict, _)) = self.verdict.clone().filter(|(_, until)| has_ended || *until <= Instant::now())
             {
                 break if stop.is_some() {
@@ -211,7 +211,7 @@ impl<'a> Tracker<'a> {
         self.session.login.files(Ask::Look { run: self.place.run.to_string() }).await.map(drop)
     }
 
-    fn hear_scheduler(&mut self, standing: &Standing, any_has_ended: bool) {
+    fn hear_scheduler(&mut self, standing: &Standing, any_has_ended: bool, has_ended: bool) {
         let (name, now) = (&self.place.submitted.batch.name, Instant::now());
         let is_new = self.listings.has_changed().unwrap_or(false);
         let listing = self.listings.borrow_and_update().clone();
@@ -250,12 +250,23 @@ impl<'a> Tracker<'a> {
         let is_puzzling = self.verdict.is_none() && (is_cancelled || is_unexplained);
         let first = if self.has_begun { FIRST_QUESTION.1 } else { FIRST_QUESTION.0 };
         self.question = is_puzzling.then(|| self.question.unwrap_or((now, now + first)));
+        let lingers = has_ended
+            && matches!(self.row, Some(Row { phase: Phase::Running, .. }))
+            && self.question.is_some_and(|(since, _)| since + LAST_WORDS < now);
+        let wait = wait.or_else(|| lingers.then(|| self.lingering()));
         let ticket = Ticket { job: self.job.clone(), wait };
         if ticket != self.ticket {
             self.session.poller.watch_job(name, self.place.index, ticket.job.as_deref());
             self.ticket = ticket.clone();
             self.session.report(self.part(0), Report::Queued(ticket));
         }
+    }
+
+    fn lingering(&self) -> Wait {
+        let system = self.session.system.name();
+        let meaning =
+            format!("its program has ended, but {system} has not let go of it, as in the grace time of a preemption");
+        Wait { code: "Lingering".into(), meaning, ..Wait::default() }
     }
 
     /// Passes on what the ranks have said, and copies their output.

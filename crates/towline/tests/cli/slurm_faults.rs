@@ -63,7 +63,7 @@ fn a_preempted_job_saves_and_resumes_without_using_a_retry() {
             assert_eq!(status["reason"], "preempted");
         } else {
             assert_eq!(client.ok(&format!("logs {run}")), RESUMED);
-            has(&client.ok(&format!("events {run}")), &["uses no retry"]);
+            has(&client.ok(&format!("events {run}")), &["uses no retry", "grace time of a preemption"]);
         }
     }
 }
