@@ -303,7 +303,8 @@ impl Job {
         for (key, is_set) in
             [("workdir", self.workdir.is_some()), ("git", self.git.is_some()), ("outputs", !self.outputs.is_empty())]
         {
-            let message = format!("with `start_in: image` the job has no workdir; take out that or `{key}`");
+            let message =
+                format!("the job starts in its image, and so has no workdir; take out `{key}`, or add `--workdir DIR`");
             problems.unless(self.start_in == StartIn::Workdir || !is_set, &[key], message);
         }
         for name in self.kubernetes.secrets.keys() {

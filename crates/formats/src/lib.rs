@@ -28,6 +28,8 @@ pub struct Draft {
     /// None for a job made of flags alone.
     document: Option<tree::Node>,
     places: Places,
+    /// The variables whose values were put in place of `$(NAME)` as the file was read.
+    pub substitutes: std::collections::BTreeSet<String>,
     /// What the file says to no effect.
     pub warnings: Vec<String>,
 }

@@ -1,6 +1,6 @@
 //! Takes typed values out of a tree, and collects every error on the way. Shared by all dialects.
 
-use std::str::FromStr;
+use std::{collections::BTreeSet, str::FromStr};
 
 use indexmap::IndexMap;
 use towline_core::{
@@ -25,6 +25,8 @@ pub struct Reader {
     pub warnings: Vec<Diagnostic>,
     /// The bytes that references to variables have added.
     pub substituted: usize,
+    /// The variables that they have named.
+    pub substitutes: BTreeSet<String>,
 }
 
 /// The keys of one kind of map.
@@ -148,7 +150,9 @@ impl Reader {
 
     /// Records an error for each of the keys that the map lacks.
     pub fn require(&mut self, node: &Node, keys: &[&str], what: &str) {
-        for key in keys.iter().filter(|key| matches!(node.value, Value::Map(_)) && node.get(key).is_none()) {
+        for key in keys.iter().filter(|key| {
+            matches!(node.value, Value::Map(_)) && node.get(key).is_none_or(|node| matches!(node.value, Value::Null))
+        }) {
             self.error::<()>(&node.span, &format!("{what} has no `{key}`; add it"));
         }
     }

@@ -99,6 +99,14 @@ fn a_kubr_file_keeps_its_defaults_and_mounts_its_code() {
 }
 
 #[test]
+fn an_entrypoint_loses_only_quotes_that_are_meant_for_a_shell() {
+    let line = r#"t.py "a b" #1 --x='c d' \ {"a":1} \d+ n='b' it's '' "open"#;
+    let file = json!({"experiment": {"name": "a"}, "container": {"image": "x", "entrypoint": line}});
+    let words = json!(["t.py", "a b", "#1", "--x=c d", r#"{"a":1}"#, r"\d+", "n='b'", "it's", "", "\"open"]);
+    assert_eq!(read(&file.to_string()).unwrap().0["run"], words);
+}
+
+#[test]
 fn what_has_no_effect_is_a_warning_with_its_place() {
     for (result, warning) in [
         (read(&KUBR.replace("memory:", "mem:")), "job.yaml:9:39: unknown key `mem`; did you mean `memory`?"),
@@ -106,6 +114,9 @@ fn what_has_no_effect_is_a_warning_with_its_place() {
         (gpuctl("gpu: 2", "gpu: 0"), "the GPU type is left out"),
         (gpuctl("ENV", "[{CUDA_VISIBLE_DEVICES: '0'}]"), "CUDA_VISIBLE_DEVICES is left out"),
         (gpuctl("version", "verison"), "job.yaml:2:1: unknown key `verison`"),
+        (gpuctl("ENV", "[{name: A, vaule: b}]"), "unknown key `vaule`; did you mean `value`?"),
+        (read(&KUBR.replace("--note", "$(VC_TASK_INDEX)")), "use MASTER_ADDR"),
+        (read(&KUBR.replace("entrypoint: train", "# train")), "there is no torchrun"),
     ] {
         let (_, warnings) = result.unwrap();
         assert!(warnings.contains(warning), "{warnings}");
@@ -120,9 +131,12 @@ fn an_error_points_at_the_tools_own_key() {
         (gpuctl("training", "inference"), "job.yaml:1:7: gpuctl's kind `inference` is not supported"),
         (gpuctl("[python, train.py]", "python train.py"), "job.yaml:7:12: `command` is a list of words"),
         (gpuctl("cpu:", "gpu-type: h100, cpu:"), "two GPU types"),
+        (gpuctl("cpu:", "accelerator_count: 0, cpu:"), "two GPU counts"),
+        (gpuctl(" lab/train:1", ""), "has no `image`"),
+        (gpuctl("ENV", "[{name: A, valueFrom: {}}]"), "`valueFrom` is not read"),
         (gpuctl("/data", "data"), "job.yaml:11:11: `data` cannot be mounted"),
         (gpuctl("ENV", &format!("{{V0: xx, {}}}", doubling.join(", "))), "references to variables add more than 4Mi"),
-        (read(&KUBR.replace("/sets}", "/a:/b:ro}")), "write HOST_PATH:CONTAINER_PATH"),
+        (read(&KUBR.replace("/sets}", "/a:/b:ro}")), "write /HOST_PATH:/CONTAINER_PATH"),
         (read(&KUBR.replace("type: hostPath", "type: nfs")), "use hostPath"),
         (read(&KUBR.replace(", secret_key: token", "")), "has no `secret_key`"),
         (read(&KUBR.replace("train.py", "torchrun train.py")), "job.yaml:6:3: "),

@@ -334,14 +334,7 @@ impl Controller {
         if let Some(why) = self.board.never_fits(&Need::of(&submission)) {
             return Err(Error::Invalid(why));
         }
-        let (job, name) = (&submission.job, submission.job.name());
-        let is_namesake = |run: &&Run| run.name == name && run.project == job.project();
-        if let Some(other) = job.unique.then(|| self.board.unfinished().find(is_namesake)).flatten() {
-            let (label, state) = (other.label(), other.state());
-            return Err(Error::Conflict(format!(
-                "{label} is still {state}; cancel it, or give this one another `--name`"
-            )));
-        }
+        self.refuse_namesake(&submission)?;
         let after = self.current(after).await?;
         let runs = submission.runs(self.last_sequence + 1, git, now(), || RunId::from_random(fastrand::u64(..)));
         self.last_sequence += runs.len() as u64;
@@ -351,6 +344,18 @@ impl Controller {
             self.board.refuse(id, &Outcome::failed(now(), Reason::MissingSecret, why));
         }
         Ok(())
+    }
+
+    fn refuse_namesake(&self, Submission { id, job, .. }: &Submission) -> Result<()> {
+        if !job.unique {
+            return Ok(());
+        }
+        let name = job.name();
+        let is_namesake = |run: &&Run| run.name == name && run.project == job.project() && run.submission() != *id;
+        self.board.unfinished().find(is_namesake).map_or(Ok(()), |other| {
+            let (label, state) = (other.label(), other.state());
+            Err(Error::Conflict(format!("{label} is still {state}; cancel it, or run this one under another `--name`")))
+        })
     }
 
     async fn retry(&mut self, id: RunId) -> Result<()> {
@@ -391,6 +396,7 @@ impl Controller {
                 top.label()
             )));
         }
+        self.refuse_namesake(&submission)?;
         self.board.retry(&Arc::new(submission), top, again, &after, now());
         Ok(())
     }

@@ -163,7 +163,16 @@ pub fn prepare(Input { file, source, document }: Input, args: &RunArgs, global: 
     let (mut draft, mut environment) = (document.into_job(&source)?, caller_environment());
     draft.warnings.iter().for_each(output::warn);
     let job = &mut draft.job;
+    let written = job.env.clone();
     let mut overridden = args.job.apply(job, &mut environment)?;
+    let is_changed = |name: &&String| {
+        written.contains_key(*name) && (job.env.get(*name) != written.get(*name) || job.sweep.0.contains_key(*name))
+    };
+    for name in draft.substitutes.iter().filter(is_changed).filter(|_| args.command.is_empty()) {
+        output::warn(format!(
+            "`$({name})` keeps the file's own value; to change it there too, give the command after `--`"
+        ));
+    }
     if !args.command.is_empty() {
         (job.run, job.steps, job.use_entrypoint) = (Some(command(&args.command)), [].into(), false);
         overridden.push("run".into());

@@ -2,7 +2,7 @@
 
 use towline_core::{
     Job,
-    job::{Command, DEFAULT_POOL, Mount},
+    job::{DEFAULT_POOL, Mount},
     words::quoted,
 };
 
@@ -56,7 +56,9 @@ const PLACES: Places = &[
 
 pub fn recognises(document: &Node) -> bool {
     let has_section = |key| document.get(key).is_some_and(|node| matches!(node.value, Value::Map(_)));
-    has_section("job") || document.get("kind").is_some() && (has_section("pool") || has_section("quota"))
+    has_section("job")
+        || document.get("environment").is_some_and(|node| node.get("image").is_some())
+        || document.get("kind").is_some() && (has_section("pool") || has_section("quota"))
 }
 
 pub fn read(document: &Node, reader: &mut Reader) -> Document {
@@ -93,7 +95,7 @@ fn identity(node: &Node, reader: &mut Reader, job: &mut Job) {
             "name" => job.name = reader.text(node),
             "priority" => job.priority = reader.parsed(node).unwrap_or_default(),
             "description" => job.description = reader.text(node),
-            "namespace" => job.project = reader.text(node),
+            "namespace" => job.project = pod::optional(node, reader),
             _ => is_unused(key, node, reader),
         }
     }
@@ -105,7 +107,7 @@ fn environment(node: &Node, reader: &mut Reader, job: &mut Job) {
     for (key, node) in reader.known_fields(node, &ENVIRONMENT, "environment: {image: python:3.12}") {
         match key {
             "image" => job.image = reader.text(node),
-            "imagePullSecret" => job.image_pull_secret = reader.text(node),
+            "imagePullSecret" => job.image_pull_secret = pod::optional(node, reader),
             "env" => job.env = pod::variables(node, reader),
             _ if node.as_text().is_some_and(|text| text.contains(' ')) => {
                 reader
@@ -116,20 +118,28 @@ fn environment(node: &Node, reader: &mut Reader, job: &mut Job) {
         }
     }
     job.use_entrypoint = command.is_empty();
-    let words: Vec<String> = command.iter().chain(&arguments).map(|word| pod::expand(word, &job.env, reader)).collect();
-    job.run = (!words.is_empty()).then_some(Command::Arguments(words));
+    command.extend(arguments);
+    job.run = (!command.is_empty()).then(|| pod::command(&command, &job.env, &[], reader));
+}
+
+/// For a key with several spellings.
+fn once<'a>(seen: &mut Option<&'a Node>, node: &'a Node, complaint: &str, reader: &mut Reader) {
+    if seen.replace(node).is_some_and(|other| other.as_text() != node.as_text()) {
+        reader.error::<()>(&node.span, complaint);
+    }
 }
 
 fn resources(node: &Node, reader: &mut Reader, job: &mut Job) {
-    let (resources, mut typed) = (&mut job.resources, None);
+    let (resources, mut counted, mut typed) = (&mut job.resources, None, None);
     for (key, node) in reader.known_fields(node, &RESOURCES, "resources: {gpu: 1}") {
         match key {
-            "pool" => resources.pool = reader.text(node).filter(|pool| pool != DEFAULT_POOL),
-            "gpu" | "accelerator_count" => resources.gpus = reader.count(node).unwrap_or_default(),
+            "pool" => resources.pool = pod::optional(node, reader).filter(|pool| pool != DEFAULT_POOL),
+            "gpu" | "accelerator_count" => {
+                once(&mut counted, node, "two GPU counts are set; keep one of them", reader);
+                resources.gpus = reader.count(node).unwrap_or_default();
+            }
             "gpuType" | "gpu_type" | "gpu-type" => {
-                if typed.replace(node).is_some_and(|other| other.as_text() != node.as_text()) {
-                    reader.error::<()>(&node.span, "two GPU types are set; keep one of them");
-                }
+                once(&mut typed, node, "two GPU types are set; keep one of them", reader)
             }
             "cpu" => resources.cpus = reader.parsed(node).filter(|cpus: &towline_core::Cpus| cpus.0 > 0),
             "memory" => resources.memory = pod::memory(node, reader),
@@ -138,7 +148,7 @@ fn resources(node: &Node, reader: &mut Reader, job: &mut Job) {
     }
     match typed {
         Some(node) if resources.gpus == 0 => reader.warn(&node.span, "the GPU type is left out, since `gpu` is 0"),
-        Some(node) => resources.gpu_type.extend(reader.text(node).filter(|model| !model.is_empty())),
+        Some(node) => resources.gpu_type.extend(pod::optional(node, reader)),
         None => {}
     }
 }

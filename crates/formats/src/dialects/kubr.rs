@@ -2,7 +2,7 @@
 
 use towline_core::{
     BadValue, Cpus, Job,
-    job::{Command, ImagePull, InfiniBand, Mount, Runtime, shell_word},
+    job::{ImagePull, InfiniBand, Mount, Runtime},
     kubernetes::{InitContainer, Scheduler, SecretKey},
     words::{not_one_of, quoted},
 };
@@ -11,7 +11,7 @@ use super::pod;
 use crate::{
     Document, Places,
     reader::{Reader, Section},
-    tree::Node,
+    tree::{Node, Value},
 };
 
 static FILE: Section = Section::plain(
@@ -46,7 +46,8 @@ const PLACES: Places = &[
 ];
 
 pub fn recognises(document: &Node) -> bool {
-    document.get("experiment").is_some() || document.get("container").is_some_and(|node| node.get("image").is_some())
+    let has = |key| document.get(key).is_some();
+    (has("experiment") || has("container")) && !has("run") && !has("steps")
 }
 
 pub fn read(document: &Node, reader: &mut Reader) -> Document {
@@ -74,6 +75,10 @@ pub fn read(document: &Node, reader: &mut Reader) -> Document {
         }
     }
     if job.run.is_none() {
+        if job.runtime == Runtime::Torchrun {
+            let sentence = "without an `entrypoint` there is no torchrun, and the image's own program runs";
+            reader.warn(&document.locate(&["container".into()]), sentence);
+        }
         (job.runtime, job.use_entrypoint) = (Runtime::Shell, true);
     }
     // Without torchrun, the only way to restart a worker is to restart the job.
@@ -98,7 +103,7 @@ fn experiment(node: &Node, reader: &mut Reader, job: &mut Job) {
     for (key, node) in reader.known_fields(node, &EXPERIMENT, "experiment: {name: demo, namespace: ml}") {
         match key {
             "name" => job.name = reader.text(node),
-            "namespace" => job.project = reader.text(node),
+            "namespace" => job.project = pod::optional(node, reader),
             "queue" => job.kubernetes.queue = reader.text(node),
             "job_retries" => job.retries = reader.count(node).unwrap_or_default(),
             _ => job.worker_retries = reader.count(node).unwrap_or_default(),
@@ -106,11 +111,29 @@ fn experiment(node: &Node, reader: &mut Reader, job: &mut Job) {
     }
 }
 
-/// No shell reads an entrypoint, but whoever puts quotes in one means them.
 fn words(node: &Node, reader: &mut Reader) -> Vec<String> {
-    let text = reader.text(node).unwrap_or_default();
-    let quoted = text.contains(['"', '\'']).then(|| shlex::split(&text)).flatten();
-    quoted.unwrap_or_else(|| text.split_whitespace().map(Into::into).collect())
+    if matches!(node.value, Value::List(_)) {
+        return reader.texts(node);
+    }
+    let (text, mut words) = (reader.text(node).unwrap_or_default(), Vec::new());
+    let mut rest = text.trim();
+    while !rest.is_empty() {
+        let (plain, after) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
+        let (word, after) = in_quotes(rest, plain).unwrap_or((plain.into(), after));
+        words.extend(Some(word).filter(|_| plain != "\\"));
+        rest = after.trim_start();
+    }
+    words
+}
+
+/// kubr splits at every space. Quotes are taken as meant around a whole word, and around a value with spaces after `=`.
+/// Any others are the program's, as in JSON.
+fn in_quotes<'a>(text: &'a str, plain: &str) -> Option<(String, &'a str)> {
+    let (start, quote) = plain.char_indices().find(|(_, character)| matches!(character, '"' | '\''))?;
+    let (inside, after) = text[start + 1..].split_once(quote)?;
+    let opens = start == 0 || plain[..start].ends_with('=') && inside.contains(char::is_whitespace);
+    (opens && after.chars().next().is_none_or(char::is_whitespace))
+        .then(|| (format!("{}{inside}", &plain[..start]), after))
 }
 
 fn container(node: &Node, reader: &mut Reader, job: &mut Job) {
@@ -119,27 +142,24 @@ fn container(node: &Node, reader: &mut Reader, job: &mut Job) {
     for (key, node) in reader.known_fields(node, &CONTAINER, "container: {image: python:3.12}") {
         match key {
             "image" => job.image = reader.text(node),
-            "entrypoint" => entrypoint = words(node, reader),
+            "entrypoint" => {
+                entrypoint = words(node, reader);
+                if entrypoint
+                    .iter()
+                    .any(|word| ["VC_WORKER_", "VC_TASK_", "KUBR_"].iter().any(|name| word.contains(name)))
+                {
+                    reader.warn(
+                        &node.span,
+                        "kubr's and Volcano's variables are not set; use MASTER_ADDR and TOWLINE_NODE_RANK",
+                    );
+                }
+            }
             "env" => job.env = pod::variables(node, reader),
             _ => job.kubernetes.secrets.extend(node.items().iter().filter_map(|item| secret(item, reader))),
         }
     }
     job.secrets = job.kubernetes.secrets.keys().cloned().collect();
-    job.run = (!entrypoint.is_empty()).then(|| command(&entrypoint, job, reader));
-}
-
-/// A secret's value is not known before the job starts, so `$(SECRET)` is left to a shell.
-fn command(words: &[String], job: &Job, reader: &mut Reader) -> Command {
-    const MARK: char = '\0';
-    let marked = job.secrets.iter().map(|name| (name.clone(), Some(format!("{MARK}{name}{MARK}"))));
-    let variables = job.env.clone().into_iter().chain(marked).collect();
-    let words: Vec<String> = words.iter().map(|word| pod::expand(word, &variables, reader)).collect();
-    if job.secrets.is_empty() || !words.iter().any(|word| word.contains(MARK)) {
-        return Command::Arguments(words);
-    }
-    let piece = |(at, text): (usize, &str)| if at % 2 == 1 { format!("\"${text}\"") } else { shell_word(text) };
-    let words: Vec<String> = words.iter().map(|word| word.split(MARK).enumerate().map(piece).collect()).collect();
-    Command::Script(words.join(" "))
+    job.run = (!entrypoint.is_empty()).then(|| pod::command(&entrypoint, &job.env, &job.secrets, reader));
 }
 
 fn secret(node: &Node, reader: &mut Reader) -> Option<(String, SecretKey)> {
@@ -155,7 +175,10 @@ fn init_container(node: &Node, reader: &mut Reader) -> InitContainer {
     for (key, node) in reader.known_fields(node, &INIT, "init_container: {image: busybox}") {
         match key {
             "image" => container.image = reader.text(node).unwrap_or_default(),
-            _ => container.run = words(node, reader),
+            _ => {
+                container.run =
+                    words(node, reader).iter().map(|word| pod::expand(word, &pod::Variables::new(), reader)).collect()
+            }
         }
     }
     container
@@ -183,11 +206,10 @@ fn mount(node: &Node, reader: &mut Reader) -> Option<Mount> {
         one_of(kind, reader, "type of volume", &["hostPath"]);
     }
     reader.parsed_with(node.get("mount_path")?, |text| {
-        let (from, path) = match text.split(':').collect::<Vec<_>>()[..] {
-            [path] => (None, path),
-            [from, path] => (Some(from.into()), path),
-            _ => return Err(BadValue(format!("{} has too many colons; write HOST_PATH:CONTAINER_PATH", quoted(text)))),
-        };
+        let (from, path) = text.split_once(':').map_or((None, text), |(from, path)| (Some(from.into()), path));
+        if !text.starts_with('/') || !path.starts_with('/') || path.contains(':') {
+            return Err(BadValue(format!("{} cannot be mounted; write /HOST_PATH:/CONTAINER_PATH", quoted(text))));
+        }
         // A container runtime makes a hostPath that has no type.
         Ok(Mount { path: path.into(), from, read_only: false, create: true })
     })

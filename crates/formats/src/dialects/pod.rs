@@ -1,15 +1,20 @@
 //! What the files of tools for Kubernetes have in common.
 
 use indexmap::IndexMap;
-use towline_core::{Bytes, Job, job::StartIn};
+use towline_core::{
+    Bytes, Job,
+    job::{Command, StartIn, shell_word},
+};
 
 use crate::{
     Document, Draft, Places,
-    reader::Reader,
+    reader::{Reader, Section},
     tree::{MAX_EXPANDED_TEXT, Node, Value},
 };
 
 pub type Variables = IndexMap<String, Option<String>>;
+
+static PAIR: Section = Section::plain("a variable", &["name", "value"]);
 
 /// Its code is in its image, and it has its name to itself.
 pub fn job() -> Job {
@@ -25,19 +30,26 @@ pub fn draft(job: Job, document: &Node, places: Places, reader: &mut Reader) -> 
             &format!("references to variables add more than {most} to the file; use fewer"),
         );
     }
-    Document::Job(Box::new(Draft { job, document: Some(document.clone()), places, ..Draft::default() }))
+    let substitutes = std::mem::take(&mut reader.substitutes);
+    Document::Job(Box::new(Draft { job, document: Some(document.clone()), places, substitutes, ..Draft::default() }))
 }
 
 /// From a map, from `- {name: KEY, value: V}` and from `- KEY: V`.
 pub fn variables(node: &Node, reader: &mut Reader) -> Variables {
-    let mut all = Variables::new();
+    let (mut all, unset) = (Variables::new(), Node { span: node.span.clone(), value: Value::Null });
     for item in node.items() {
-        let pair = item.get("name").zip(item.get("value")).filter(|_| matches!(node.value, Value::List(_)));
-        let entries = match pair {
-            Some((name, value)) => reader.text(name).map(|name| (name, value)).into_iter().collect::<Vec<_>>(),
-            None => {
-                reader.entries(item, "- KEY: value").iter().map(|entry| (entry.key.to_string(), &entry.value)).collect()
-            }
+        let is_pair =
+            item.get("name").is_some() && (matches!(node.value, Value::List(_)) || item.get("value").is_some());
+        let entries = if let Some(source) = item.get("valueFrom") {
+            reader
+                .error(&source.span, "`valueFrom` is not read; leave the variable out, and add `--secret NAME`")
+                .unwrap_or_default()
+        } else if is_pair {
+            reader.known_fields(item, &PAIR, "");
+            let name = item.get("name").and_then(|name| reader.text(name));
+            Vec::from_iter(name.map(|name| (name, item.get("value").unwrap_or(&unset))))
+        } else {
+            reader.entries(item, "- KEY: value").iter().map(|entry| (entry.key.to_string(), &entry.value)).collect()
         };
         for (name, node) in entries {
             if name == "CUDA_VISIBLE_DEVICES" {
@@ -59,7 +71,10 @@ pub fn expand(mut text: &str, variables: &Variables, reader: &mut Reader) -> Str
     while let Some((before, after)) = text.split_once('$').filter(|_| reader.substituted <= MAX_EXPANDED_TEXT) {
         let reference = after.strip_prefix('(').and_then(|rest| {
             let length = rest.find(|c: char| !c.is_alphanumeric() && !"_-.".contains(c))?;
-            Some((variables.get(&rest[..length])?.as_deref()?, rest[length..].strip_prefix(')')?))
+            let (name, rest) = (&rest[..length], rest[length..].strip_prefix(')')?);
+            let value = variables.get(name)?.as_deref()?;
+            reader.substitutes.insert(name.into());
+            Some((value, rest))
         });
         let (value, rest) = reference.unwrap_or(("$", after.strip_prefix('$').unwrap_or(after)));
         reader.substituted += value.len();
@@ -69,10 +84,39 @@ pub fn expand(mut text: &str, variables: &Variables, reader: &mut Reader) -> Str
     done + text
 }
 
+/// Empty text stands for none.
+pub fn optional(node: &Node, reader: &mut Reader) -> Option<String> {
+    reader.text(node).filter(|text| !text.is_empty())
+}
+
+/// Words with references. The values of `late` are known only when the job starts, so a shell puts those in.
+pub fn command(words: &[String], variables: &Variables, late: &[String], reader: &mut Reader) -> Command {
+    const MARK: char = '\0';
+    let late = late.iter().map(String::as_str).chain(["CUDA_VISIBLE_DEVICES"]);
+    let variables = variables
+        .clone()
+        .into_iter()
+        .chain(late.map(|name| (name.into(), Some(format!("{MARK}{name}{MARK}")))))
+        .collect();
+    // The job's check refuses a NUL of the file's own.
+    let has_own_mark = words.iter().any(|word| word.contains(MARK));
+    let words: Vec<String> = words.iter().map(|word| expand(word, &variables, reader)).collect();
+    if has_own_mark || !words.iter().any(|word| word.contains(MARK)) {
+        return Command::Arguments(words);
+    }
+    let piece = |(at, text): (usize, &str)| if at % 2 == 1 { format!("\"${text}\"") } else { shell_word(text) };
+    let words: Vec<String> = words.iter().map(|word| word.split(MARK).enumerate().map(piece).collect()).collect();
+    Command::Script(words.join(" "))
+}
+
 /// Kubernetes takes a bare number as bytes, which nobody means by a small one.
 pub fn memory(node: &Node, reader: &mut Reader) -> Option<Bytes> {
-    let bytes = node.as_text().and_then(|text| text.trim().parse().ok()).filter(|bytes| *bytes >= 1 << 20);
-    bytes.map(Bytes).or_else(|| reader.parsed(node)).filter(|memory| memory.0 > 0)
+    let bytes = node.as_text().and_then(|text| text.trim().parse::<f64>().ok());
+    bytes
+        .filter(|bytes| (1_048_576.0..1e18).contains(bytes))
+        .map(|bytes| Bytes(bytes as u64))
+        .or_else(|| reader.parsed(node))
+        .filter(|memory| memory.0 > 0)
 }
 
 #[cfg(test)]

@@ -134,10 +134,19 @@ fn a_gpuctl_file_starts_as_its_image_says_and_has_its_name_to_itself() {
             assert_eq!(team.laptop.ok("run tune.yaml"), output);
         }
         assert!(made.is_dir());
+        write("command: [echo, $(LR)], env: {LR: 1}");
+        has(
+            &team.laptop.towline("run tune.yaml --dry-run --sweep LR=2,3").err(),
+            &["`$(LR)` keeps the file's own value"],
+        );
         assert_eq!(team.laptop.ok("run tune.yaml --workdir . -- ls"), "tune.yaml\n");
 
         write("command: [sleep, 600]");
+        let earlier = team.laptop.ok("run -d tune.yaml");
+        team.laptop.ok("cancel --now tune");
+        team.laptop.finished("tune");
         let id = team.laptop.ok("run -d tune.yaml");
+        has(&team.laptop.fails(&format!("retry {}", earlier.trim()), 1), &["is still"]);
         has(&team.laptop.fails("run tune.yaml", 125), &[id.trim(), "is still", "--name"]);
         has(&team.laptop.fails("run tune.yaml --name other --pool fast", 125), &["no pool `fast`", "--pool default"]);
         team.laptop.ok("run tune.yaml --project other --pool default -- true");
