@@ -51,6 +51,11 @@ pub fn not_one_of(text: &str, noun: &str, known: &[&str]) -> BadValue {
     BadValue(format!("{} is not a {noun}; {}use {}", quoted(text), guess.unwrap_or_default(), list(known, "or")))
 }
 
+/// The place of the word among those known, in any letter case.
+pub fn place_among(text: &str, noun: &str, known: &[&str]) -> Result<usize, BadValue> {
+    known.iter().position(|word| word.eq_ignore_ascii_case(text.trim())).ok_or_else(|| not_one_of(text, noun, known))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

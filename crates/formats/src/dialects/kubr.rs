@@ -4,7 +4,7 @@ use towline_core::{
     BadValue, Cpus, Job,
     job::{ImagePull, InfiniBand, Mount, Runtime},
     kubernetes::{InitContainer, Scheduler, SecretKey},
-    words::{not_one_of, quoted},
+    words::{place_among, quoted},
 };
 
 use super::pod;
@@ -89,13 +89,7 @@ pub fn read(document: &Node, reader: &mut Reader) -> Document {
 }
 
 fn one_of(node: &Node, reader: &mut Reader, what: &str, words: &[&'static str]) -> Option<&'static str> {
-    reader.parsed_with(node, |text| {
-        words
-            .iter()
-            .copied()
-            .find(|word| word.eq_ignore_ascii_case(text.trim()))
-            .ok_or_else(|| not_one_of(text, what, words))
-    })
+    reader.parsed_with(node, |text| place_among(text, what, words)).map(|at| words[at])
 }
 
 fn experiment(node: &Node, reader: &mut Reader, job: &mut Job) {

@@ -12,7 +12,7 @@ use towline_core::{
 use towline_protocol::{batch::Halt, login::Ask};
 
 use super::{
-    Phase, Session,
+    Phase, Row, Session,
     submit::{Standing, Submitted, Waiting},
     track::Tracker,
     verdict::Verdict,
@@ -68,21 +68,19 @@ impl Place {
 /// Ends a job that nobody wants, and deletes its files.
 pub async fn discard(session: Arc<Session>, place: Place) {
     let _ = place.close(&session, Halt::Kill).await;
-    let listing = session.poller.fresh().await;
-    if let Some(row) =
-        listing.row(&place.submitted.batch.name, place.index).filter(|row| !matches!(row.phase, Phase::Ended(_)))
-    {
-        session.poller.cancel(&session, &row.id).await;
-    }
+    cancel_if_alive(&session, session.poller.fresh().await.row(&place.submitted.batch.name, place.index)).await;
     place.clear(&session, None).await;
 }
 
 /// A controller that crashes forgets its last few seconds, and with them a cancellation.
 async fn see_gone(session: Arc<Session>, name: String, index: usize) {
     sleep(UNSAVED).await;
-    let listing = session.poller.next().await;
-    if let Some(row) = listing.row(&name, index).filter(|row| !matches!(row.phase, Phase::Ended(_))) {
-        session.poller.cancel(&session, &row.id).await;
+    cancel_if_alive(&session, session.poller.next().await.row(&name, index)).await;
+}
+
+async fn cancel_if_alive(session: &Session, row: Option<&Row>) {
+    if let Some(row) = row.filter(|row| !matches!(row.phase, Phase::Ended(_))) {
+        session.poller.cancel(session, &row.id).await;
     }
 }
 

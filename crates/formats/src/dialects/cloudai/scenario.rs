@@ -10,7 +10,7 @@ use towline_core::{
     name::slug,
     sweep::Params,
     target::Settings,
-    words::{list, not_one_of, quoted},
+    words::{list, place_among, quoted},
 };
 
 use super::{
@@ -247,10 +247,7 @@ fn dependency(node: &Node, all: &[Node], reader: &mut Reader) -> Option<(Depende
     reader.fields(node, &DEPENDENCY, "[[Tests.dependencies]]");
     reader.require(node, &["type", "id"], "this dependency");
     let kind = reader.parsed_with(node.get("type")?, |text| {
-        let found = DEPENDENCIES.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
-        found
-            .map(|(_, kind)| *kind)
-            .ok_or_else(|| not_one_of(text, "type of dependency", &DEPENDENCIES.map(|(name, _)| name)))
+        place_among(text, "type of dependency", &DEPENDENCIES.map(|(name, _)| name)).map(|at| DEPENDENCIES[at].1)
     });
     let ids = || all.iter().map(|other| other.get("id").and_then(Node::as_text).unwrap_or_default());
     let place = reader.parsed_with(node.get("id")?, |text| {

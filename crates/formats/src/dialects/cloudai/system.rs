@@ -6,7 +6,7 @@ use towline_core::{
     batch::{GresStyle, Groups, Lsf, Slurm},
     name::slug,
     target::{Engine, Repository, Settings, TargetType},
-    words::not_one_of,
+    words::place_among,
 };
 
 use super::host_lists;
@@ -89,8 +89,7 @@ const USUAL_INTERVAL: Period = Period::seconds(60);
 pub fn read(document: &Node, reader: &mut Reader) -> TargetFile {
     reader.require(document, &["name", "scheduler", "install_path", "output_path"], "the system");
     let known = |text: &str| {
-        let found = SCHEDULERS.iter().find(|(name, ..)| name.eq_ignore_ascii_case(text.trim()));
-        found.ok_or_else(|| not_one_of(text, "scheduler", &SCHEDULERS.each_ref().map(|(name, ..)| *name)))
+        place_among(text, "scheduler", &SCHEDULERS.each_ref().map(|(name, ..)| *name)).map(|at| &SCHEDULERS[at])
     };
     reader.entries(document, "scheduler = \"slurm\"");
     let Some((scheduler, section, required)) =

@@ -25,37 +25,43 @@ pub enum Model {
     Feature(String),
 }
 
+/// For a job that has an image. Returns notices.
+fn check_container(
+    job: &Job,
+    options: &Slurm,
+    target: &Settings,
+    inventory: Option<&Inventory>,
+) -> Result<Vec<String>, BadValue> {
+    let is_pyxis = uses_pyxis(options, target, inventory);
+    if options.launch == Some(Launch::Once) && job.runtime != Runtime::Mpi {
+        return Err(BadValue("with `launch: once` the job calls `srun` itself, which no image has; give the image to that `srun`, or use `runtime: mpi`".into()));
+    } else if job.image_pull_secret.is_some() && (job.runtime == Runtime::Mpi || is_pyxis) {
+        return Err(BadValue("`srun` cannot be given `image_pull_secret`; put the registry's login in ~/.config/enroot/.credentials on the cluster, or use `apptainer registry login`".into()));
+    } else if !is_pyxis {
+        return Ok(Vec::new());
+    } else if job.use_entrypoint {
+        return Err(BadValue("under Pyxis an image's entrypoint is not run; give the job a command".into()));
+    }
+    let mut notices = Vec::new();
+    if job.start_in == StartIn::Image {
+        notices.push("under Pyxis the job starts in an empty folder, not in its image's WORKDIR".into());
+    }
+    if inventory.and_then(|inventory| inventory.features.as_ref()).is_some_and(|features| !features.has_pyxis) {
+        notices.push(format!(
+            "images are started with Pyxis, which this cluster's `srun` lacks; try `towline targets update {} --engine apptainer`",
+            target.name
+        ));
+    }
+    Ok(notices)
+}
+
 pub fn settle(job: &mut Job, target: &Settings, nodes: &Nodes<'_>) -> Result<Vec<String>, BadValue> {
     let mut notices =
         Vec::from_iter(request::take_usual_gpus(job, job.slurm.gpus_per_node, target.slurm.gpus_per_node));
     choose(job, target, nodes)?;
     let options = job.slurm.over(&target.slurm);
     if job.image_on(target).is_some() {
-        if options.launch == Some(Launch::Once) && job.runtime != Runtime::Mpi {
-            return Err(BadValue("with `launch: once` the job calls `srun` itself, which no image has; give the image to that `srun`, or use `runtime: mpi`".into()));
-        } else if job.image_pull_secret.is_some()
-            && (job.runtime == Runtime::Mpi || uses_pyxis(&options, target, nodes.inventory))
-        {
-            return Err(BadValue("`srun` cannot be given `image_pull_secret`; put the registry's login in ~/.config/enroot/.credentials on the cluster, or use `apptainer registry login`".into()));
-        } else if uses_pyxis(&options, target, nodes.inventory) {
-            if job.use_entrypoint {
-                return Err(BadValue("under Pyxis an image's entrypoint is not run; give the job a command".into()));
-            }
-            notices.extend(
-                (job.start_in == StartIn::Image)
-                    .then(|| "under Pyxis the job starts in an empty folder, not in its image's WORKDIR".into()),
-            );
-        }
-    }
-    let features = nodes.inventory.and_then(|inventory| inventory.features.as_ref());
-    if job.image_on(target).is_some()
-        && uses_pyxis(&options, target, nodes.inventory)
-        && features.is_some_and(|features| !features.has_pyxis)
-    {
-        notices.push(format!(
-            "images are started with Pyxis, which this cluster's `srun` lacks; try `towline targets update {} --engine apptainer`",
-            target.name
-        ));
+        notices.extend(check_container(job, &options, target, nodes.inventory)?);
     }
     if let Some(partition) = &options.partition {
         nodes.queues(partition, "partition")?;
