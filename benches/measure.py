@@ -51,6 +51,7 @@ def measure(name: str, programs: Path) -> Figures:
             "DO_NOT_TRACK": "1",
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
+            "INSTALLED_TESTBEDS": os.environ.get("TESTBED_DIR", f"{tempfile.gettempdir()}/towline-testbed"),
         }
         isolated = ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
         command = [*isolated, str(python), str(Path(__file__).resolve()), "--inside", name]
@@ -85,6 +86,11 @@ def goals(rows: dict[str, Figures]) -> list[tuple[str, float, float, bool]]:
         at_most += [
             ("one job on Slurm, ms: sbatch --wait and a second", "slurm_run_ms", ours["sbatch_wait_ms"] + 1000),
             ("Slurm calls per interval with 500 jobs: as with one", "slurm_calls_500", ours["slurm_calls_1"]),
+        ]
+    if "kubectl_wait_ms" in ours:
+        at_most += [
+            ("one job on Kubernetes, ms: kubectl and two seconds", "kubernetes_run_ms", ours["kubectl_wait_ms"] + 2000),
+            ("API requests with 200 waiting: as with one", "kubernetes_requests_200", ours["kubernetes_requests_1"]),
         ]
     met = [(name, ours[key], bound, ours[key] <= bound) for name, key, bound in at_most if key in ours]
     return met + [(name, ours[key], bound, ours[key] >= bound) for name, key, bound in at_least if key in ours]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster import towline_slurm
+from kube import towline_kubernetes
 from probe import Figures, http, idle, median_ms, run, seconds, serve, succeeds, until
 from team import towline_team
 
@@ -172,5 +173,16 @@ def dstack() -> Figures:
 
 SUBJECTS: dict[str, Callable[[], Figures]] = {
     subject.__name__: subject
-    for subject in (towline, towline_team, towline_slurm, hyperqueue, pueue, torchx, nomad, skypilot, dstack)
+    for subject in (
+        towline,
+        towline_team,
+        towline_slurm,
+        towline_kubernetes,
+        hyperqueue,
+        pueue,
+        torchx,
+        nomad,
+        skypilot,
+        dstack,
+    )
 }

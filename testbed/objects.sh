@@ -35,7 +35,8 @@ bucket.exists() or bucket.create_container()"
 }
 
 down() { stop moto; stop azurite; rm -rf "$D"; }
-exports() { printf 'export %q\n' "TESTBED_S3_URL=$S3" "TESTBED_AZURE_URL=$AZURE" "TESTBED_AZURE_KEY=$KEY"; }
+exports() { printf 'export %q\n' "TESTBED_S3_URL=$S3" "TESTBED_AZURE_URL=$AZURE" "TESTBED_AZURE_KEY=$KEY" \
+  "TESTBED_MOTO=$P/base/bin/moto_server"; }
 check() { curl -fsS --noproxy '*' "$S3/outputs" >/dev/null && alive azurite && echo "objects: ok"; }
 
 dispatch "$@"

@@ -13,7 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 pub struct Target {
     pub id: String,
     pub name: String,
-    /// `local`, `dedicated`, `ssh`, `slurm` or `lsf`.
+    /// `local`, `dedicated`, `ssh`, `slurm`, `lsf`, `kubernetes` or `runai`.
     #[serde(rename = "type")]
     pub kind: String,
     /// `online` if any of its nodes is, and otherwise `offline`.

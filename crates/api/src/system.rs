@@ -37,6 +37,11 @@ pub struct Node {
     pub drained: bool,
     /// On a cluster.
     pub partitions: Vec<String>,
+    /// On Kubernetes and Run:ai.
+    pub pool: Option<String>,
+    /// What else its cluster says of it, under the cluster's own names: `conditions`, `taints` and so on.
+    #[schema(value_type = Object)]
+    pub details: serde_json::Map<String, serde_json::Value>,
     /// When it last connected or disconnected.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub last_seen: Option<Time>,

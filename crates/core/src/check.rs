@@ -2,11 +2,11 @@
 
 use crate::{
     BadValue, Job,
-    job::{Command, DEFAULT_POOL, Runtime, StartIn},
+    job::{Command, Runtime, StartIn},
+    kubernetes::check_object_name,
     launch,
     name::{check_name, check_secret_name, check_variable},
     sweep::{Axis, MAX_SWEEP},
-    target::Settings,
     words::quoted,
 };
 
@@ -109,56 +109,17 @@ impl Job {
         self.check_amounts(&mut problems);
         self.check_files(&mut problems);
         self.check_container(&mut problems);
-        for (system, flaws) in [("slurm", self.slurm.flaws()), ("lsf", self.lsf.flaws())] {
+        for (system, flaws) in [
+            ("slurm", self.slurm.flaws()),
+            ("lsf", self.lsf.flaws()),
+            ("kubernetes", self.kubernetes.flaws()),
+            ("runai", self.runai.flaws()),
+        ] {
             for (key, flaw) in flaws {
                 problems.result(&[system, key], Err(flaw));
             }
         }
         problems.0
-    }
-
-    pub fn image_on<'a>(&'a self, target: &'a Settings) -> Option<&'a str> {
-        self.image.as_deref().or(target.image.as_deref())
-    }
-
-    /// Refuses what this target cannot give.
-    pub fn check_on(&self, target: &Settings) -> Result<(), BadValue> {
-        let name = &target.name;
-        if self.runtime == Runtime::Mpi && self.resources.nodes > 1 && !target.is_cluster() {
-            return Err(BadValue(format!(
-                "on `{name}`, `runtime: mpi` runs on one node; for several, use torchrun, deepspeed or accelerate, or a cluster"
-            )));
-        } else if self.output_dir.is_some() && target.output_path.is_none() {
-            return Err(BadValue(format!(
-                "`output_dir` lies below the target's `output_path`, and `{name}` has none; leave it out"
-            )));
-        } else if let Some(pool) = self.resources.pool.as_ref().filter(|pool| *pool != DEFAULT_POOL) {
-            return Err(BadValue(format!(
-                "`{name}` has no pool {}; to run on any of its machines, add `--pool {DEFAULT_POOL}`",
-                quoted(pool)
-            )));
-        } else if !self.kubernetes.init_containers.is_empty() {
-            return Err(BadValue(format!(
-                "an init container needs Kubernetes, which `{name}` is not; take it out, and do its work with `--setup`"
-            )));
-        }
-        let needs_image = [
-            (
-                self.mounts.iter().any(|mount| mount.source() != mount.path || mount.read_only),
-                "a mount with `from` or `read_only`",
-            ),
-            (self.resources.shm.is_some(), "`resources.shm`"),
-            (self.image_pull_secret.is_some(), "`image_pull_secret`"),
-            (self.use_entrypoint, "`use_entrypoint`"),
-            (self.start_in == StartIn::Image, "`start_in: image`"),
-        ];
-        match needs_image.iter().find(|(is_set, _)| *is_set && self.image_on(target).is_none()) {
-            Some((_, what)) => Err(BadValue(format!(
-                "{what} needs a container, and the job has none on `{}`; set `image`",
-                target.name
-            ))),
-            None => Ok(()),
-        }
     }
 
     fn check_labels(&self, problems: &mut Problems) {
@@ -266,7 +227,14 @@ impl Job {
             problems.unless(login.is_none_or(|(login, _)| !login.contains(':')), &["git", "url"], message);
         }
         for (place, mount) in self.mounts.iter().enumerate() {
-            for path in [&mount.path, mount.source()] {
+            if let Some(claim) = &mount.pvc {
+                problems.result(&["mounts"], check_object_name(claim));
+                problems.result(
+                    &["mounts"],
+                    mount.from.as_ref().map_or(Ok(()), |from| check_below(from.trim_matches('/'))),
+                );
+            }
+            for path in [mount.path.as_str(), if mount.pvc.is_some() { &mount.path } else { mount.source() }] {
                 let whole = path.starts_with('/') && !path.contains([':', ',', '\0']);
                 problems.unless(
                     whole,
@@ -310,9 +278,6 @@ impl Job {
         for name in self.kubernetes.secrets.keys() {
             let message = format!("{} is not among the job's `secrets`; add it there", quoted(name));
             problems.unless(self.secrets.contains(name), &["kubernetes", "secrets", name], message);
-        }
-        for container in &self.kubernetes.init_containers {
-            problems.result(&["kubernetes", "init_containers"], check_image(&container.image));
         }
     }
 

@@ -38,6 +38,9 @@ keywords! {
         IdleTimeout = "idle_timeout",
         NodeLost = "node_lost",
         Preempted = "preempted",
+        Evicted = "evicted",
+        ResultsExpired = "results_expired",
+        Quota = "quota",
         ClusterQueue = "cluster_queue",
     }
 }
@@ -129,6 +132,8 @@ fn from_exit(outcome: &Outcome, worker_signal: Option<i32>, job: &Job, retry: &s
         Some(Reason::NoCapacity) => (Cause::NoCapacity, "", format!("Free some space and {retry}; or submit it with a lower `resources.disk`.")),
         Some(Reason::NodeLost) => (Cause::NodeLost, "", format!("Go on from its checkpoint with {retry}. With `retries` that happens by itself.")),
         Some(Reason::Preempted) => (Cause::Preempted, "", format!("Go on from its checkpoint with {retry}. With `retries` that happens by itself, and uses none.")),
+        Some(Reason::Evicted) => (Cause::Evicted, "", format!("Ask for what it uses with `resources.memory` or `resources.disk`, or {retry}.")),
+        Some(Reason::ResultsExpired) => (Cause::ResultsExpired, "", "Keep the server running, raise `kubernetes.collect_within`, or give the target a `pvc`.".into()),
         Some(Reason::ImagePull) => (Cause::ImagePull, "", "Check the image's name and tag. For a private registry, set `image_pull_secret`.".into()),
         Some(Reason::MissingSecret) => (Cause::MissingSecret, "", format!("After that, {retry}.")),
         Some(Reason::StartFailed) => (Cause::StartFailed, "", format!("Mend that, then {retry}.")),

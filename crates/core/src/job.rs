@@ -14,6 +14,7 @@ use crate::{
     keywords,
     kubernetes::Kubernetes,
     name::slug,
+    runai::RunAi,
     sweep::Sweep,
     words::quoted,
 };
@@ -48,7 +49,7 @@ pub struct Job {
     /// A container image. Default: the target's, or else the host itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
-    /// The secret that holds the registry's `user:password`, or a Docker `config.json`.
+    /// The secret that holds the registry's `user:password` or a Docker `config.json`, or a Secret of the cluster's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image_pull_secret: Option<String>,
     /// `always` looks for a newer image before each attempt.
@@ -129,6 +130,8 @@ pub struct Job {
     pub lsf: Lsf,
     #[serde(skip_serializing_if = "is_default")]
     pub kubernetes: Kubernetes,
+    #[serde(skip_serializing_if = "is_default")]
+    pub runai: RunAi,
 }
 
 impl Job {
@@ -316,7 +319,10 @@ pub struct Git {
 pub struct Mount {
     /// Where the job sees it.
     pub path: String,
-    /// Where it is on the node. Default: `path`.
+    /// On Kubernetes and Run:ai: a PersistentVolumeClaim, in place of a folder of the node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pvc: Option<String>,
+    /// Where it is on the node, or in the claim. Default: `path`, or the whole claim.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub from: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]

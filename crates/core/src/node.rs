@@ -13,6 +13,7 @@ use crate::{
 /// One that has never connected has no CPUs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
 pub struct Node {
     /// Unique among all targets.
     pub id: String,
@@ -21,6 +22,8 @@ pub struct Node {
     pub guests: Vec<String>,
     /// It stands for a whole cluster, which takes every run and queues it by itself.
     pub is_cluster: bool,
+    /// Its cluster takes a sweep whole, and lets only so many members run.
+    pub keeps_max_parallel: bool,
     /// Why its cluster's scheduler does not answer.
     #[serde(skip)]
     pub stale: Option<String>,
@@ -98,6 +101,13 @@ impl Claim {
 }
 
 impl Resources {
+    /// What to say of a job that the kernel has killed for memory.
+    pub fn memory_passed(&self) -> String {
+        self.memory.map_or("ran out of memory on its node".into(), |memory| {
+            format!("was killed for using more than the {} of memory it asked for", memory.rounded())
+        })
+    }
+
     /// What it asks for, in words.
     pub fn describe(&self) -> String {
         let mut parts = Vec::new();

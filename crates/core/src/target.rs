@@ -10,7 +10,9 @@ use crate::{
     check::{Problem, check_image},
     job::{LOCAL_TARGET, is_default},
     keywords,
+    kubernetes::Kubernetes,
     name::{check_name, check_variable},
+    runai::{RunAi, check_url},
     words::{list, quoted},
 };
 
@@ -28,6 +30,8 @@ keywords! {
         Ssh = "ssh",
         Slurm = "slurm",
         Lsf = "lsf",
+        Kubernetes = "kubernetes",
+        RunAi = "runai",
         Local = "local",
     }
 }
@@ -64,6 +68,31 @@ pub struct Settings {
     /// On the server's machine.
     #[serde(skip_serializing_if = "is_default")]
     pub ssh_config: Option<String>,
+    /// On the server's machine. Several have colons between them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kubeconfig: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub context: Option<String>,
+    /// In place of the one that is named like a run's project.
+    #[serde(skip_serializing_if = "is_default")]
+    pub namespace: Option<String>,
+    /// Run:ai's control plane, and who Towline is there.
+    #[serde(skip_serializing_if = "is_default")]
+    pub base_url: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub app_id: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub project_id: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cluster_id: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub user_email: Option<String>,
+    /// On the server's machine: the authority that signed Run:ai's certificates.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ca_file: Option<String>,
+    /// Where Run:ai's pods reach the server.
+    #[serde(skip_serializing_if = "is_default")]
+    pub server_url: Option<String>,
     /// Where an SSH host or a cluster keeps code, checkpoints and logs.
     #[serde(skip_serializing_if = "is_default")]
     pub folder: Option<String>,
@@ -105,6 +134,10 @@ pub struct Settings {
     pub slurm: Slurm,
     #[serde(skip_serializing_if = "is_default")]
     pub lsf: Lsf,
+    #[serde(skip_serializing_if = "is_default")]
+    pub kubernetes: Kubernetes,
+    #[serde(skip_serializing_if = "is_default")]
+    pub runai: RunAi,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -120,7 +153,8 @@ impl Settings {
     }
 
     pub fn checkpoint_every(&self) -> Option<Period> {
-        Some(self.checkpoint_every.unwrap_or(DEFAULT_CHECKPOINT_EVERY)).filter(|every| every.0 > 0)
+        Some(self.checkpoint_every.unwrap_or(DEFAULT_CHECKPOINT_EVERY))
+            .filter(|every| every.0 > 0 && self.kubernetes.pvc.is_none())
     }
 
     pub fn is_local(&self) -> bool {
@@ -129,7 +163,21 @@ impl Settings {
 
     /// It has a queue and a scheduler of its own.
     pub fn is_cluster(&self) -> bool {
+        self.is_batch() || self.has_pods()
+    }
+
+    /// It is reached through a login node, and its nodes share a file system.
+    pub fn is_batch(&self) -> bool {
         matches!(self.kind, TargetType::Slurm | TargetType::Lsf)
+    }
+
+    pub fn has_pods(&self) -> bool {
+        matches!(self.kind, TargetType::Kubernetes | TargetType::RunAi)
+    }
+
+    /// The files of the server's machine that it names.
+    pub fn files(&mut self) -> impl Iterator<Item = &mut String> {
+        [&mut self.ssh_config, &mut self.kubeconfig, &mut self.ca_file].into_iter().flatten()
     }
 
     pub fn monitor_interval(&self) -> Period {
@@ -151,14 +199,20 @@ impl Settings {
         for name in self.env.keys() {
             at("env", check_variable(name))?;
             let is_reserved = crate::launch::RUN_VARIABLES.contains(&name.as_str())
-                || name == "CUDA_VISIBLE_DEVICES" && !self.is_cluster();
+                || name == "CUDA_VISIBLE_DEVICES" && !self.is_batch();
             need("env", !is_reserved, format!("Towline sets `{name}` for each run; leave it out"))?;
         }
         at("image", self.image.as_deref().map_or(Ok(()), check_image))?;
         self.check_kind()?;
         self.check_places()?;
         self.check_times()?;
-        let flaws = [("slurm", self.slurm.flaws()), ("lsf", self.lsf.flaws())];
+        self.check_service()?;
+        let flaws = [
+            ("slurm", self.slurm.flaws()),
+            ("lsf", self.lsf.flaws()),
+            ("kubernetes", self.kubernetes.flaws()),
+            ("runai", self.runai.flaws()),
+        ];
         let first = flaws.into_iter().find_map(|(system, flaws)| Some((system, flaws.into_iter().next()?)));
         first.map_or(Ok(()), |(system, (key, flaw))| {
             Err(Problem { path: vec![system.into(), key.into()], message: flaw.0 })
@@ -166,28 +220,42 @@ impl Settings {
     }
 
     fn check_kind(&self) -> Result<(), Problem> {
-        use TargetType::{Dedicated, Local, Lsf, Slurm, Ssh};
-        let rules: [(&str, bool, &[TargetType]); 12] = [
+        use TargetType::{Dedicated, Kubernetes, Local, Lsf, RunAi, Slurm, Ssh};
+        let rules: [(&str, bool, &[TargetType]); _] = [
             ("hosts", !self.hosts.is_empty(), &[Ssh, Slurm, Lsf]),
             ("ssh_config", self.ssh_config.is_some(), &[Ssh, Slurm, Lsf]),
             ("folder", self.folder.is_some(), &[Ssh, Slurm, Lsf]),
-            ("check_in", self.check_in.is_some(), &[Dedicated, Ssh, Slurm, Lsf]),
+            ("check_in", self.check_in.is_some(), &[Dedicated, Ssh, Slurm, Lsf, Kubernetes, RunAi]),
             ("lease", self.lease.is_some(), &[Dedicated, Ssh]),
-            ("checkpoint_every", self.checkpoint_every.is_some(), &[Dedicated, Ssh]),
+            ("checkpoint_every", self.checkpoint_every.is_some(), &[Dedicated, Ssh, Kubernetes]),
             (
                 "artifact_store",
                 self.artifact_store.is_some(),
                 if self.output_path.is_some() || self.is_local() && self.name != LOCAL_TARGET {
                     &[Dedicated, Ssh]
                 } else {
-                    &[Dedicated, Ssh, Local]
+                    &[Dedicated, Ssh, Local, Kubernetes, RunAi]
                 },
             ),
-            ("monitor_interval", self.monitor_interval.is_some(), &[Slurm, Lsf]),
+            ("monitor_interval", self.monitor_interval.is_some(), &[Slurm, Lsf, RunAi]),
             ("output_path", self.output_path.is_some(), &[Local, Slurm, Lsf]),
             ("slurm", !is_default(&self.slurm), &[Slurm]),
             ("engine", self.engine == Some(Engine::Pyxis), &[Slurm]),
             ("lsf", !is_default(&self.lsf), &[Lsf]),
+            ("engine", self.engine.is_some(), &[Dedicated, Ssh, Local, Slurm, Lsf]),
+            ("network", self.network.is_some(), &[Dedicated, Ssh, Local, Slurm, Lsf]),
+            ("kubeconfig", self.kubeconfig.is_some(), &[Kubernetes]),
+            ("context", self.context.is_some(), &[Kubernetes]),
+            ("namespace", self.namespace.is_some(), &[Kubernetes]),
+            ("kubernetes", !is_default(&self.kubernetes), &[Kubernetes]),
+            ("base_url", self.base_url.is_some(), &[RunAi]),
+            ("app_id", self.app_id.is_some(), &[RunAi]),
+            ("project_id", self.project_id.is_some(), &[RunAi]),
+            ("cluster_id", self.cluster_id.is_some(), &[RunAi]),
+            ("user_email", self.user_email.is_some(), &[RunAi]),
+            ("ca_file", self.ca_file.is_some(), &[RunAi]),
+            ("server_url", self.server_url.is_some(), &[RunAi]),
+            ("runai", !is_default(&self.runai), &[RunAi]),
         ];
         for (key, is_set, kinds) in rules {
             let cure = format!("leave it out, or use the type {}", list(kinds, "or"));
@@ -209,6 +277,19 @@ impl Settings {
         )
     }
 
+    fn check_service(&self) -> Result<(), Problem> {
+        at("namespace", self.namespace.as_deref().map_or(Ok(()), check_name))?;
+        for (key, url) in [("base_url", &self.base_url), ("server_url", &self.server_url)] {
+            at(key, url.as_deref().map_or(Ok(()), check_url))?;
+        }
+        for (key, value) in [("base_url", &self.base_url), ("app_id", &self.app_id), ("project_id", &self.project_id)] {
+            let is_there =
+                self.kind != TargetType::RunAi || value.as_ref().is_some_and(|value| !value.trim().is_empty());
+            need(key, is_there, format!("a runai target needs `{key}`; add `--{}`", key.replace('_', "-")))?;
+        }
+        Ok(())
+    }
+
     fn check_places(&self) -> Result<(), Problem> {
         for (place, host) in self.hosts.iter().enumerate() {
             let plain = !host.is_empty()
@@ -227,6 +308,8 @@ impl Settings {
         }
         let paths = [
             ("ssh_config", &self.ssh_config),
+            ("kubeconfig", &self.kubeconfig),
+            ("ca_file", &self.ca_file),
             ("folder", &self.folder),
             ("output_path", &self.output_path),
             ("hf_home", &self.hf_home),

@@ -70,5 +70,10 @@ pub fn move_into(from: &Path, to: &Path) -> io::Result<()> {
     if is_folder(from) || is_folder(to) {
         remove(to)?;
     }
-    fs::rename(from, to).map_err(at(to))
+    match fs::rename(from, to) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+            remove(to).and_then(|()| copy(from, to)).and_then(|_| remove(from))
+        }
+        moved => moved.map_err(at(to)),
+    }
 }

@@ -3,6 +3,7 @@
 //! In place of any message, either side may send the error that stops it.
 
 use std::{
+    collections::HashSet,
     fs::File,
     io::{self, BufWriter, Read, Write},
     path::{Path, PathBuf},
@@ -44,6 +45,36 @@ pub fn send_file(path: &Path, entry: &Entry, to: &mut impl Write) -> io::Result<
         return Err(changed());
     }
     to.write_all(&last)
+}
+
+/// Writes all that [`send`] would to a receiver that has nothing, which can then read it through [`Recorded`].
+pub fn record(
+    to: &mut impl Write,
+    manifest: Vec<u8>,
+    locate: impl Fn(&Entry) -> io::Result<PathBuf>,
+) -> io::Result<()> {
+    let (manifest, mut seen) = (Manifest::parse(&tell(to, Ok(manifest))?)?, HashSet::new());
+    let mut files = manifest.files().filter(|entry| entry.hash.is_empty() || seen.insert(&entry.hash));
+    files.try_for_each(|entry| send_file(&locate(entry)?, entry, to))
+}
+
+/// A sender that takes no notice of what it is told.
+pub struct Recorded<R>(pub R);
+
+impl<R: Read> Read for Recorded<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
+
+impl<R> Write for Recorded<R> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 pub fn send_folder(stream: &mut (impl Read + Write), root: &Path) -> io::Result<()> {

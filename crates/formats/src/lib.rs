@@ -50,8 +50,8 @@ pub struct TargetFile {
     /// It was written for a tool that runs on the cluster, so it cannot say how that is reached, and its relative
     /// paths start in the current folder.
     pub is_foreign: bool,
-    /// Its type, if this version cannot run on such a target.
-    pub unbuilt: Option<&'static str>,
+    /// Run:ai's. It is apart from the settings, which are shown.
+    pub app_secret: Option<String>,
     pub warnings: Vec<String>,
 }
 

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, str::FromStr};
 use indexmap::IndexMap;
 use towline_core::{
     BadValue,
+    options::Patch,
     target::Settings,
     words::{list, nearest, quoted},
 };
@@ -97,6 +98,21 @@ impl Reader {
         node.items().iter().filter_map(|item| self.text(item)).collect()
     }
 
+    /// A map that another system will read, so its numbers and truths keep their types.
+    pub fn patch(&mut self, node: &Node, example: &str) -> Patch {
+        fn json(node: &Node) -> serde_json::Value {
+            match &node.value {
+                Value::Null => serde_json::Value::Null,
+                Value::Text(text) => (serde_json::from_str::<serde_json::Value>(&text.to_lowercase()).ok())
+                    .filter(|value| !node.is_quoted && (value.is_number() || value.is_boolean()))
+                    .unwrap_or_else(|| text.as_ref().into()),
+                Value::List(items) => items.iter().map(json).collect(),
+                Value::Map(entries) => entries.iter().map(|entry| (entry.key.as_ref(), json(&entry.value))).collect(),
+            }
+        }
+        self.entries(node, example).iter().map(|entry| (entry.key.to_string(), json(&entry.value))).collect()
+    }
+
     /// A map with any keys.
     pub fn map<T>(
         &mut self,
@@ -140,8 +156,8 @@ impl Reader {
 
     /// Its relative paths pass, since the caller makes them whole.
     pub fn check_target(&mut self, target: &Settings, locate: impl Fn(&[String]) -> Span) {
-        let mut whole =
-            Settings { ssh_config: target.ssh_config.as_ref().map(|path| format!("/{path}")), ..target.clone() };
+        let mut whole = target.clone();
+        whole.files().for_each(|path| path.insert(0, '/'));
         whole.anchor("/", "/");
         if let Err(problem) = whole.check() {
             self.error::<()>(&locate(&problem.path), &problem.message);

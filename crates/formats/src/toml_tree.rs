@@ -48,5 +48,5 @@ fn node(from: &Spanned<DeValue<'_>>, depth: usize) -> Result<Node, Diagnostic> {
             Value::Map(entries.collect::<Result<_, Diagnostic>>()?)
         }
     };
-    Ok(Node { span: from.span(), value })
+    Ok(Node { span: from.span(), value, is_quoted: matches!(from.get_ref(), DeValue::String(_)) })
 }

@@ -21,6 +21,8 @@ pub const MAX_EXPANDED_TEXT: usize = 4 << 20;
 pub struct Node {
     pub span: Span,
     pub value: Value,
+    /// A scalar that is text even if it looks like a number.
+    pub is_quoted: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -129,13 +131,12 @@ impl Builder<'_> {
         check_tag(event.tag(), &span)?;
         match event {
             Event::Scalar { value, style, anchor_id, tag, .. } => {
-                let is_null = matches!(style, ScalarStyle::Plain { .. })
-                    && tag.is_none()
-                    && ["", "~", "null", "Null", "NULL"].contains(&&*value);
+                let is_quoted = !matches!(style, ScalarStyle::Plain { .. }) || tag.is_some();
+                let is_null = !is_quoted && ["", "~", "null", "Null", "NULL"].contains(&&*value);
                 let size = Size { values: 1, text: value.len() };
                 self.grow(size, &span)?;
                 self.add(
-                    Node { span, value: if is_null { Value::Null } else { Value::Text(value.into()) } },
+                    Node { span, is_quoted, value: if is_null { Value::Null } else { Value::Text(value.into()) } },
                     anchor_id,
                     size,
                     0,
@@ -177,7 +178,7 @@ impl Builder<'_> {
                     values: self.size.values - open.size_before.values,
                     text: self.size.text - open.size_before.text,
                 };
-                self.add(Node { span: open.start..span.end, value }, open.anchor, size, open.depth);
+                self.add(Node { span: open.start..span.end, value, is_quoted: false }, open.anchor, size, open.depth);
             }
             _ => {}
         }
@@ -230,11 +231,7 @@ impl Builder<'_> {
                 }
             } else if seen.insert(name.clone()) {
                 let span = if value.span.is_empty() { key.span.clone() } else { value.span.clone() };
-                own.push(Entry {
-                    key: name,
-                    key_span: key.span.clone(),
-                    value: Node { span, value: value.value.clone() },
-                });
+                own.push(Entry { key: name, key_span: key.span.clone(), value: Node { span, ..value.clone() } });
             } else {
                 return Err(wrong(&format!("duplicate key {}", quoted(&name)), key).help("keep one of the two"));
             }

@@ -10,6 +10,7 @@ mod handover;
 pub mod inventory;
 mod login;
 mod network;
+mod pod;
 mod process;
 mod runner;
 mod streams;
@@ -24,7 +25,7 @@ use towline_protocol::{
     service::{INSIDE, Service},
 };
 
-/// The node program. Its arguments are the node's folder and a [`Service`], or plain words in a batch script.
+/// The node program. Its arguments are the node's folder and a [`Service`], or plain words in a script.
 #[expect(clippy::print_stderr)]
 pub fn main(arguments: &[String]) -> u8 {
     run(arguments).inspect_err(|error| eprintln!("towline-node: {error}")).unwrap_or(1)
@@ -41,6 +42,9 @@ fn run(arguments: &[String]) -> io::Result<u8> {
         [verb, seat, attempt, number @ ..] if verb == "rank" => {
             batch::rank::serve(&folder, seat, attempt, number.first().map(String::as_str)).map(|()| 0)
         }
+        [verb] if verb == "keep" => pod::keeper::serve(&folder),
+        [verb, size] if verb == "install" => pod::install(&folder, size).map(|()| 0),
+        [verb] if verb == "leave" => pod::leave_claim(&folder).map(|()| 0),
         [service] => {
             let unknown = |_| {
                 io::Error::other(format!(

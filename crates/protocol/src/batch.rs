@@ -17,6 +17,8 @@ use crate::{
 
 /// Blanks in a task's variables, for what only its node can know.
 pub mod blank {
+    use crate::task::Variables;
+
     pub const ATTEMPT: &str = "{attempt}";
     pub const RANK: &str = "{rank}";
     pub const ADDRESSES: &str = "{addresses}";
@@ -24,6 +26,33 @@ pub mod blank {
     pub const GPUS: &str = "{gpus}";
     /// A variable that has it is left out where the node has none.
     pub const INTERFACE: &str = "{interface}";
+
+    pub struct Facts<'a> {
+        pub attempt: u32,
+        /// As text, since it may be a reference to a variable.
+        pub rank: &'a str,
+        pub addresses: Vec<&'a str>,
+        pub gpus: &'a [String],
+        pub interface: Option<&'a str>,
+    }
+
+    impl Facts<'_> {
+        /// Adds those of `late` that `env` lacks.
+        pub fn fill(&self, late: &Variables, env: &mut Variables) {
+            let blanks = [
+                (ATTEMPT, self.attempt.to_string()),
+                (RANK, self.rank.into()),
+                (ADDRESSES, self.addresses.join(",")),
+                (MASTER, self.addresses.first().copied().unwrap_or_default().into()),
+                (GPUS, self.gpus.join(",")),
+                (INTERFACE, self.interface.unwrap_or_default().into()),
+            ];
+            for (name, value) in late.iter().filter(|(_, value)| self.interface.is_some() || *value != INTERFACE) {
+                let filled = blanks.iter().fold(value.to_owned(), |value, (blank, fact)| value.replace(blank, fact));
+                env.add_missing(name, &filled);
+            }
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

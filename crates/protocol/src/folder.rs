@@ -25,6 +25,11 @@ impl NodeFolder {
         self.0.join("containers").join(key)
     }
 
+    /// Its agent locks it, and touches it at each ping.
+    pub fn agent_lock(&self) -> PathBuf {
+        self.0.join("agent.lock")
+    }
+
     /// Holds the time until which tasks may run, if there is one.
     pub fn lease(&self) -> PathBuf {
         self.0.join("lease")

@@ -6,8 +6,10 @@
 pub mod batch;
 pub mod folder;
 pub mod login;
+pub mod mask;
 pub mod message;
 pub mod network;
+pub mod pod;
 pub mod service;
 pub mod spool;
 pub mod task;

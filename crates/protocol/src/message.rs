@@ -145,6 +145,8 @@ pub enum Cause {
     SetupFailed,
     StartFailed,
     ImagePull,
+    /// Its pod, or another of its run, is being taken away.
+    Preempted,
     /// Its runner died without writing an exit record.
     Lost,
 }

@@ -7,6 +7,16 @@ pub const MARKER: &str = "TOWLINE_TASK";
 /// The variables that the runner sets.
 pub const NODE_VARIABLES: [&str; 4] = [MARKER, "PWD", "TOWLINE_CHECKPOINT_DIR", "TOWLINE_OUTPUT_DIR"];
 
+/// Shell text that makes the current folder a checkout of `$REF` from `$URL`.
+pub const CHECKOUT: &str = r#"
+export GIT_TERMINAL_PROMPT=0
+helper='!f() { test -z "$GIT_TOKEN" || printf "username=x-access-token\npassword=%s\n" "$GIT_TOKEN"; }; f'
+git() { command git -c "credential.helper=$helper" -c advice.detachedHead=false "$@"; }
+git clone --quiet --no-checkout -- "$URL" .
+git checkout --quiet --force "$REF" -- 2>/dev/null || { git fetch --quiet origin "$REF"; git checkout --quiet --force FETCH_HEAD; }
+git submodule --quiet update --init --recursive
+echo "checked out $(git rev-parse HEAD)""#;
+
 /// One node's part of one attempt.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Task {
@@ -44,6 +54,20 @@ pub struct Task {
     pub folders: Vec<String>,
     #[serde(default)]
     pub cluster: Option<Box<OnCluster>>,
+    #[serde(default)]
+    pub pod: Option<Box<InPod>>,
+}
+
+/// What is different for a task in a Kubernetes pod, whose variables and mounts it finds in place.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct InPod {
+    /// Variables with [`crate::batch::blank`]s, so that one task serves every attempt and rank. Those in `env` win.
+    pub late: Variables,
+    /// Of its run's pods, by rank.
+    pub addresses: Vec<String>,
+    /// Variables of the pod's own that are kept out of its output.
+    pub masked: Vec<String>,
 }
 
 /// What is different for a task that a cluster's scheduler starts.

@@ -1,7 +1,10 @@
 //! The back ends that work runs on. Each takes orders through a [`Scheduler`] and answers with [`Observation`]s.
 
 pub mod agents;
-pub mod batch;
+mod batch;
+pub mod cluster;
+pub mod kubernetes;
+mod runai;
 
 use std::{
     collections::HashSet,
@@ -19,7 +22,7 @@ use towline_core::{
 
 /// Orders for one connected node. None waits, fails or does harm when repeated: what is lost with a connection
 /// is worked out again from the next [`Observation::Connected`].
-pub trait Scheduler: Send {
+pub trait Scheduler: Send + Sync {
     /// Starts the part, unless the back end has it already.
     fn ensure(&self, part: Part, launch: Box<Launch>);
     fn cancel(&self, part: Part, how: Cancel);

@@ -95,6 +95,12 @@ pub async fn require_token(State(app): State<Arc<App>>, mut request: Request, ne
         Error::Unauthorized("this server needs a token; set TOWLINE_TOKEN, or run `towline login`".into())
     })?;
     let agent_route = request.uri().path().strip_prefix(PREFIX).and_then(|path| path.strip_prefix("/agent/"));
+    if let Some(part) =
+        app.store.read_pod_token(text).filter(|_| agent_route.is_some_and(|route| route.starts_with("parcels/")))
+    {
+        request.extensions_mut().insert(part);
+        return Ok(next.run(request).await);
+    }
     let token = app.store.token(&hash(text)).await?.filter(|token| !has_expired(token)).ok_or_else(|| {
         Error::Unauthorized(String::from(match agent_route {
             Some("join") => "the registration code is wrong, used or expired; make another with `towline targets registration-code create`",

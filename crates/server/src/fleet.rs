@@ -19,7 +19,7 @@ use towline_core::{
 };
 use towline_schedulers::{
     Observations,
-    agents::{Agent, Transport, local::Local, ssh::Ssh},
+    agents::{Agent, Nowhere, Transport, local::Local, ssh::Ssh},
 };
 use towline_store::{Holder, Store};
 
@@ -155,6 +155,7 @@ impl Fleet {
             _ if target.is_local() => {
                 Arc::new(Local { program: self.program.command, folder: self.store.files.local.0.clone() })
             }
+            _ if target.has_pods() => Arc::new(Nowhere),
             host if host.is_some() || target.is_cluster() => {
                 let (place, home) = (format!("{}-{}", node.id, self.installation), self.store.files.home().into());
                 Arc::new(Ssh::new(
@@ -194,8 +195,15 @@ impl Fleet {
     ) {
         let is_guest = |other: &Settings| target.is_local() && other.is_local() && other.name != target.name;
         let guests = locked(&self.targets).values().map(|other| other.settings.clone()).filter(is_guest).collect();
-        let agent =
-            Arc::new(Agent::new(node.into(), target, guests, transport, self.store.clone(), self.observations.clone()));
+        let agent = Arc::new(Agent::new(
+            node.into(),
+            target,
+            guests,
+            transport,
+            self.store.clone(),
+            self.observations.clone(),
+            self.program.bytes,
+        ));
         let mut links = locked(&self.links);
         links.remove(node).inspect(|(_, earlier)| earlier.abort());
         links.insert(node.into(), (agent.clone(), tokio::spawn(work(agent)).abort_handle()));

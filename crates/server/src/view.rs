@@ -11,7 +11,7 @@ use towline_core::{
     words::list,
 };
 use towline_protocol::folder::NodeFolder;
-use towline_schedulers::batch::Machine;
+use towline_schedulers::cluster::Machine;
 
 use crate::App;
 
@@ -110,7 +110,7 @@ fn standing(run: &Run) -> (Option<Reason>, Option<String>) {
         (Some(outcome), _) => (outcome.reason, Some(outcome.message.clone())),
         (None, Some(first)) => (Some(Reason::Dependency), Some(format!("waits for {first}"))),
         _ if let Some(wait) = ticket.and_then(|ticket| ticket.wait.as_ref()) => {
-            (Some(Reason::NoCapacity), Some(wait.meaning.clone()))
+            (wait.reason(), Some(wait.meaning.clone()))
         }
         _ if ticket.is_some() && run.state() == State::Queued => (None, Some("handed to the cluster".into())),
         _ if run.state() == State::Queued => (Some(Reason::NoCapacity), Some("waits for room".into())),
@@ -143,6 +143,8 @@ pub fn nodes(board: &Board) -> Vec<api::Node> {
             online: node.online,
             drained: node.drained,
             partitions: Vec::new(),
+            pool: None,
+            details: serde_json::Map::new(),
             last_seen: node.last_seen,
             trouble: None,
             version: node.version.clone(),
@@ -171,6 +173,8 @@ pub fn machine(machine: &Machine, target: &str, runs: Vec<String>) -> api::Node 
         state: machine.state.clone(),
         online: machine.is_usable(),
         partitions: machine.queues.clone(),
+        pool: machine.pool.clone(),
+        details: machine.details.clone(),
         trouble: machine.reason.clone(),
         cpus: machine.cpus as f64,
         free_cpus: machine.free_cpus as f64,

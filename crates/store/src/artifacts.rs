@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use object_store::{
     ObjectStore, ObjectStoreExt, RetryConfig, aws::AmazonS3Builder, azure::MicrosoftAzureBuilder, buffered::BufWriter,
-    gcp::GoogleCloudStorageBuilder, path::Path as Key,
+    gcp::GoogleCloudStorageBuilder, path::Path as Key, signer::Signer,
 };
 use tokio::io::{AsyncWriteExt, BufReader};
 use towline_files::{Entry, Kind, Manifest};
@@ -16,10 +16,14 @@ use crate::{Error, Result, Scope, Store};
 /// With 10,000 parts at most, this allows objects of 160 GiB. Larger ones get larger parts.
 const PART: u64 = 16 << 20;
 const AT_ONCE: usize = 2;
+/// The longest that S3 and Google allow, less a little for clocks that differ.
+const SIGNED_FOR: Duration = Duration::from_hours(7 * 24 - 1);
 
+#[derive(Clone)]
 pub struct Artifacts {
     url: String,
     objects: Arc<dyn ObjectStore>,
+    signer: Arc<dyn Signer>,
     prefix: Key,
 }
 
@@ -35,7 +39,12 @@ impl Store {
                 let options = own.filter_map(|(name, value)| Some((name.to_lowercase().parse().ok()?, value)));
                 let builder =
                     options.fold(<$builder>::from_env(), |builder, (key, value)| builder.with_config(key, value));
-                builder.with_url(url).with_retry(retry).build().map(|store| Arc::new(store) as Arc<dyn ObjectStore>)
+                builder
+                    .with_url(url)
+                    .with_retry(retry)
+                    .build()
+                    .map(Arc::new)
+                    .map(|store| (store.clone() as Arc<dyn ObjectStore>, store as Arc<dyn Signer>))
             }};
         }
         let objects = match scheme {
@@ -44,7 +53,8 @@ impl Store {
             _ => connect!(MicrosoftAzureBuilder, "AZURE_"),
         };
         let prefix = Key::from(rest.split_once('/').map_or("", |(_, prefix)| prefix));
-        Ok(Artifacts { url: url.into(), objects: objects.map_err(|error| failed(url, &error))?, prefix })
+        let (objects, signer) = objects.map_err(|error| failed(url, &error))?;
+        Ok(Artifacts { url: url.into(), objects, signer, prefix })
     }
 }
 
@@ -81,6 +91,23 @@ impl Artifacts {
         }
         object.shutdown().await.map_err(|error| failed(&self.url, &error))?;
         std::fs::remove_file(&path).map_err(Error::file(&path))
+    }
+
+    pub async fn put(&self, path: &str, bytes: &'static [u8]) -> Result<()> {
+        self.objects.put(&self.key(path)?, bytes.into()).await.map(drop).map_err(|error| failed(&self.url, &error))
+    }
+
+    /// A URL that allows this one request to whoever has it.
+    pub async fn signed_url(&self, method: http::Method, path: &str) -> Result<String> {
+        let url = self.signer.signed_url(method, &self.key(path)?, SIGNED_FOR).await;
+        url.map(Into::into).map_err(|error| failed(&self.url, &error))
+    }
+
+    pub async fn clear(&self) -> Result<()> {
+        for entry in self.list().await?.iter().filter(|entry| entry.kind == Kind::File) {
+            self.objects.delete(&self.key(&entry.path)?).await.map_err(|error| failed(&self.url, &error))?;
+        }
+        Ok(())
     }
 
     pub async fn list(&self) -> Result<Vec<Entry>> {

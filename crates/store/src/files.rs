@@ -54,11 +54,17 @@ impl Files {
         self.home.join("checkpoint-copies").join(run.as_str())
     }
 
+    /// Holds what is on its way between the server and a run's pods.
+    pub fn parcels(&self, run: RunId) -> PathBuf {
+        self.home.join("parcels").join(run.as_str())
+    }
+
     pub fn remove(&self, run: &Run) -> io::Result<()> {
         let folders = [
             self.local.checkpoint(run.id.as_str()),
             self.local.output(run.id.as_str()),
             self.checkpoint_copies(run.id),
+            self.parcels(run.id),
         ];
         for path in run.parts().flat_map(|(part, _)| self.places(part)).chain(folders) {
             towline_files::remove(&path)

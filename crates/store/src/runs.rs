@@ -137,6 +137,11 @@ impl Store {
             .collect()
     }
 
+    /// Those that have a run.
+    pub async fn projects(&self) -> Result<Vec<String>> {
+        Ok(sqlx::query_scalar("SELECT DISTINCT project FROM runs").fetch_all(&self.database.readers).await?)
+    }
+
     pub async fn last_sequence(&self) -> Result<u64> {
         let last = sqlx::query_scalar::<_, i64>("SELECT sequence FROM runs ORDER BY sequence DESC LIMIT 1");
         Ok(last.fetch_optional(&self.database.readers).await?.unwrap_or(0) as u64)

@@ -2,9 +2,13 @@
 
 use std::{collections::BTreeMap, fmt};
 
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use sqlx::Connection;
 use towline_core::{
     Job, Time,
+    run::Part,
+    runai::APP_SECRET,
+    target::Settings,
     words::{list, quoted},
 };
 
@@ -25,7 +29,20 @@ impl fmt::Display for Scope {
     }
 }
 
+/// Begins the token that a pod has, and names what is sealed in it.
+const POD_TOKEN: &str = "tlp_";
+
 impl Store {
+    /// It names the attempt, and is worth nothing once that has ended.
+    pub fn pod_token(&self, part: Part) -> String {
+        POD_TOKEN.to_owned() + &URL_SAFE_NO_PAD.encode(self.sealer.seal(POD_TOKEN, part.to_string().as_bytes()))
+    }
+
+    pub fn read_pod_token(&self, token: &str) -> Option<Part> {
+        let sealed = URL_SAFE_NO_PAD.decode(token.strip_prefix(POD_TOKEN)?).ok()?;
+        String::from_utf8(self.sealer.unseal(POD_TOKEN, &sealed).ok()?).ok()?.parse().ok()
+    }
+
     /// All of them or none.
     pub async fn set_secrets(&self, scope: &Scope, values: &BTreeMap<String, String>, now: Time) -> Result<()> {
         let mut writer = self.database.writer().await?;
@@ -55,7 +72,7 @@ impl Store {
         Ok(query.execute(&mut *self.database.writer().await?).await?.rows_affected() > 0)
     }
 
-    pub(crate) async fn secrets(&self, scope: &Scope) -> Result<BTreeMap<String, String>> {
+    pub async fn secrets(&self, scope: &Scope) -> Result<BTreeMap<String, String>> {
         let query = sqlx::query_as("SELECT name, sealed FROM secrets WHERE scope = $1").bind(scope.to_string());
         let rows: Vec<(String, Vec<u8>)> = query.fetch_all(&self.database.readers).await?;
         let open = |(name, sealed): (String, Vec<u8>)| {
@@ -65,15 +82,20 @@ impl Store {
         rows.into_iter().map(open).collect()
     }
 
-    /// The secrets that the job declares: its project's, or else the target's. One that is not set is refused by name.
-    pub async fn secrets_for(&self, job: &Job, target: &str) -> Result<BTreeMap<String, String>> {
+    /// The secrets that the job declares: its project's, or else the target's. One that is not set is refused by name,
+    /// unless the target's cluster is to have it.
+    pub async fn secrets_for(&self, job: &Job, target: &Settings) -> Result<BTreeMap<String, String>> {
         if job.declared_secrets().next().is_none() {
             return Ok(BTreeMap::new());
         }
-        let mut secrets = self.secrets(&Scope::Target(target.into())).await?;
+        let theirs = if target.has_pods() { job.kubernetes_on(target).secrets } else { [].into() };
+        let mut secrets = self.secrets(&Scope::Target(target.name.clone())).await?;
+        secrets.remove(APP_SECRET);
         secrets.extend(self.secrets(&Scope::Project(job.project().into())).await?);
-        secrets.retain(|name, _| job.declared_secrets().any(|declared| declared == name));
-        let missing: Vec<&String> = job.declared_secrets().filter(|name| !secrets.contains_key(*name)).collect();
+        secrets.retain(|name, _| job.declared_secrets().any(|declared| declared == name) && !theirs.contains_key(name));
+        let needed = job.secrets.iter().chain(job.image_pull_secret.iter().filter(|_| !target.has_pods()));
+        let missing: Vec<&String> =
+            needed.filter(|name| !secrets.contains_key(*name) && !theirs.contains_key(*name)).collect();
         let Some(first) = missing.first() else { return Ok(secrets) };
         let names = list(missing.iter().map(|name| quoted(name)), "and");
         let what = if missing.len() == 1 {
@@ -82,7 +104,8 @@ impl Store {
             format!("the secrets {names}, which are")
         };
         Err(Error::Refused(format!(
-            "needs {what} not set; run `towline secrets set --target {target} {}`",
+            "needs {what} not set; run `towline secrets set --target {} {}`",
+            target.name,
             if missing.len() == 1 { first } else { "NAME" }
         )))
     }

@@ -35,6 +35,9 @@ pub struct JobFlags {
     /// The folder to start in [default: the file's, or the current one]
     #[arg(long, value_name = "DIR")]
     workdir: Option<PathBuf>,
+    /// `image` starts it in the image's WORKDIR, and ships no code
+    #[arg(long, value_name = "PLACE", conflicts_with = "workdir")]
+    start_in: Option<StartIn>,
     /// A shell script that runs first
     #[arg(long, value_name = "SCRIPT")]
     setup: Option<String>,
@@ -285,7 +288,7 @@ impl JobFlags {
             name => name, image => image, description => description, setup => setup, runtime => runtime, workers => workers,
             priority => priority, retries => retries, worker_retries => worker_retries, max_parallel => max_parallel,
             nodes => resources.nodes, cpus => resources.cpus, memory => resources.memory, disk => resources.disk,
-            pool => resources.pool,
+            pool => resources.pool, start_in => start_in,
             max_duration => limits.max_duration, idle_timeout => limits.idle_timeout, grace => limits.grace,
         );
         if let Some(GpuRequest { count, model }) = self.gpus.clone() {
@@ -305,6 +308,14 @@ impl JobFlags {
         // Most of these are in both, and one complaint is enough.
         (job.slurm, job.lsf) =
             (slurm.over(&job.slurm), if slurm.flaws().is_empty() { lsf.over(&job.lsf) } else { job.lsf.clone() });
+        // A partition may have a name that no queue of Kubernetes could.
+        let mut kubernetes = self.cluster.kubernetes(true);
+        kubernetes.queue = kubernetes.queue.filter(|queue| towline_core::kubernetes::check_object_name(queue).is_ok());
+        keys.extend((!kubernetes.flaws().is_empty()).then(|| "kubernetes".into()));
+        if kubernetes.flaws().is_empty() {
+            job.runai = self.cluster.runai(true).over(&job.runai);
+        }
+        job.kubernetes = kubernetes.over(&job.kubernetes);
         if !self.target.is_empty() {
             job.target.clone_from(&self.target);
         }

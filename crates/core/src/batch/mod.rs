@@ -13,6 +13,7 @@ use crate::{
     BadValue, Period,
     job::{OneOrMore, is_default},
     keywords,
+    options::options,
     words::quoted,
 };
 
@@ -34,34 +35,6 @@ keywords! {
         EachNode = "each_node",
         Once = "once",
     }
-}
-
-/// Declares the options of one batch system, with a way to lay one set over another.
-macro_rules! options {
-    ($(#[$meta:meta])* $name:ident {
-        replaced: { $($(#[$one_meta:meta])* $one:ident: $one_type:ty),+ $(,)? }
-        added: { $($(#[$many_meta:meta])* $many:ident),+ $(,)? }
-    }) => {
-        $(#[$meta])*
-        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-        #[serde(default, deny_unknown_fields)]
-        #[schemars(inline)]
-        pub struct $name {
-            $($(#[$one_meta])* #[serde(skip_serializing_if = "is_default")] pub $one: $one_type,)+
-            $($(#[$many_meta])* #[serde(skip_serializing_if = "is_default")] #[schemars(with = "OneOrMore")] pub $many: Vec<String>,)+
-        }
-
-        impl $name {
-            pub const KEYS: &[&str] = &[$(stringify!($one),)+ $(stringify!($many),)+];
-
-            pub fn over(&self, below: &Self) -> Self {
-                Self {
-                    $($one: if is_default(&self.$one) { below.$one.clone() } else { self.$one.clone() },)+
-                    $($many: [below.$many.as_slice(), &self.$many].concat(),)+
-                }
-            }
-        }
-    };
 }
 
 options! {
@@ -97,12 +70,16 @@ options! {
             status_retry_pause: Option<Period>,
         }
         added: {
-            exclude,
+            #[schemars(with = "OneOrMore")]
+            exclude: Vec<String>,
             /// One `#SBATCH` line each.
-            extra_sbatch_args,
-            extra_srun_args,
+            #[schemars(with = "OneOrMore")]
+            extra_sbatch_args: Vec<String>,
+            #[schemars(with = "OneOrMore")]
+            extra_srun_args: Vec<String>,
             /// More texts that mean "ask again" when a Slurm command fails.
-            extra_transient_status_errors,
+            #[schemars(with = "OneOrMore")]
+            extra_transient_status_errors: Vec<String>,
         }
     }
 }
@@ -133,9 +110,11 @@ options! {
             groups: Groups,
         }
         added: {
-            exclude,
+            #[schemars(with = "OneOrMore")]
+            exclude: Vec<String>,
             /// One `#BSUB` line each.
-            extra_bsub_args,
+            #[schemars(with = "OneOrMore")]
+            extra_bsub_args: Vec<String>,
         }
     }
 }

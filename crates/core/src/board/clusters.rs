@@ -7,10 +7,10 @@ use std::collections::HashSet;
 
 use super::{Board, Entry, Verb};
 use crate::{
-    Run, RunId, Time,
+    Reason, Run, RunId, Time,
     diagnosis::{Cause, Explanation},
     node::{Claim, Node},
-    run::{Attempt, EventKind, Part, Ticket},
+    run::{Attempt, EventKind, Part, Ticket, Wait},
 };
 
 /// The most members of a sweep that a cluster holds at once. More go when half of them have ended.
@@ -28,10 +28,10 @@ impl Board {
         self.runs[&run].attempts.last().is_some_and(|attempt| attempt.target == cluster.target)
     }
 
-    /// How many of its waiting runs may go now. A cluster that has all of a sweep keeps to `max_parallel` itself.
-    pub(super) fn handable(&self, entry: &Entry) -> usize {
+    /// How many of its waiting runs may go now. A batch system that has all of a sweep keeps to `max_parallel` itself.
+    pub(super) fn handable(&self, entry: &Entry, cluster: &Node) -> usize {
         let room = if entry.lanes.len() > HANDED / 2 { 0 } else { HANDED - entry.lanes.len() };
-        room.min(if entry.request.targets.len() == 1 {
+        room.min(if entry.request.targets.len() == 1 && cluster.keeps_max_parallel {
             entry.waiting.len()
         } else {
             self.startable(entry).min(entry.waiting.len())
@@ -133,10 +133,15 @@ impl Board {
             .map(|start| format!("the cluster expects to start it at {start}"))
             .into_iter()
             .chain(cluster.staleness());
+        let cause = match ticket.wait.as_ref().and_then(Wait::reason) {
+            Some(Reason::Quota) => Cause::Quota,
+            Some(Reason::ImagePull) => Cause::ImagePull,
+            _ => Cause::ClusterQueue,
+        };
         Some(Explanation {
             details: details.collect(),
             next: ticket.wait.as_ref().and_then(|wait| wait.advice.clone()),
-            ..Explanation::new(Cause::ClusterQueue, summary)
+            ..Explanation::new(cause, summary)
         })
     }
 }

@@ -22,7 +22,7 @@ impl Board {
         for order in &self.queue {
             let entry = &self.entries[&order.submission];
             if let Some(cluster) = self.cluster_for(entry) {
-                for (_, run) in entry.waiting.iter().take(self.handable(entry)) {
+                for (_, run) in entry.waiting.iter().take(self.handable(entry, cluster)) {
                     match (!self.is_bound_to(*run, cluster)).then(|| planner.place_now(&entry.request)).flatten() {
                         Some(claims) => placed.push((order.submission, claims)),
                         None => handed.push((*run, cluster.id.clone())),

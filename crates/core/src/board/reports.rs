@@ -24,6 +24,11 @@ pub enum Report {
     },
     /// The run's outputs stay in this folder on the target.
     KeepsOutputs(String),
+    /// One of its cluster's own events.
+    Event {
+        at: Time,
+        message: String,
+    },
     Started {
         at: Time,
         port: u16,
@@ -108,6 +113,11 @@ impl Board {
                 let rank = &mut attempt.ranks[part.rank as usize];
                 (rank.host, rank.claim.gpus, rank.claim.cpus) = (Some(host), gpus, cpus);
             }),
+            Report::Event { at, message }
+                if self.runs[&part.run].events.iter().all(|known| (known.at, &known.message) != (at, &message)) =>
+            {
+                self.update(part.run, now, |run, _| run.note(at, EventKind::Cluster, message));
+            }
             Report::KeepsOutputs(folder) => self.update(part.run, now, |run, _| {
                 run.live_attempt_mut().expect("the rank is live").output_dir = Some(folder);
             }),

@@ -69,6 +69,10 @@ pub enum Cause {
     MissingSecret,
     Lost,
     Preempted,
+    /// Its node was short of something, which may be the job's own doing.
+    Evicted,
+    /// It ended well, and its outputs were not fetched in time.
+    ResultsExpired,
     /// Its cluster would not take it.
     Refused,
     /// Someone cancelled it in its cluster's scheduler.
@@ -100,6 +104,9 @@ pub struct End {
     /// Its cluster has put the job back in the queue.
     #[serde(default, skip_serializing_if = "is_default")]
     pub requeued: bool,
+    /// It lost a pod, which a cluster replaces whatever the job's `retries`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub resumes: bool,
     /// Its outputs could not be fetched from its node.
     #[serde(default, skip_serializing_if = "is_default")]
     pub outputs_left: bool,
@@ -140,6 +147,10 @@ impl End {
             Some(Cause::OutOfMemory) => (Reason::OutOfMemory, detail("ran out of memory")),
             Some(Cause::NoDisk) => (Reason::NoCapacity, detail("has too little disk space")),
             Some(Cause::Preempted) => (Reason::Preempted, detail("was preempted")),
+            Some(Cause::Evicted) => (Reason::Evicted, detail("was evicted")),
+            Some(Cause::ResultsExpired) => {
+                (Reason::ResultsExpired, detail("left outputs that were not fetched in time"))
+            }
             Some(Cause::Cancelled) => (Reason::Cancelled, detail("outside Towline")),
             Some(Cause::StartFailed | Cause::Withdrawn | Cause::Refused) => {
                 (Reason::StartFailed, detail("could not start"))
@@ -170,6 +181,32 @@ pub struct Wait {
     pub advice: Option<String>,
     /// By the cluster's clock.
     pub expected_start: Option<String>,
+}
+
+impl Wait {
+    /// The code of a wait for the project's quota.
+    pub const QUOTA: &str = "Quota";
+    pub const IMAGE_PULL: &str = "ImagePull";
+    /// It has its nodes, and nothing is wrong.
+    pub const STARTING: &str = "Starting";
+
+    pub fn new(code: &str, meaning: String) -> Self {
+        Self { code: code.into(), meaning, ..Self::default() }
+    }
+
+    pub fn advise(self, advice: impl Into<String>) -> Self {
+        Self { advice: Some(advice.into()), ..self }
+    }
+
+    /// The reason that a run shows meanwhile.
+    pub fn reason(&self) -> Option<Reason> {
+        match self.code.as_str() {
+            Self::QUOTA => Some(Reason::Quota),
+            Self::IMAGE_PULL => Some(Reason::ImagePull),
+            Self::STARTING => None,
+            _ => Some(Reason::NoCapacity),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

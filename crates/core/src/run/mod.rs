@@ -51,7 +51,10 @@ keywords! {
         IdleTimeout = "idle_timeout",
         NodeLost = "node_lost",
         Preempted = "preempted",
+        Evicted = "evicted",
+        ResultsExpired = "results_expired",
         NoCapacity = "no_capacity",
+        Quota = "quota",
         Dependency = "dependency",
         Cancelled = "cancelled",
     }
@@ -65,6 +68,7 @@ keywords! {
         Started = "started",
         Step = "step",
         Held = "held",
+        Cluster = "cluster",
         Stopping = "stopping",
         Retrying = "retrying",
         Finished = "finished",
@@ -252,10 +256,11 @@ impl Run {
         attempt.outcome = Some(outcome.clone());
         let (number, requeued) = (attempt.number, attempt.requeued());
         let was_refused = attempt.culprit().is_some_and(|(_, end)| end.cause == Some(Cause::Refused));
+        let resumes = attempt.culprit().is_some_and(|(_, end)| end.resumes);
         let could_help = outcome.state == State::Failed
             && !was_refused
             && !matches!(outcome.reason, Some(Reason::NoCapacity | Reason::MissingSecret));
-        let goes_on = could_help && !cancelled && (requeued.is_some() || self.retries_used < job.retries);
+        let goes_on = could_help && !cancelled && (requeued.is_some() || resumes || self.retries_used < job.retries);
         if goes_on && (requeued.is_some() || outcome.reason == Some(Reason::Preempted)) {
             self.attempts.extend(requeued);
             self.note(

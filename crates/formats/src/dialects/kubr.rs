@@ -52,7 +52,7 @@ pub fn recognises(document: &Node) -> bool {
 
 pub fn read(document: &Node, reader: &mut Reader) -> Document {
     let mut job = Job { runtime: Runtime::Torchrun, image_pull: ImagePull::Always, ..pod::job() };
-    (job.kubernetes.scheduler, job.kubernetes.queue) = (Scheduler::Volcano, Some("default".into()));
+    (job.kubernetes.scheduler, job.kubernetes.queue) = (Some(Scheduler::Volcano), Some("default".into()));
     reader.require(document, &["experiment", "container"], "this kubr file");
     for (key, node) in reader.known_fields(document, &FILE, "experiment: {name: demo}") {
         match key {
@@ -205,6 +205,6 @@ fn mount(node: &Node, reader: &mut Reader) -> Option<Mount> {
             return Err(BadValue(format!("{} cannot be mounted; write /HOST_PATH:/CONTAINER_PATH", quoted(text))));
         }
         // A container runtime makes a hostPath that has no type.
-        Ok(Mount { path: path.into(), from, read_only: false, create: true })
+        Ok(Mount { path: path.into(), from, create: true, ..Mount::default() })
     })
 }

@@ -36,7 +36,7 @@ pub fn draft(job: Job, document: &Node, places: Places, reader: &mut Reader) -> 
 
 /// From a map, from `- {name: KEY, value: V}` and from `- KEY: V`.
 pub fn variables(node: &Node, reader: &mut Reader) -> Variables {
-    let (mut all, unset) = (Variables::new(), Node { span: node.span.clone(), value: Value::Null });
+    let (mut all, unset) = (Variables::new(), Node { span: node.span.clone(), value: Value::Null, is_quoted: false });
     for item in node.items() {
         let is_pair =
             item.get("name").is_some() && (matches!(node.value, Value::List(_)) || item.get("value").is_some());

@@ -13,7 +13,7 @@ use std::{
     io::{self, ErrorKind, Write},
     os::fd::{AsFd, OwnedFd},
     path::PathBuf,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use nix::{
@@ -50,7 +50,7 @@ const RECHECK: Duration = Duration::from_millis(100);
 /// Released spools go to `keep_logs_in`, if the server shares this disk. Otherwise they are shipped, and deleted.
 pub fn serve(folder: NodeFolder, keep_logs_in: Option<PathBuf>) -> io::Result<()> {
     system::name_process(c"towline-agent");
-    let _lock = recovery::take_over(&folder)?;
+    let lock = recovery::take_over(&folder)?;
     let machine = inventory::survey().map_err(io::Error::other)?;
     nix::sys::prctl::set_child_subreaper(true)?;
     let shipper = keep_logs_in.is_none().then(|| Shipper::new(&folder));
@@ -63,6 +63,7 @@ pub fn serve(folder: NodeFolder, keep_logs_in: Option<PathBuf>) -> io::Result<()
             rank: None,
             folder,
         },
+        lock,
         shipper,
         keep_logs_in,
         live: HashMap::new(),
@@ -110,6 +111,7 @@ enum Runner {
 
 struct Agent {
     inheritance: Inheritance,
+    lock: File,
     keep_logs_in: Option<PathBuf>,
     shipper: Option<Shipper>,
     live: HashMap<String, Live>,
@@ -202,6 +204,7 @@ impl Agent {
                     Some(until) => fs::write(&draft, until.to_string()).and_then(|()| fs::rename(draft, lease)),
                     None => fs::remove_file(lease),
                 };
+                let _ = self.lock.set_modified(SystemTime::now());
                 self.report(&Report::Pong { at: now() }, None);
             }
             Order::Release { key } => {

@@ -31,7 +31,7 @@ use crate::{engine, process::Processes, system};
 /// The lock is of the kind that a fork does not inherit.
 pub fn take_over(folder: &NodeFolder) -> io::Result<File> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder.spools())?;
-    let file = File::create(folder.0.join("agent.lock"))?;
+    let file = File::create(folder.agent_lock())?;
     let whole = libc::flock { l_type: libc::F_WRLCK as i16, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
     let mut holder = whole;
     fcntl(&file, FcntlArg::F_GETLK(&mut holder))?;

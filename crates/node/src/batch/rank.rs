@@ -156,23 +156,14 @@ impl Rank {
     }
 
     fn fill_in(&self, task: &mut Task, number: u32, peers: &Peers) {
-        let addresses: Vec<&str> = peers.endpoints.iter().map(|endpoint| endpoint.address.as_str()).collect();
-        let interface = peers.endpoints.get(number as usize).and_then(|own| own.interface.clone());
-        let blanks = [
-            (blank::ATTEMPT, self.attempt.to_string()),
-            (blank::RANK, number.to_string()),
-            (blank::ADDRESSES, addresses.join(",")),
-            (blank::MASTER, addresses[0].into()),
-            (blank::GPUS, self.progress.gpus.join(",")),
-            (blank::INTERFACE, interface.clone().unwrap_or_default()),
-        ];
-        let late = task.cluster.iter().flat_map(|cluster| cluster.late.iter());
-        for (name, value) in late.filter(|(_, value)| interface.is_some() || *value != blank::INTERFACE) {
-            task.env.add_missing(
-                name,
-                &blanks.iter().fold(value.to_owned(), |value, (blank, filled)| value.replace(blank, filled)),
-            );
-        }
+        let facts = blank::Facts {
+            attempt: self.attempt,
+            rank: &number.to_string(),
+            addresses: peers.endpoints.iter().map(|endpoint| endpoint.address.as_str()).collect(),
+            gpus: &self.progress.gpus,
+            interface: peers.endpoints.get(number as usize).and_then(|own| own.interface.as_deref()),
+        };
+        task.cluster.iter().for_each(|cluster| facts.fill(&cluster.late, &mut task.env));
         // The scheduler's variables and the login shell's, which `module` needs. An image has no use for the latter.
         let is_wanted = |name: &str| {
             let is_schedulers = name.starts_with("SLURM") || name.starts_with("LSB_");

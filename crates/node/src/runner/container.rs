@@ -26,7 +26,7 @@ use towline_protocol::{
 
 use super::{
     Inheritance, Mode, Runner,
-    helpers::{host_environment, last_words},
+    helpers::{host_environment, image_environment, last_words},
 };
 use crate::{
     engine::{self, ENGINES, Engine, PROGRAM},
@@ -198,10 +198,7 @@ impl Runner<'_> {
             (self.exit.cause, self.exit.detail) = own;
         }
         if let Some(limit) = self.task.limits.memory.filter(|_| self.exit.cause == Some(Cause::OutOfMemory)) {
-            self.exit.detail = Some(format!(
-                "was killed for using more than the {} of memory it asked for",
-                super::memory::size(limit)
-            ));
+            self.exit.detail = Some(super::memory::passed(limit));
         }
     }
 
@@ -257,13 +254,7 @@ pub fn serve_inside() -> io::Result<()> {
     orders.read_line(&mut line)?;
     let mut task: Task = serde_json::from_str(&line)?;
     std::env::set_current_dir(&task.workdir).map_err(towline_files::at(task.workdir.as_ref()))?;
-    // An image knows nothing of this user, yet tools want a name, and a home to write caches to.
-    if std::env::home_dir().is_none_or(|home| unistd::access(&home, unistd::AccessFlags::W_OK).is_err()) {
-        task.env.add_missing("HOME", "/tmp");
-        task.env.add_missing("USER", "towline");
-    }
-    task.env = host_environment(task.env);
-    task.env.add_missing("PATH", super::spawn::DEFAULT_PATH);
+    task.env = image_environment(task.env);
     std::thread::spawn(move || {
         while orders.read_exact(&mut [0]).is_ok() {
             let _ = kill(Pid::this(), Signal::SIGTERM);

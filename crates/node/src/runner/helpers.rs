@@ -1,25 +1,17 @@
 //! Programs that the runner itself needs, such as git and container engines. Limits and signals hold for them too,
 //! but what they print is not the job's output.
 
+use nix::unistd::{AccessFlags, access};
 use towline_protocol::{
     message::{Cause, PREPARING},
     spool::Record,
-    task::{Command, Variables},
+    task::{CHECKOUT, Command, Variables},
 };
 
 use super::{Mode, Runner};
 
 const LONGEST_OUTPUT: usize = 16 << 10;
 const LONGEST_NOTE: usize = 500;
-
-const CHECKOUT: &str = r#"
-export GIT_TERMINAL_PROMPT=0
-helper='!f() { test -z "$GIT_TOKEN" || printf "username=x-access-token\npassword=%s\n" "$GIT_TOKEN"; }; f'
-git() { command git -c "credential.helper=$helper" -c advice.detachedHead=false "$@"; }
-git clone --quiet --no-checkout -- "$URL" .
-git checkout --quiet --force "$REF" -- 2>/dev/null || { git fetch --quiet origin "$REF"; git checkout --quiet --force FETCH_HEAD; }
-git submodule --quiet update --init --recursive
-echo "checked out $(git rev-parse HEAD)""#;
 
 #[derive(Default)]
 pub struct Helper {
@@ -35,6 +27,17 @@ pub fn host_environment(mut variables: Variables) -> Variables {
     for (name, value) in std::env::vars_os() {
         variables.add_missing(&name.to_string_lossy(), &value.to_string_lossy());
     }
+    variables
+}
+
+/// Likewise inside a container. Its image knows nothing of this user, yet tools want a name, and a home for caches.
+pub fn image_environment(mut variables: Variables) -> Variables {
+    if std::env::home_dir().is_none_or(|home| access(&home, AccessFlags::W_OK).is_err()) {
+        variables.add_missing("HOME", "/tmp");
+        variables.add_missing("USER", "towline");
+    }
+    variables = host_environment(variables);
+    variables.add_missing("PATH", super::spawn::DEFAULT_PATH);
     variables
 }
 

@@ -59,6 +59,10 @@ pub fn kernel_kills() -> Option<u64> {
     field(&std::fs::read_to_string("/proc/vmstat").ok()?, "oom_kill ")
 }
 
+pub fn passed(limit: u64) -> String {
+    format!("was killed for using more than the {} of memory it asked for", size(limit))
+}
+
 pub fn size(bytes: u64) -> String {
     if bytes < 1 << 30 {
         format!("{} MiB", bytes >> 20)

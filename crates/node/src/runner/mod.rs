@@ -4,7 +4,6 @@ mod container;
 mod folders;
 mod helpers;
 mod image;
-mod mask;
 mod memory;
 mod outputs;
 mod spawn;
@@ -30,13 +29,14 @@ use nix::{
 pub use task::{serve, serve_one};
 use towline_protocol::{
     folder::NodeFolder,
+    mask::Mask,
     message::{self, Cause, Exit, Report},
     now,
     spool::{Kind, Record, Writer},
     task::{Code, Command, Task},
 };
 
-use self::{container::Inside, helpers::Helper, mask::Mask, memory::MemoryWatch, spawn::Spawner, stopping::Stopping};
+use self::{container::Inside, helpers::Helper, memory::MemoryWatch, spawn::Spawner, stopping::Stopping};
 use crate::system::{self, CommandLine, Reaped};
 
 /// What a finished job leaves behind gets this long to end by itself, as `tee` does once its input closes.
@@ -141,6 +141,9 @@ impl<'a> Runner<'a> {
     }
 
     fn supervise(mut self) -> (Exit, Task) {
+        if self.task.pod.is_some() {
+            self.memory.count_kills_from_now();
+        }
         if let Code::Git { url, reference } = self.task.code.clone()
             && self.check_out(&url, &reference)
         {
@@ -327,7 +330,7 @@ impl<'a> Runner<'a> {
 
     /// Reaps first, so that a job that has just ended by itself keeps its own result.
     fn take_signals(&mut self) {
-        let mut grace = None;
+        let (mut grace, mut cause) = (None, Cause::Stopped);
         while let Ok(Some(signal)) = self.inherited.signals.read_signal() {
             let is_foreign = self.inherited.rank.is_some_and(|rank| rank.as_raw() != signal.ssi_pid as i32);
             match Signal::try_from(signal.ssi_signo as i32) {
@@ -336,6 +339,9 @@ impl<'a> Runner<'a> {
                 Ok(system::KILL_NOW) => grace = Some(0),
                 signal => {
                     grace = grace.or(Some(self.task.limits.grace_ms));
+                    if self.task.pod.is_some() && signal == Ok(system::PREEMPT) {
+                        cause = Cause::Preempted;
+                    }
                     // A second SIGTERM would break into the handler that is saving.
                     if self.inherited.rank.is_some() && signal != Ok(system::STOP_ALL) && matches!(self.mode, Mode::Job)
                     {
@@ -354,7 +360,7 @@ impl<'a> Runner<'a> {
             }
         }
         if let Some(grace) = grace {
-            self.stop(Cause::Stopped, None, Duration::from_millis(grace));
+            self.stop(cause, None, Duration::from_millis(grace));
         }
     }
 
@@ -370,7 +376,9 @@ impl<'a> Runner<'a> {
             .map(|number| Signal::try_from(number).map_or(format!("signal {number}"), |signal| signal.as_str().into()));
         if !self.decided && self.exit.code == Some(128 + Signal::SIGKILL as i32) && self.memory.kernel_has_killed() {
             self.exit.cause = Some(Cause::OutOfMemory);
-            self.exit.detail = Some("was killed by the kernel, since the host ran out of memory".into());
+            let host = "was killed by the kernel, since the host ran out of memory";
+            self.exit.detail =
+                Some(self.task.limits.memory.filter(|_| self.task.pod.is_some()).map_or(host.into(), memory::passed));
         }
         self.decided |= self.on_last_step || !status.success();
     }

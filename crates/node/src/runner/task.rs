@@ -12,8 +12,10 @@ use nix::{
     unistd::{self, Pid},
 };
 use towline_protocol::{
+    batch::blank::Facts,
     folder::NodeFolder,
     message::{Cause, Exit},
+    pod,
     spool::{Record, Started, Writer},
     task::{Code, NODE_VARIABLES, Task},
 };
@@ -99,6 +101,9 @@ fn prepare(task: &mut Task, started: &Started, folders: &Folders, node: &NodeFol
         let path = workdir::make(node, &task.key, &task.code).map_err(start_failed("its code cannot be unpacked"))?;
         task.workdir = path.to_string_lossy().into();
     }
+    if task.pod.is_some() {
+        join_pod(task);
+    }
     std::env::set_current_dir(&task.workdir)
         .map_err(start_failed(&format!("its workdir {} cannot be entered", task.workdir)))?;
     for folder in task.folders.iter().filter(|folder| !Path::new(folder).exists()) {
@@ -115,6 +120,22 @@ fn prepare(task: &mut Task, started: &Started, folders: &Folders, node: &NodeFol
     }
     complete_variables(task, started.port, folders);
     Ok(())
+}
+
+/// Fills in its blanks, and takes over the pod's variables and the image's WORKDIR.
+fn join_pod(task: &mut Task) {
+    let Some((pod, (attempt, rank))) = task.pod.as_ref().zip(pod::read_key(&task.key)) else { return };
+    let addresses = pod.addresses.iter().map(String::as_str).collect();
+    Facts { attempt, rank: &rank.to_string(), addresses, gpus: &task.gpus, interface: None }
+        .fill(&pod.late, &mut task.env);
+    for (name, value) in pod.masked.iter().filter_map(|name| Some((name, std::env::var(name).ok()?))) {
+        task.secrets.add_missing(name, &value);
+    }
+    let all = helpers::image_environment(std::mem::take(&mut task.env));
+    task.env = all.iter().filter(|(name, _)| *name != pod::KEEPING && !NODE_VARIABLES.contains(name)).collect();
+    if task.code == Code::InPlace {
+        task.workdir = std::env::current_dir().unwrap_or("/".into()).to_string_lossy().into();
+    }
 }
 
 fn check_machine(task: &Task) -> Result<(), Box<Exit>> {

@@ -30,7 +30,9 @@ pub fn receive_code(node: &NodeFolder) -> io::Result<()> {
 }
 
 pub fn receive_checkpoint(node: &NodeFolder, run: &str) -> io::Result<()> {
-    transfer::receive_folder(&mut Stdio::open()?, &node.checkpoint(run), Update::KeepNewer)
+    // In a pod it may be a link to a claim.
+    let root = node.checkpoint(run).canonicalize().unwrap_or(node.checkpoint(run));
+    transfer::receive_folder(&mut Stdio::open()?, &root, Update::KeepNewer)
 }
 
 pub fn send_outputs(node: &NodeFolder, run: &str, then_remove: bool) -> io::Result<()> {

@@ -29,7 +29,7 @@ use towline_protocol::{
 };
 
 use super::{Agent, render, results::Results, spools::Spools, translate, usage};
-use crate::{Cancel, ConnectionId, Observation, Scheduler, batch::Session};
+use crate::{Cancel, ConnectionId, Observation, Scheduler};
 
 const LONGEST_LINE: u64 = 4 << 20;
 /// Longer than an agent waits for `nvidia-smi`.
@@ -99,11 +99,7 @@ struct State {
 }
 
 impl Agent {
-    /// Speaks with the node's agent until the stream ends or the controller drops its [`Scheduler`].
-    pub async fn converse(self: &Arc<Self>) -> io::Result<()> {
-        if self.target.is_cluster() {
-            return Session::converse(self).await;
-        }
+    pub(crate) async fn converse_with_agent(self: &Arc<Self>) -> io::Result<()> {
         let keep_logs_in = self.target.is_local().then(|| self.store.files.logs.to_string_lossy().into_owned());
         let stream = self.transport.open(Service::Agent { keep_logs_in }).await?;
         let (from, to) = stream.socket()?.into_split();
@@ -187,7 +183,8 @@ impl Link {
             });
             self.state().own.extend(is_own.then_some(part));
             if self.is_remote() {
-                let from = if is_own { Spools::length(&self.agent.store.files.logs, part) } else { u64::MAX };
+                let logs = &self.agent.store.files.logs;
+                let from = if is_own && !Spools::is_whole(logs, part) { Spools::length(logs, part) } else { u64::MAX };
                 self.send(Order::Ship { key: part.to_string(), from });
             }
         }
@@ -328,7 +325,7 @@ impl Link {
                     Outgoing::Staged(part, staged) => self.staged(part, staged),
                     Outgoing::Cancel(part, how) => self.cancel(part, how),
                     Outgoing::Order(order) => Some(order),
-                    Outgoing::Close => return Ok(()),
+                    Outgoing::Close => return to.write_all(&lines).await,
                 };
                 order.inspect(|order| wire::encode(order, &mut lines));
             }

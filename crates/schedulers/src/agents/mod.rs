@@ -3,7 +3,7 @@
 mod folders;
 mod link;
 pub mod local;
-mod render;
+pub(crate) mod render;
 mod results;
 mod spools;
 pub mod ssh;
@@ -12,21 +12,22 @@ mod transport;
 mod usage;
 
 use std::{
+    any::Any,
     io,
     sync::{Arc, Weak},
     time::Duration,
 };
 
 pub(crate) use link::read_line;
-pub(crate) use results::Results;
+pub(crate) use results::{Results, output_place};
 pub(crate) use spools::Spools;
 use tokio::{sync::watch, time::Instant};
 use towline_core::{RunId, board::Launch, target::Settings};
-use towline_protocol::service::{CONNECTED, Service};
+use towline_protocol::service::Service;
 use towline_store::Store;
-pub use transport::{Stream, Transport};
+pub use transport::{Nowhere, Stream, Transport};
 
-use crate::{Observations, batch::Session};
+use crate::{Observations, cluster};
 
 /// A node that keeps failing is tried no more often than the first of these, and no less than the second.
 const RETRY: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(30));
@@ -40,8 +41,10 @@ pub struct Agent {
     pub observations: Observations,
     /// Other targets that run their work on this node.
     guests: Vec<Settings>,
-    /// On a cluster's login node, while it is connected.
-    pub(crate) session: watch::Sender<Weak<Session>>,
+    /// The node program, for back ends that deliver it by themselves.
+    pub(crate) program: &'static [u8],
+    /// A cluster's, while it is connected.
+    pub(crate) session: watch::Sender<Option<Weak<dyn Any + Send + Sync>>>,
 }
 
 impl Agent {
@@ -52,36 +55,41 @@ impl Agent {
         transport: Arc<dyn Transport>,
         store: Arc<Store>,
         observations: Observations,
+        program: &'static [u8],
     ) -> Self {
-        Self { node, target, transport, store, observations, guests, session: watch::Sender::default() }
+        Self { node, target, transport, store, observations, guests, program, session: watch::Sender::default() }
     }
 
     fn settings_for(&self, launch: &Launch) -> &Settings {
         self.guests.iter().find(|guest| guest.name == launch.target).unwrap_or(&self.target)
     }
 
-    pub(crate) fn session(&self) -> Option<Arc<Session>> {
-        self.session.borrow().upgrade()
+    pub(crate) fn session<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
+        self.session.borrow().as_ref()?.upgrade()?.downcast().ok()
     }
 
     /// Waits until its cluster is connected, or the connection has `failed`.
     pub async fn await_session(&self, patience: Duration, failed: impl Future) {
         let mut session = self.session.subscribe();
         tokio::select! {
-            _ = tokio::time::timeout(patience, session.wait_for(|session| session.strong_count() > 0)) => {}
+            _ = tokio::time::timeout(patience, session.wait_for(Option::is_some)) => {}
             _ = failed => {}
         }
     }
 
     /// Starts the service where the task runs.
     pub async fn enter(&self, key: String, service: Service) -> io::Result<Stream> {
-        if !self.target.is_cluster() {
-            return self.transport.open(service).await;
+        match cluster::of(&self.target) {
+            Some(cluster) => cluster.enter(self, key, service).await,
+            None => self.transport.open(service).await,
         }
-        let stream = self.transport.open(Service::Relay { key, service: Box::new(service) }).await?;
-        match stream.line().await.unwrap_or("the job has ended".into()) {
-            line if line == CONNECTED => Ok(stream),
-            why => Err(io::Error::other(why)),
+    }
+
+    /// Takes orders and reports until the connection ends, or the controller drops its [`crate::Scheduler`].
+    pub async fn converse(self: &Arc<Self>) -> io::Result<()> {
+        match cluster::of(&self.target) {
+            Some(cluster) => cluster.converse(self).await,
+            None => self.converse_with_agent().await,
         }
     }
 

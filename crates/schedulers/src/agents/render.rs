@@ -15,12 +15,12 @@ use towline_files::Manifest;
 use towline_protocol::{
     batch::blank,
     network::endpoints,
-    task::{self as wire, Code, Container, Mount, NODE_VARIABLES, OnCluster, Step, Task, Variables},
+    task::{self as wire, Code, Container, InPod, Mount, NODE_VARIABLES, OnCluster, Step, Task, Variables},
 };
 
 use super::translate;
 
-type Secrets = BTreeMap<String, String>;
+pub type Secrets = BTreeMap<String, String>;
 
 const INTERFACE_VARIABLES: [&str; 2] = ["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"];
 
@@ -34,8 +34,12 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
         ))
     };
     job.check_on(target).map_err(|error| refuse(error.0))?;
-    let container =
-        job.image_on(target).map(|image| container(image, launch, target, secrets)).transpose().map_err(refuse)?;
+    let container = job
+        .image_on(target)
+        .filter(|_| !target.has_pods())
+        .map(|image| container(image, launch, target, secrets))
+        .transpose()
+        .map_err(refuse)?;
     let code = code(launch, target);
     let own = own_variables(part, launch, target);
     let (early, late): (&[_], &[_]) = if target.is_cluster() { (&[], &own) } else { (&own, &[]) };
@@ -52,7 +56,8 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
             Command::Arguments(arguments) => wire::Command::Arguments(arguments),
         },
     };
-    Ok(Box::new(Task {
+    let late = || late.iter().map(|(name, value)| (name, value)).collect();
+    let task = Task {
         key: part.to_string(),
         run: part.run.to_string(),
         lane: launch.lane,
@@ -89,17 +94,35 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
             .map(|mount| mount.source().into())
             .chain(target.hf_home.clone())
             .collect(),
-        cluster: target.is_cluster().then(|| {
-            Box::new(OnCluster {
-                late: late.iter().map(|(name, value)| (name, value)).collect(),
-                ..OnCluster::default()
-            })
-        }),
+        cluster: target.is_batch().then(|| Box::new(OnCluster { late: late(), ..OnCluster::default() })),
+        pod: None,
         infiniband: job.resources.ib.and_then(|ib| match ib {
             InfiniBand::Auto => Some(0),
             InfiniBand::Devices(number) => (number > 0).then_some(number),
         }),
-    }))
+    };
+    Ok(Box::new(if target.has_pods() { in_pod(task, launch, target, late()) } else { task }))
+}
+
+/// The cluster gives it its mounts, devices and CPUs.
+fn in_pod(task: Task, launch: &Launch, target: &Settings, mut late: Variables) -> Task {
+    let job = &launch.submission.job;
+    let addresses = launch.peers.iter().filter_map(|peer| peer.address.clone()).collect();
+    let masked = job.kubernetes_on(target).secrets.into_keys().filter(|name| job.secrets.contains(name)).collect();
+    // CUDA's images ask for every card of the node.
+    if job.resources.gpus == 0 {
+        late.add("NVIDIA_VISIBLE_DEVICES", "void");
+    }
+    Task {
+        code: if job.start_in == StartIn::Image { Code::InPlace } else { task.code },
+        limits: wire::Limits { millicpus: None, disk: None, ..task.limits },
+        gpus: (0..job.resources.gpus).map(|index| index.to_string()).collect(),
+        mounts: Vec::new(),
+        folders: Vec::new(),
+        infiniband: None,
+        pod: Some(Box::new(InPod { late, addresses, masked })),
+        ..task
+    }
 }
 
 fn code(launch: &Launch, target: &Settings) -> Code {
@@ -192,16 +215,12 @@ fn variables(
 fn container(image: &str, launch: &Launch, target: &Settings, secrets: &Secrets) -> Result<Box<Container>, String> {
     let (job, resources) = (&launch.submission.job, &launch.submission.job.resources);
     let login = job.image_pull_secret.as_ref().and_then(|name| Some((name, secrets.get(name)?)));
-    let unreadable = |name: &String| format!("the secret `{name}` is neither user:password nor a Docker config.json");
     Ok(Box::new(Container {
         // Enroot's way to name a registry.
         image: if image.starts_with('/') { image.into() } else { image.replace('#', "/") },
         engine: target.engine.map(|engine| engine.to_string()),
         engine_env: target.env.iter().filter(|(_, value)| !value.contains('$')).collect(),
-        login: login
-            .map(|(name, secret)| registry_login(image, secret.trim()).ok_or_else(|| unreadable(name)))
-            .transpose()?
-            .unwrap_or_default(),
+        login: login.map(|(name, secret)| registry_login(image, name, secret)).transpose()?.unwrap_or_default(),
         shared_memory: resources.shm.or(resources.memory).map_or(launch.node_memory.0 / 2, |size| size.0),
         always_pulls: job.image_pull == ImagePull::Always,
         starts_in_image: job.start_in == StartIn::Image,
@@ -209,7 +228,12 @@ fn container(image: &str, launch: &Launch, target: &Settings, secrets: &Secrets)
     }))
 }
 
-fn registry_login(image: &str, secret: &str) -> Option<Variables> {
+pub fn registry_login(image: &str, name: &str, secret: &str) -> Result<Variables, String> {
+    read_login(image, secret.trim())
+        .ok_or_else(|| format!("the secret `{name}` is neither user:password nor a Docker config.json"))
+}
+
+fn read_login(image: &str, secret: &str) -> Option<Variables> {
     let host = image.trim_start_matches("docker://").split_once('/').map(|(host, _)| host);
     let registry = host
         .filter(|host| (host.contains(['.', ':']) || *host == "localhost") && *host != "docker.io")

@@ -48,13 +48,21 @@ async fn persist<F: Future<Output = io::Result<()>>>(attempt: impl Fn() -> F) ->
 }
 
 /// Rank 0's outputs are the run's, and each other rank has a folder among them. Returns that, and the whole path.
-fn output_place(agent: &Agent, part: Part) -> (String, PathBuf) {
+pub(crate) fn output_place(agent: &Agent, part: Part) -> (String, PathBuf) {
     let below = if part.rank == 0 { String::new() } else { format!("/node-{}", part.rank) };
     let folder = agent.store.files.local.output(&format!("{}{below}", part.run));
     (below, folder)
 }
 
 impl Agent {
+    pub(crate) async fn secrets_for(&self, launch: &Launch, target: &Settings) -> Result<render::Secrets, Box<End>> {
+        let failed = |cause, why: String| Box::new(End::because(cause, Time(now()), Some(&why)));
+        self.store.secrets_for(&launch.submission.job, target).await.map_err(|error| match error {
+            towline_store::Error::Refused(why) => failed(Cause::MissingSecret, why),
+            error => failed(Cause::StartFailed, format!("could not start, since {error}")),
+        })
+    }
+
     /// Fetches outputs that did not arrive when the part ended.
     pub async fn fetch_outputs(&self, part: Part) -> io::Result<()> {
         let service = Service::SendOutputs { run: part.run.to_string(), then_remove: false };
@@ -94,13 +102,7 @@ impl Results {
 
     pub async fn stage(&self, part: Part, launch: &Launch, target: &Settings) -> Result<Box<Task>, Box<End>> {
         let failed = |cause, why: String| Box::new(End::because(cause, Time(now()), Some(&why)));
-        let secrets =
-            self.agent.store.secrets_for(&launch.submission.job, &launch.target).await.map_err(
-                |error| match error {
-                    towline_store::Error::Refused(why) => failed(Cause::MissingSecret, why),
-                    error => failed(Cause::StartFailed, format!("could not start, since {error}")),
-                },
-            )?;
+        let secrets = self.agent.secrets_for(launch, target).await?;
         let not_sent = |what: &'static str| {
             move |error| {
                 failed(
@@ -215,6 +217,8 @@ impl Results {
         let (node, mut troubles) = (&self.agent.node, Vec::from_iter(end.warning.take()));
         let lock = self.copy_lock(part);
         let _copying = lock.lock().await;
+        // A claim keeps it.
+        let has_checkpoint = has_checkpoint && self.agent.target.kubernetes.pvc.is_none();
         if has_checkpoint && self.may_go_on(part, &end).await {
             let copied = persist(|| self.copy_checkpoint(part, false)).await;
             troubles.extend(copied.err().map(|error| format!("its last checkpoint is only on {node}: {error}")));
@@ -223,14 +227,24 @@ impl Results {
         }
         self.copies.lock().expect("no holder panics").remove(&part);
 
-        let (below, folder) = output_place(&self.agent, part);
+        let folder = output_place(&self.agent, part).1;
         if has_outputs {
             let service = Service::SendOutputs { run: part.run.to_string(), then_remove: end.is_success() };
             if let Err(error) = persist(|| self.fetch(part, service.clone(), folder.clone(), Update::Overlay)).await {
-                troubles.push(format!("its outputs were left on {node}, and `towline outputs` tries again: {error}"));
+                troubles.push(if self.agent.target.has_pods() {
+                    format!("its outputs could not be fetched from its pod: {error}")
+                } else {
+                    format!("its outputs were left on {node}, and `towline outputs` tries again: {error}")
+                });
                 end.outputs_left = true;
             }
         }
+        self.deliver(part, end, troubles).await
+    }
+
+    /// Moves the part's outputs from the server to the target's bucket, if it has one.
+    pub async fn deliver(&self, part: Part, mut end: End, mut troubles: Vec<String>) -> End {
+        let (below, folder) = output_place(&self.agent, part);
         if let Some(store) = &self.agent.target.artifact_store {
             let url = format!("{}/{}", store.trim_end_matches('/'), part.run);
             match self.publish(part, &format!("{url}{below}"), folder).await {

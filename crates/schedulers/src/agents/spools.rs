@@ -11,6 +11,7 @@ use std::{
 
 use towline_core::run::Part;
 use towline_files::at;
+use towline_protocol::spool::Reader;
 
 /// Smaller writes only fill the page cache, which is not worth another thread.
 const SMALL: usize = 16 << 10;
@@ -28,6 +29,11 @@ impl Spools {
     /// How much of the spool is here.
     pub fn length(folder: &Path, part: Part) -> u64 {
         fs::metadata(folder.join(part.to_string())).map_or(0, |file| file.len())
+    }
+
+    /// Whether the copy has its exit record. It may have got that from elsewhere than the node's spool.
+    pub fn is_whole(folder: &Path, part: Part) -> bool {
+        File::open(folder.join(part.to_string())).and_then(|file| Reader(&file).exit()).is_ok_and(|exit| exit.is_some())
     }
 
     /// The file exists before the start is told, so that a follower has something to watch.

@@ -83,6 +83,7 @@ pub fn end(exit: wire::Exit) -> End {
         wire::Cause::StartFailed => Cause::StartFailed,
         wire::Cause::ImagePull => Cause::ImagePull,
         wire::Cause::Lost => Cause::Lost,
+        wire::Cause::Preempted => Cause::Preempted,
     });
     End {
         at: Time(exit.at),
@@ -96,5 +97,6 @@ pub fn end(exit: wire::Exit) -> End {
         artifacts: None,
         outputs_left: false,
         requeued: false,
+        resumes: false,
     }
 }

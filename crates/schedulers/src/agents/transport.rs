@@ -23,6 +23,15 @@ pub trait Transport: Send + Sync {
     fn open(&self, service: Service) -> BoxFuture<'_, io::Result<Stream>>;
 }
 
+/// For a cluster that has no node of its own to run the program on.
+pub struct Nowhere;
+
+impl Transport for Nowhere {
+    fn open(&self, _: Service) -> BoxFuture<'_, io::Result<Stream>> {
+        Box::pin(std::future::ready(Err(io::Error::other("a run's files go with its pods"))))
+    }
+}
+
 /// Dropping it ends the stream, also for a thread that is blocked on it.
 pub struct Stream(UnixStream);
 

@@ -3,7 +3,6 @@
 //! The jobs say what they do in a folder that all nodes share. The scheduler is asked only what they cannot know: why
 //! one waits, and what has ended one from outside.
 
-mod inventory;
 mod login;
 mod lsf;
 mod place;
@@ -16,23 +15,29 @@ mod submit;
 mod track;
 mod verdict;
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
-pub use inventory::{Inventory, Machine, Queue};
-pub(crate) use session::Session;
+use futures_util::future::BoxFuture;
 use towline_core::{
     BadValue, Job, Submission,
     run::{Cause, Wait},
     target::{Settings, TargetType},
 };
-use towline_protocol::task::{Task, Variables};
+use towline_protocol::{
+    service::{CONNECTED, Service},
+    task::{Task, Variables},
+};
 
 use self::{
     login::Answer,
     request::Nodes,
     script::{Order, Script},
+    session::Session,
 };
-use crate::agents::Agent;
+use crate::{
+    agents::{Agent, Stream},
+    cluster::{Cluster, Inventory, Machine, Queue, Seen, inventory},
+};
 
 /// Partitions and their machines rarely change.
 const LAYOUT_AGE: Duration = Duration::from_mins(10);
@@ -127,25 +132,48 @@ struct Ending {
     succeeded: bool,
 }
 
+pub(crate) struct BatchSystem;
+
+impl Cluster for BatchSystem {
+    fn converse<'a>(&self, agent: &'a Arc<Agent>) -> BoxFuture<'a, io::Result<()>> {
+        Box::pin(Session::converse(agent))
+    }
+
+    fn inventory<'a>(&self, agent: &'a Agent) -> BoxFuture<'a, Seen> {
+        Box::pin(async {
+            let Some(session) = agent.session::<Session>() else { return (None, None) };
+            let inventory = session.inventory(USE_AGE).await;
+            (inventory, session.survey.borrow().trouble.clone())
+        })
+    }
+
+    fn settle<'a>(&self, agent: &'a Agent, job: &'a mut Job) -> BoxFuture<'a, Result<Vec<String>, BadValue>> {
+        Box::pin(agent.settle_batch(job))
+    }
+
+    fn script<'a>(&self, agent: &'a Agent, submission: &'a Arc<Submission>) -> BoxFuture<'a, Result<String, BadValue>> {
+        Box::pin(async { Ok(agent.batch_script(submission).await) })
+    }
+
+    fn enter<'a>(&self, agent: &'a Agent, key: String, service: Service) -> BoxFuture<'a, io::Result<Stream>> {
+        Box::pin(async {
+            let stream = agent.transport.open(Service::Relay { key, service: Box::new(service) }).await?;
+            match stream.line().await.unwrap_or("the job has ended".into()) {
+                line if line == CONNECTED => Ok(stream),
+                why => Err(io::Error::other(why)),
+            }
+        })
+    }
+}
+
 impl Agent {
-    /// With what is free now. None where the cluster has never answered.
-    pub async fn inventory(&self) -> Option<Arc<Inventory>> {
-        self.session()?.inventory(USE_AGE).await
-    }
-
-    /// Why the cluster's machines cannot be listed.
-    pub fn inventory_trouble(&self) -> Option<String> {
-        self.session()?.survey.borrow().trouble.clone()
-    }
-
     /// The target's settings, with whole paths once its login node has said where its home is.
     pub fn settings(&self) -> Settings {
-        self.session().map_or_else(|| self.target.clone(), |session| session.target.clone())
+        self.session::<Session>().map_or_else(|| self.target.clone(), |session| session.target.clone())
     }
 
-    /// Refuses a job that its cluster could never run, chooses its nodes, and returns notices.
-    pub async fn settle(&self, job: &mut Job) -> Result<Vec<String>, BadValue> {
-        let (system, session, target) = (system(self.target.kind), self.session(), self.settings());
+    async fn settle_batch(&self, job: &mut Job) -> Result<Vec<String>, BadValue> {
+        let (system, session, target) = (system(self.target.kind), self.session::<Session>(), self.settings());
         let taken = session.as_ref().map(|session| session.taken_hosts()).unwrap_or_default();
         let mut result = Ok(Vec::new());
         for age in [LAYOUT_AGE, USE_AGE] {
@@ -161,9 +189,8 @@ impl Agent {
         result
     }
 
-    /// The batch script that a settled submission would get.
-    pub async fn script(&self, submission: &Submission) -> String {
-        let (system, session, target) = (system(self.target.kind), self.session(), self.settings());
+    async fn batch_script(&self, submission: &Submission) -> String {
+        let (system, session, target) = (system(self.target.kind), self.session::<Session>(), self.settings());
         let inventory = if let Some(session) = &session { session.inventory(LAYOUT_AGE).await } else { None };
         let unknown = format!("{}/{}-ID", target.folder.as_deref().unwrap_or("~/.towline/nodes"), target.name);
         let (folder, program) =

@@ -2,13 +2,8 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use futures_util::future::OptionFuture;
 use tokio::time::sleep;
-use towline_core::{
-    RunId,
-    board::Report,
-    run::{Cause, Part},
-};
+use towline_core::{RunId, run::Part};
 use towline_protocol::{batch::Halt, login::Ask};
 
 use super::{
@@ -99,10 +94,7 @@ pub async fn follow(session: &Arc<Session>, Waiting { part, launch, mut stop, ..
         job = tracker.job.take();
         drop(tracker);
         session.outdate_inventory();
-        let last = Part { run: place.run, attempt, rank: ends.len() as u32 - 1 };
-        let released = ends.iter().all(|end| end.cause != Some(Cause::Withdrawn)).then(|| session.release_of(last));
-        (0..).zip(ends).for_each(|(rank, end)| session.report(Part { rank, ..last }, Report::Ended(end)));
-        OptionFuture::from(released).await;
+        session.desk.finish(Part { run: place.run, attempt, rank: 0 }, ends).await;
         if verdict != Verdict::Requeued {
             break verdict;
         }
@@ -111,10 +103,10 @@ pub async fn follow(session: &Arc<Session>, Waiting { part, launch, mut stop, ..
     };
     session.poller.watch_job(&name, place.index, None);
     if matches!(verdict, Verdict::Stopped { .. }) {
-        session.spawn(see_gone(session.clone(), name, place.index));
+        session.desk.spawn(see_gone(session.clone(), name, place.index));
     }
     if verdict == (Verdict::Stopped { is_heard: false }) {
-        session.spawn(discard(session.clone(), place));
+        session.desk.spawn(discard(session.clone(), place));
     } else {
         place.clear(session, None).await;
     }

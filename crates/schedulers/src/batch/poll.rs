@@ -98,7 +98,7 @@ impl Poller {
         loop {
             while self.listing.is_closed() {
                 if std::mem::take(&mut failures) > 0 {
-                    session.set_stale(None);
+                    session.desk.set_stale(None);
                 }
                 self.watched.notified().await;
                 last = Instant::now();
@@ -128,13 +128,13 @@ impl Poller {
                 Ok(listing) => {
                     self.listing.send_replace(Some(Arc::new(listing)));
                     if std::mem::take(&mut failures) > 0 {
-                        session.set_stale(None);
+                        session.desk.set_stale(None);
                     }
                 }
                 Err((why, may_pass)) => {
                     failures += 1;
                     if !may_pass || failures > FORGIVEN {
-                        session.set_stale(Some(why));
+                        session.desk.set_stale(Some(why));
                     }
                 }
             }

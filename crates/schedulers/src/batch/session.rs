@@ -7,10 +7,10 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::{BoxFuture, join_all};
+use futures_util::future::join_all;
 use tokio::{
     io::BufReader,
-    sync::{Notify, mpsc, oneshot, watch},
+    sync::{Notify, mpsc, watch},
     task::JoinSet,
     time::{Instant, timeout},
 };
@@ -38,8 +38,9 @@ use super::{
     submit::{Submitted, Submitter, Waiting},
 };
 use crate::{
-    Cancel, ConnectionId, Observation, Scheduler,
+    Cancel,
     agents::{Agent, Results, read_line},
+    cluster::desk::{Desk, Message, Presence},
     locked,
 };
 
@@ -51,36 +52,6 @@ const FOR_COMMANDS: &[&str] = &["PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SBATCH
 
 /// By attempt and rank.
 pub type Ranks = BTreeMap<(u32, u32), Progress>;
-
-enum Message {
-    Start(Part, Box<Launch>),
-    Cancel(Part, Cancel),
-    Release(Part),
-    Chore(BoxFuture<'static, ()>),
-    Close,
-}
-
-struct Handle(mpsc::UnboundedSender<Message>);
-
-impl Scheduler for Handle {
-    fn ensure(&self, part: Part, launch: Box<Launch>) {
-        let _ = self.0.send(Message::Start(part, launch));
-    }
-
-    fn cancel(&self, part: Part, how: Cancel) {
-        let _ = self.0.send(Message::Cancel(part, how));
-    }
-
-    fn release(&self, part: Part) {
-        let _ = self.0.send(Message::Release(part));
-    }
-}
-
-impl Drop for Handle {
-    fn drop(&mut self) {
-        let _ = self.0.send(Message::Close);
-    }
-}
 
 #[derive(Default)]
 pub struct Survey {
@@ -108,22 +79,10 @@ pub struct Session {
     pub(super) poller: Poller,
     pub(super) submitter: Submitter,
     pub(super) survey: watch::Sender<Survey>,
-    connection: ConnectionId,
-    messages: mpsc::UnboundedSender<Message>,
+    pub(super) desk: Desk,
     survey_wanted: Notify,
     wanted: Mutex<HashMap<RunId, Wanted>>,
     progress: Mutex<HashMap<RunId, watch::Sender<Ranks>>>,
-    releases: Mutex<HashMap<Part, oneshot::Sender<()>>>,
-}
-
-/// Tells of the end of the connection, also when the conversation is dropped in the middle.
-struct Farewell(Arc<Session>);
-
-impl Drop for Farewell {
-    fn drop(&mut self) {
-        self.0.agent.session.send_replace(std::sync::Weak::new());
-        let _ = self.0.agent.observations.send(Observation::Disconnected { connection: self.0.connection });
-    }
 }
 
 impl Session {
@@ -137,7 +96,7 @@ impl Session {
                 "the node program ended at once; its folder must be writable, and not mounted noexec",
             ));
         };
-        let ((login, speak), (messages, inbox)) = (Login::new(to), mpsc::unbounded_channel());
+        let ((login, speak), (desk, inbox)) = (Login::new(to), Desk::new(agent));
         let (mut target, found) =
             (agent.target.clone(), Submitted::left_by_earlier(std::mem::take(&mut hello.batches)));
         target.anchor(&hello.home, &hello.home);
@@ -152,16 +111,12 @@ impl Session {
             poller: Poller::default(),
             submitter: Submitter::default(),
             survey: watch::Sender::default(),
-            connection: crate::new_connection(),
-            messages,
+            desk,
             survey_wanted: Notify::new(),
             wanted: Mutex::default(),
             progress: Mutex::default(),
-            releases: Mutex::default(),
         });
-        let _farewell = Farewell(session.clone());
-        session.greet(&found);
-        agent.session.send_replace(Arc::downgrade(&session));
+        let _presence = session.greet(&found);
         tokio::select! {
             result = session.login.listen(from, |key, progress| session.progressed(key, progress)) => result,
             result = speak => result,
@@ -172,22 +127,14 @@ impl Session {
         }
     }
 
-    fn greet(&self, found: &HashMap<RunId, Vec<Place>>) {
+    fn greet(self: &Arc<Self>, found: &HashMap<RunId, Vec<Place>>) -> Presence {
         let node = Node {
-            id: self.agent.node.clone(),
-            target: self.target.name.clone(),
-            is_cluster: true,
+            keeps_max_parallel: true,
             reach: Reach { hostname: self.hello.hostname.clone(), ..Reach::default() },
             folder: self.hello.folder.clone(),
-            version: env!("CARGO_PKG_VERSION").into(),
             ..Node::default()
         };
-        let _ = self.agent.observations.send(Observation::Connected {
-            connection: self.connection,
-            node: Box::new(node),
-            holding: found.keys().map(|run| Part { run: *run, attempt: 1, rank: 0 }).collect(),
-            scheduler: Box::new(Handle(self.messages.clone())),
-        });
+        self.desk.open(self, node, found.keys().map(|run| Part { run: *run, attempt: 1, rank: 0 }).collect())
     }
 
     async fn obey(
@@ -205,13 +152,13 @@ impl Session {
                         .remove(&part.run)
                         .into_iter()
                         .flatten()
-                        .for_each(|place| self.spawn(place::discard(self.clone(), place)));
+                        .for_each(|place| self.desk.spawn(place::discard(self.clone(), place)));
                     locked(&self.wanted).get(&part.run).inspect(|wanted| {
                         wanted.stop.send_modify(|stop| *stop = stop.filter(|stop| *stop == Cancel::Now).or(Some(how)))
                     });
                     self.submitter.withdraw(self, part.run);
                 }
-                Message::Release(part) => drop(locked(&self.releases).remove(&part)),
+                Message::Release(part) => self.desk.release(part),
                 Message::Chore(chore) => drop(chores.spawn(chore)),
                 Message::Close => return,
             }
@@ -228,7 +175,7 @@ impl Session {
             .position(|place| place.is_for(part.attempt, launch.cluster_job.as_deref()))
             .map(|at| found.swap_remove(at));
         for place in found {
-            self.spawn(place::discard(self.clone(), place));
+            self.desk.spawn(place::discard(self.clone(), place));
         }
         let waiting = Waiting { part, launch, stop: stopped, held: None };
         match own {
@@ -241,30 +188,10 @@ impl Session {
         }
     }
 
-    /// The chore ends with the connection. The next one does its work again.
-    pub(super) fn spawn(&self, chore: impl Future<Output = ()> + Send + 'static) {
-        let _ = self.messages.send(Message::Chore(Box::pin(chore)));
-    }
-
-    pub(super) fn report(&self, part: Part, report: Report) {
-        let _ = self.agent.observations.send(Observation::Reported { connection: self.connection, part, report });
-    }
-
-    pub(super) fn set_stale(&self, why: Option<String>) {
-        let _ = self.agent.observations.send(Observation::Stale { connection: self.connection, why });
-    }
-
     pub(super) fn end_unbegun(&self, waiting: &Waiting, end: &End) {
         for rank in 0..waiting.launch.submission.job.resources.nodes {
-            self.report(Part { rank, ..waiting.part }, Report::Ended(end.clone()));
+            self.desk.report(Part { rank, ..waiting.part }, Report::Ended(end.clone()));
         }
-    }
-
-    /// Call it before the part's end is reported. It is ready once that is on disk.
-    pub(super) fn release_of(&self, part: Part) -> oneshot::Receiver<()> {
-        let (release, released) = oneshot::channel();
-        locked(&self.releases).insert(part, release);
-        released
     }
 
     fn progressed(&self, key: &str, progress: Progress) {

@@ -120,9 +120,9 @@ impl Submitter {
             place
                 .submitted
                 .searching
-                .call_once(|| session.spawn(search(session.clone(), Arc::downgrade(&place.submitted))));
+                .call_once(|| session.desk.spawn(search(session.clone(), Arc::downgrade(&place.submitted))));
         }
-        session.spawn(async move {
+        session.desk.spawn(async move {
             place::follow(&own, waiting, place).await;
             let mut out = locked(&own.submitter.out);
             *out.entry(submission).or_insert(1) -= 1;
@@ -210,7 +210,7 @@ fn hold(session: &Session, all: &mut [Waiting], code: &'static str, meaning: &st
     for waiting in all.iter_mut().filter(|waiting| waiting.held != Some(code)) {
         waiting.held = Some(code);
         let wait = Wait { code: code.into(), meaning: meaning.into(), ..Wait::default() };
-        session.report(waiting.part, Report::Queued(Ticket { job: None, wait: Some(wait) }));
+        session.desk.report(waiting.part, Report::Queued(Ticket { job: None, wait: Some(wait) }));
     }
 }
 
@@ -241,7 +241,7 @@ async fn submit(session: &Arc<Session>, group: Vec<Waiting>) -> Option<(String, 
     for (waiting, task) in group.iter().zip(&mut tasks) {
         session.system.adapt(task, &order);
         let folder = task.output_dir.get_or_insert_with(|| session.folder.output(&task.run).to_string_lossy().into());
-        session.report(waiting.part, Report::KeepsOutputs(folder.clone()));
+        session.desk.report(waiting.part, Report::KeepsOutputs(folder.clone()));
         if let Some(setup) =
             task.setup.as_mut().filter(|setup| setup.contains("conda") && order.job.image_on(order.target).is_none())
         {

@@ -258,7 +258,7 @@ impl<'a> Tracker<'a> {
         if ticket != self.ticket {
             self.session.poller.watch_job(name, self.place.index, ticket.job.as_deref());
             self.ticket = ticket.clone();
-            self.session.report(self.part(0), Report::Queued(ticket));
+            self.session.desk.report(self.part(0), Report::Queued(ticket));
         }
     }
 
@@ -277,7 +277,7 @@ impl<'a> Tracker<'a> {
                 matches!(standing, Standing::Unsure(_)).then(|| *standing = Standing::Taken(None)).is_some()
             });
             self.job = self.job.take().or(self.place.id());
-            self.session.report(self.part(0), Report::Queued(Ticket { job: self.job.clone(), wait: None }));
+            self.session.desk.report(self.part(0), Report::Queued(Ticket { job: self.job.clone(), wait: None }));
             self.session.outdate_inventory();
         }
         for (number, rank) in ranks.iter().filter(|(_, rank)| !rank.reports.is_empty()) {
@@ -379,13 +379,14 @@ impl<'a> Tracker<'a> {
 fn tell(session: &Session, part: Part, rank: &Progress, report: &message::Report) {
     let Some((_, report)) = translate::report(report.clone()) else { return };
     if !matches!(report, Report::Started { .. }) {
-        return session.report(part, report);
+        return session.desk.report(part, report);
     }
     let others = (1..).zip(rank.hosts.iter().skip(1));
     for (number, host) in std::iter::once((part.rank, &rank.reach.hostname)).chain(others) {
         let part = Part { rank: number, ..part };
         session
+            .desk
             .report(part, Report::Placed { host: host.clone(), gpus: rank.gpus.clone(), cpus: Cpus(rank.cpus * 1000) });
-        session.report(part, report.clone());
+        session.desk.report(part, report.clone());
     }
 }

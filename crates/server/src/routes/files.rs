@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashSet},
     io::{self, BufRead, Read},
+    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
@@ -108,9 +109,22 @@ async fn artifacts(app: &App, run: &Run) -> Result<Option<Artifacts>> {
     })
 }
 
+fn had_pods(app: &App, run: &Run) -> bool {
+    app.fleet.settings(run.target()).is_some_and(|target| target.has_pods())
+}
+
+/// The server's own folder of a run's files. A pod's checkpoint is there for as long as a retry could want it.
+fn collected(app: &App, run: &Run, which: Folder) -> PathBuf {
+    if which.checkpoints == Some(true) {
+        app.store.files.checkpoint_copies(run.id).join("0")
+    } else {
+        app.store.files.local.output(run.id.as_str())
+    }
+}
+
 /// The folder and the way to it, if it is not one that the server has collected.
 fn left_on_node(app: &App, run: &Run, which: Folder) -> Result<Option<(Arc<Agent>, String)>> {
-    let Some(attempt) = run.attempts.last() else { return Ok(None) };
+    let Some(attempt) = run.attempts.last().filter(|_| !had_pods(app, run)) else { return Ok(None) };
     let claim = &attempt.ranks[0].claim;
     let node =
         if claim.folder.is_empty() { app.store.files.local.clone() } else { NodeFolder(claim.folder.clone().into()) };
@@ -164,10 +178,10 @@ pub async fn outputs(State(app): Shared, Named(run): Named, Query(which): Query<
         }
     }
     let mut entries = Vec::new();
-    if let Some(artifacts) = artifacts(&app, &run).await? {
+    if let Some(artifacts) = artifacts(&app, &run).await?.filter(|_| which.checkpoints != Some(true)) {
         entries = artifacts.list().await?;
     }
-    let folder = app.store.files.local.output(run.id.as_str());
+    let folder = collected(&app, &run, which);
     entries.extend_from_slice(blocking(move || Ok(Manifest::scan(&folder)?)).await?.entries());
     entries.retain(|entry| !entry.path.split('/').any(|name| name.starts_with(towline_files::ARRIVING)));
     Ok(Json(
@@ -197,7 +211,7 @@ pub async fn output(
         let bytes = ReaderStream::with_capacity(stream.socket()?, CHUNK).inspect_ok(move |_| _ = &stream);
         return Ok(([(CONTENT_TYPE, "application/octet-stream")], Body::from_stream(bytes)));
     }
-    let folder = app.store.files.local.output(run.id.as_str());
+    let folder = collected(&app, &run, which);
     // A job may have left a link to any file of the server.
     let inside = folder.canonicalize().ok().and_then(|folder| {
         folder.join(&path).canonicalize().ok().filter(|file| file.starts_with(folder) && file.is_file())

@@ -4,6 +4,7 @@ mod access;
 mod agents;
 mod files;
 mod nodes;
+mod parcels;
 mod runs;
 mod streams;
 mod submit;
@@ -83,6 +84,7 @@ fn documented() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(agents::join))
         .routes(routes!(agents::control))
         .routes(routes!(agents::stream))
+        .routes(routes!(parcels::fetch, parcels::bring))
         .routes(routes!(system::server))
         .routes(routes!(system::stop));
     OpenApiRouter::new().nest(PREFIX, api).routes(routes!(system::health))

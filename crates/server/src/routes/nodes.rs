@@ -1,7 +1,5 @@
 //! Routes about machines.
 
-use std::sync::Arc;
-
 use axum::{
     Json,
     extract::{Path, Query, State},
@@ -13,7 +11,7 @@ use towline_core::{
     target::Target,
     words::{nearest, quoted},
 };
-use towline_schedulers::batch::Inventory;
+use towline_schedulers::cluster::Seen;
 
 use super::Shared;
 use crate::{
@@ -22,9 +20,6 @@ use crate::{
     error::{Error, Result},
     fleet, view,
 };
-
-/// A cluster's last inventory, and why there is no newer one.
-type Answer = (Option<Arc<Inventory>>, Option<String>);
 
 /// What one target has.
 #[derive(Default)]
@@ -49,11 +44,11 @@ pub async fn own_nodes(app: &App) -> Result<Vec<Node>> {
 pub async fn survey(app: &App, targets: &[Target]) -> Result<Vec<Survey>> {
     let inventories = join_all(targets.iter().map(async |target| {
         let cluster = fleet::cluster(app, &target.settings).await?;
-        Some((cluster.inventory().await, cluster.inventory_trouble()))
+        Some(cluster.inventory().await)
     }));
     let (inventories, own, mut runs) =
         (inventories.await, own_nodes(app).await?, app.controller.look(view::runs_on_machines).await?);
-    let survey = |(Target { settings, .. }, cluster): (&Target, Option<Answer>)| {
+    let survey = |(Target { settings, .. }, cluster): (&Target, Option<Seen>)| {
         let name = &settings.name;
         let mut nodes: Vec<Node> = own
             .iter()
@@ -71,9 +66,10 @@ pub async fn survey(app: &App, targets: &[Target]) -> Result<Vec<Survey>> {
         let machines = inventory.machines.iter().map(|machine| {
             view::machine(machine, name, runs.remove(&(name.clone(), machine.name.clone())).unwrap_or_default())
         });
-        let mut nodes: Vec<Node> = machines.collect();
+        let mut nodes = Some(machines.collect::<Vec<Node>>()).filter(|machines| !machines.is_empty()).unwrap_or(nodes);
+        nodes[0].notices.extend(inventory.notice.clone());
         nodes[0].notices.extend(trouble.as_ref().map(|why| format!("what is shown of `{name}` is stale, since {why}")));
-        let queue = |queue: &towline_schedulers::batch::Queue| Queue {
+        let queue = |queue: &towline_schedulers::cluster::Queue| Queue {
             name: queue.name.clone(),
             default: queue.is_default,
             open: queue.is_open,

@@ -35,6 +35,9 @@ pub async fn submit(
     if submission.code.snapshot.as_ref().is_some_and(|id| !app.store.files.snapshots.has(id)) {
         return Err(Error::MissingSnapshot);
     }
+    if let Some(why) = refusal(&app, &submission).await {
+        return Err(Error::Invalid(why));
+    }
     let id = submission.id;
     let missing_secret = missing_secret(&app, &submission).await?;
     app.controller.change(Change::Submit { submission, git, after, missing_secret }).await?;
@@ -62,7 +65,7 @@ pub async fn plan(
     });
     let first = app.fleet.find(&job.target[0])?.settings;
     let script = match fleet::cluster(&app, &first).await {
-        Some(cluster) => Some(cluster.script(&submission).await),
+        Some(cluster) => Some(cluster.script(&submission).await?),
         None => None,
     };
     Ok(Json(Plan {
@@ -78,7 +81,7 @@ pub async fn plan(
             .into_iter()
             .chain(missing_secret(&app, &submission).await?.map(|why| format!("it {why}")))
             .collect(),
-        refusal: app.controller.look(move |board| board.never_fits(&need)).await?,
+        refusal: app.controller.look(move |board| board.never_fits(&need)).await?.or(refusal(&app, &submission).await),
     }))
 }
 
@@ -165,11 +168,23 @@ async fn accept(app: &App, request: Submit, is_here: bool) -> Result<Accepted> {
     Ok(Accepted { submission: Arc::new(submission), git, after, notices })
 }
 
+/// Why one of its clusters would not take it.
+async fn refusal(app: &App, submission: &Arc<Submission>) -> Option<String> {
+    for target in submission.targets().filter_map(|name| app.fleet.settings(name)) {
+        if let Some(cluster) = fleet::cluster(app, &target).await
+            && let Some(why) = cluster.refusal(submission).await
+        {
+            return Some(why);
+        }
+    }
+    None
+}
+
 /// Why the run would fail on any of its targets, told now and not after its wait in the queue.
 async fn missing_secret(app: &App, submission: &Submission) -> Result<Option<String>> {
     let mut first = None;
-    for target in submission.targets() {
-        match app.store.secrets_for(&submission.job, target).await {
+    for target in submission.targets().filter_map(|name| app.fleet.settings(name)) {
+        match app.store.secrets_for(&submission.job, &target).await {
             Ok(_) => return Ok(None),
             Err(towline_store::Error::Refused(why)) => first = first.or(Some(why)),
             Err(error) => return Err(error.into()),

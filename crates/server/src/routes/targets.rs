@@ -11,8 +11,10 @@ use serde_json::{Map, Value};
 use towline_api::{self as api, Failure, Force, Node, TargetSettings};
 use towline_core::{
     job::LOCAL_TARGET,
-    target::{Settings, Target},
+    runai::APP_SECRET,
+    target::{Settings, Target, TargetType},
 };
+use towline_store::Scope;
 
 use super::{
     Shared,
@@ -72,14 +74,55 @@ fn merge(into: &mut Map<String, Value>, changes: Map<String, Value>) {
     }
 }
 
-fn changed(settings: &Settings, changes: TargetSettings) -> Result<Settings> {
-    let mut all = as_map(settings);
-    merge(&mut all, changes.0);
-    let settings: Settings = serde_json::from_value(all.into()).map_err(|error| Error::Invalid(error.to_string()))?;
+/// Settings, and the secret that came among them.
+struct Wanted {
+    settings: Settings,
+    app_secret: Option<String>,
+}
+
+/// `context` is the one to keep if the changes name none.
+fn changed(
+    settings: &Settings,
+    TargetSettings(mut changes): TargetSettings,
+    context: Option<String>,
+) -> Result<Wanted> {
+    let (mut all, app_secret) = (as_map(settings), changes.shift_remove("app_secret"));
+    merge(&mut all, changes);
+    let mut settings: Settings =
+        serde_json::from_value(all.into()).map_err(|error| Error::Invalid(error.to_string()))?;
     settings.check().map_err(|error| Error::Invalid(error.message))?;
-    match settings.ssh_config.as_deref().filter(|config| !std::path::Path::new(config).is_file()) {
-        Some(config) => Err(Error::Invalid(format!("{config} is not a file on the server's machine, where ssh runs"))),
-        None => Ok(settings),
+    if let Some(file) =
+        settings.files().flat_map(|files| files.split(':')).find(|file| !std::path::Path::new(file).is_file())
+    {
+        return Err(Error::Invalid(format!("{file} is not a file on the server's machine, where it is read")));
+    } else if app_secret.is_some() && settings.kind != TargetType::RunAi {
+        return Err(Error::Invalid("`app_secret` is for a target of type runai; leave it out".into()));
+    } else if settings.kind == TargetType::Kubernetes {
+        // Whoever switches kubectl to another cluster does not mean to move the target's runs.
+        settings.context = settings.context.or(context);
+        settings.context = towline_schedulers::kubernetes::context(&settings).map_err(Error::Invalid)?;
+    }
+    Ok(Wanted { settings, app_secret: app_secret.and_then(|secret| Some(secret.as_str()?.trim().into())) })
+}
+
+/// Says whether it is a new one.
+async fn seal(app: &App, Wanted { settings, app_secret }: &Wanted) -> Result<bool> {
+    let scope = Scope::Target(settings.name.clone());
+    let known = if settings.kind == TargetType::RunAi {
+        app.store.secrets(&scope).await?.remove(APP_SECRET)
+    } else {
+        return Ok(false);
+    };
+    match app_secret.clone().filter(|secret| Some(secret) != known.as_ref()) {
+        Some(secret) => Ok(app
+            .store
+            .set_secrets(&scope, &[(APP_SECRET.into(), secret)].into(), crate::now())
+            .await
+            .map(|()| true)?),
+        None if known.is_none() => {
+            Err(Error::Invalid("a runai target needs `app_secret`; add `--app-secret`, or set RUNAI_APP_SECRET".into()))
+        }
+        None => Ok(false),
     }
 }
 
@@ -102,15 +145,16 @@ pub async fn create(
     State(app): Shared,
     Json(settings): Json<TargetSettings>,
 ) -> Result<(StatusCode, Json<api::Target>)> {
-    let settings = changed(&Settings::default(), settings)?;
+    let wanted = changed(&Settings::default(), settings, None)?;
     let changing = app.fleet.changing.lock().await;
-    let name = &settings.name;
+    let name = &wanted.settings.name;
     if app.fleet.settings(name).is_some() {
         return Err(Error::Conflict(format!(
             "there is a target `{name}` already; change it with `towline targets update {name}`"
         )));
     }
-    let target = make(&app, settings).await?;
+    seal(&app, &wanted).await?;
+    let target = make(&app, wanted.settings).await?;
     drop(changing);
     Ok((StatusCode::CREATED, Json(described(&app, &target).await?)))
 }
@@ -130,18 +174,24 @@ async fn replace(app: &App, before: Target, settings: Settings) -> Result<Target
             before.settings.name
         )));
     }
-    // The agents would look in the new folder, and take what runs from the old one as lost.
+    // Runs would be looked for in the new place, and taken as lost.
     let is_busy = nodes::own_nodes(app).await?.iter().any(|node| node.target == settings.name && !node.runs.is_empty());
-    if is_busy
-        && (settings.folder != before.settings.folder
-            || settings.is_cluster() && settings.hosts.len() != before.settings.hosts.len())
-    {
-        return Err(Error::Conflict(
-            "its folder cannot change while it has runs; wait for them, or cancel them".into(),
-        ));
+    let (new, old) = (&settings, &before.settings);
+    let moves = [
+        ("folder", new.folder != old.folder || new.is_cluster() && new.hosts.len() != old.hosts.len()),
+        ("context", new.context != old.context),
+        ("namespace", new.namespace != old.namespace),
+        ("scheduler", new.kubernetes.is_volcano() != old.kubernetes.is_volcano()),
+        ("pvc", new.kubernetes.pvc != old.kubernetes.pvc),
+        ("project_id", new.project_id != old.project_id),
+    ];
+    if let Some((key, _)) = moves.iter().find(|(_, has_moved)| is_busy && *has_moved) {
+        return Err(Error::Conflict(format!(
+            "its {key} cannot change while it has runs; wait for them, or cancel them"
+        )));
     }
     let target = Target { settings, ..before };
-    fleet::put_target(app, target.clone()).await.map(|()| target)
+    Box::pin(fleet::put_target(app, target.clone())).await.map(|()| target)
 }
 
 /// Makes the target, or gives it exactly these settings. If it has them already, nothing happens.
@@ -151,10 +201,12 @@ pub async fn put(
     Path(name): Path<String>,
     Json(settings): Json<TargetSettings>,
 ) -> Result<Json<api::Target>> {
-    let settings = changed(&Settings { name, ..Settings::default() }, settings)?;
+    let context = app.fleet.settings(&name).and_then(|before| before.context);
+    let wanted = changed(&Settings { name, ..Settings::default() }, settings, context)?;
     let changing = app.fleet.changing.lock().await;
+    let (has_new_secret, settings) = (seal(&app, &wanted).await?, wanted.settings);
     let target = match app.fleet.settings(&settings.name).map(|known| app.fleet.find(&known.name)).transpose()? {
-        Some(before) if before.settings == settings => before,
+        Some(before) if before.settings == settings && !has_new_secret => before,
         Some(before) => replace(&app, before, settings).await?,
         None => make(&app, settings).await?,
     };
@@ -177,8 +229,9 @@ pub async fn update(
 ) -> Result<Json<api::Target>> {
     let changing = app.fleet.changing.lock().await;
     let before = app.fleet.find(&target)?;
-    let settings = changed(&before.settings, changes)?;
-    let target = replace(&app, before, settings).await?;
+    let wanted = changed(&before.settings, changes, None)?;
+    seal(&app, &wanted).await?;
+    let target = replace(&app, before, wanted.settings).await?;
     drop(changing);
     described(&app, &target).await.map(Json)
 }

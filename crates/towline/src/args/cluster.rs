@@ -1,12 +1,17 @@
-//! What jobs and targets can say to a batch system on the command line. The doc comments are the help.
+//! What jobs and targets can say to a cluster on the command line. The doc comments are the help.
 
 use clap::Args;
-use towline_core::batch::{GresStyle, Groups, Launch, Lsf, Slurm, TimeLimit};
+use towline_core::{
+    Period,
+    batch::{GresStyle, Groups, Launch, Lsf, Slurm, TimeLimit},
+    kubernetes::{Kubernetes, Scheduler},
+    runai::RunAi,
+};
 
 #[derive(Args)]
-#[command(next_help_heading = "On Slurm or LSF")]
+#[command(next_help_heading = "On a cluster")]
 pub struct ClusterFlags {
-    /// Slurm's partition, or LSF's queue
+    /// Slurm's partition, or the queue of LSF, Volcano or Kueue
     #[arg(long, visible_alias = "queue", value_name = "NAME")]
     partition: Option<String>,
     #[arg(long, value_name = "NAME")]
@@ -72,13 +77,44 @@ pub struct ClusterFlags {
     /// One more #BSUB line
     #[arg(long, help_heading = LSF, alias = "extra-bsub-args", allow_hyphen_values = true, value_name = "OPTION")]
     bsub_arg: Vec<String>,
+
+    /// default or volcano
+    #[arg(long, help_heading = PODS)]
+    scheduler: Option<Scheduler>,
+    #[arg(long, help_heading = PODS, value_name = "NAME")]
+    priority_class: Option<String>,
+    #[arg(long, help_heading = PODS, value_name = "NAME")]
+    service_account: Option<String>,
+    /// A label that the nodes must have
+    #[arg(long, help_heading = PODS, value_name = "K=V", value_parser = label)]
+    node_selector: Vec<(String, String)>,
+    /// The extended resource that InfiniBand devices are counted in
+    #[arg(long, help_heading = PODS, value_name = "RESOURCE")]
+    ib_device: Option<String>,
+    /// A volume claim for checkpoints, which also lets pods restart without the server
+    #[arg(long, help_heading = PODS, value_name = "NAME")]
+    pvc: Option<String>,
+    /// An image with sh, for jobs whose own has none
+    #[arg(long, help_heading = PODS, value_name = "IMAGE")]
+    helper_image: Option<String>,
+    /// How long a pod waits for the server [default: 6h]
+    #[arg(long, help_heading = PODS, value_name = "TIME")]
+    collect_within: Option<Period>,
+    /// How long a pod may keep failing to start [default: 3m]
+    #[arg(long, help_heading = PODS, value_name = "TIME")]
+    start_timeout: Option<Period>,
 }
 
+pub const PODS: &str = "On Kubernetes or Run:ai";
 const SLURM: &str = "On Slurm";
 const LSF: &str = "On LSF";
 
 fn group(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, hosts)| (name.into(), hosts.into())).ok_or("write it as gpu:rack1=node[01-08]")
+}
+
+fn label(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write it as zone=a")
 }
 
 impl ClusterFlags {
@@ -116,6 +152,28 @@ impl ClusterFlags {
             launch: self.launch,
             ..own
         }
+    }
+
+    /// Likewise.
+    pub fn kubernetes(&self, shared: bool) -> Kubernetes {
+        let own = Kubernetes {
+            scheduler: self.scheduler,
+            service_account: self.service_account.clone(),
+            node_selector: self.node_selector.iter().cloned().collect(),
+            ib_device: self.ib_device.clone(),
+            helper_image: self.helper_image.clone(),
+            collect_within: self.collect_within,
+            start_timeout: self.start_timeout,
+            ..Kubernetes::default()
+        };
+        let RunAi { priority_class, gpus_per_node, pvc, .. } = if shared { self.runai(true) } else { return own };
+        Kubernetes { queue: self.partition.clone(), priority_class, gpus_per_node, pvc, ..own }
+    }
+
+    /// It has nothing of its own, so without `shared` it gets what no batch system has.
+    pub fn runai(&self, shared: bool) -> RunAi {
+        let gpus_per_node = self.gpus_per_node.filter(|_| shared);
+        RunAi { priority_class: self.priority_class.clone(), pvc: self.pvc.clone(), gpus_per_node, ..RunAi::default() }
     }
 
     /// Likewise.

@@ -8,13 +8,17 @@ use towline_core::{
     target::{Engine, TargetType},
 };
 
+use super::cluster::PODS;
+
+const RUNAI: &str = "On Run:ai";
+
 #[derive(Subcommand)]
 pub enum TargetsCommand {
     /// Make a target
     Create {
         #[arg(long)]
         name: String,
-        /// dedicated (machines that dial in), ssh, slurm, lsf or local
+        /// dedicated (machines that dial in), ssh, slurm, lsf, kubernetes, runai or local
         #[arg(long = "type", alias = "kind", value_name = "TYPE")]
         kind: Option<TargetType>,
         #[command(flatten)]
@@ -114,6 +118,37 @@ pub struct TargetFlags {
     pub output_path: Option<String>,
     #[arg(long, value_name = "DIR", help = "Every job's HF_HOME, which containers see too")]
     pub hf_home: Option<String>,
+    /// On the server's machine [default: kubectl's, or the account of the server's own pod]
+    #[arg(long, help_heading = PODS, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// [default: the one that is current now]
+    #[arg(long, help_heading = PODS, value_name = "NAME")]
+    pub context: Option<String>,
+    /// [default: the one named like each run's project]
+    #[arg(long, help_heading = PODS, value_name = "NAME")]
+    pub namespace: Option<String>,
+    /// The control plane
+    #[arg(long, help_heading = RUNAI, value_name = "URL")]
+    pub base_url: Option<String>,
+    #[arg(long, help_heading = RUNAI, value_name = "ID")]
+    pub app_id: Option<String>,
+    #[arg(long, help_heading = RUNAI, value_name = "SECRET", help = "It is sealed, and never shown [default for a new target: $RUNAI_APP_SECRET]")]
+    pub app_secret: Option<String>,
+    /// The project's id or name
+    #[arg(long, help_heading = RUNAI, value_name = "ID")]
+    pub project_id: Option<String>,
+    /// [default: the project's]
+    #[arg(long, help_heading = RUNAI, value_name = "ID")]
+    pub cluster_id: Option<String>,
+    /// Noted on each workload
+    #[arg(long, help_heading = RUNAI, value_name = "ADDRESS")]
+    pub user_email: Option<String>,
+    /// A private authority's certificate, on the server's machine
+    #[arg(long, help_heading = RUNAI, value_name = "FILE")]
+    pub ca_file: Option<PathBuf>,
+    /// Where pods reach this server, for code, outputs and secrets
+    #[arg(long, help_heading = RUNAI, value_name = "URL")]
+    pub server_url: Option<String>,
     #[command(flatten)]
     pub cluster: super::ClusterFlags,
 }

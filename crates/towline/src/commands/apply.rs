@@ -17,10 +17,7 @@ use crate::{
 
 fn read(file: &Path, dialect: Option<Dialect>) -> anyhow::Result<Vec<TargetFile>> {
     let target = |document| match document {
-        Document::Target(target) => match target.unbuilt {
-            Some(kind) => bail!("{} is valid, but this version of Towline cannot run on {kind}", file.display()),
-            None => Ok(*target),
-        },
+        Document::Target(target) => Ok(*target),
         _ => bail!(
             "{} describes something other than a target; jobs and scenarios are started with `towline run`",
             file.display()
@@ -68,7 +65,7 @@ async fn put(
     connection: &Connection,
     file: &Path,
     target: TargetFile,
-    changes: Map<String, Value>,
+    mut changes: Map<String, Value>,
 ) -> anyhow::Result<Target> {
     target.warnings.iter().for_each(output::warn);
     let (mut settings, known) = (target.settings, connection.call(async |client| client.targets().await).await?);
@@ -76,7 +73,8 @@ async fn put(
     if let Some(before) = before.as_ref().filter(|_| target.is_foreign).map(targets::settings_of).transpose()? {
         settings = towline_formats::system_over(settings, before);
     }
-    let mut all = json!(settings);
+    let (mut all, app_secret) =
+        (json!(settings), changes.shift_remove("app_secret").or(target.app_secret.map(Into::into)));
     for (key, value) in changes {
         match (all[&key].as_object_mut(), value) {
             (Some(known), Value::Object(more)) => known.extend(more),
@@ -87,14 +85,26 @@ async fn put(
     if connection.remote.is_none() {
         let start = std::path::absolute(file.parent().filter(|_| !target.is_foreign).unwrap_or("".as_ref()).join("."))?;
         let home = std::env::home_dir().context("HOME is not set")?;
-        settings.ssh_config = settings.ssh_config.map(|path| {
-            path.strip_prefix("~/").map_or(start.join(&path), |rest| home.join(rest)).to_string_lossy().into()
-        });
+        for path in settings.files() {
+            *path = path.strip_prefix("~/").map_or(start.join(&path), |rest| home.join(rest)).to_string_lossy().into();
+        }
+        // As CloudAI does.
+        if let Some(file) = settings
+            .kubeconfig
+            .take_if(|file| target.is_foreign && !file.split(':').all(|file| Path::new(file).is_file()))
+        {
+            output::warn(format!("{file} is not a file, so kubectl's own kubeconfig is used"));
+        }
         if settings.hosts.is_empty() {
             settings.anchor(&start.to_string_lossy(), &home.to_string_lossy());
         }
     }
-    let body = TargetSettings(json!(settings).as_object().cloned().unwrap_or_default());
+    let mut body = TargetSettings(json!(settings).as_object().cloned().unwrap_or_default());
+    body.0.extend(app_secret.map(|secret| ("app_secret".into(), secret)));
+    match before.as_ref().map(|before| before.settings.get("kubeconfig")) {
+        Some(kept) => kept.into_iter().for_each(|file| _ = body.0.entry("kubeconfig").or_insert(file.clone())),
+        None => targets::add_defaults(&mut body, connection),
+    }
     let after = connection.call(async |client| client.put_target(&settings.name, &body).await).await?;
     output::say(match before {
         None => format!("made the target `{}` ({})", after.name, after.id),

@@ -18,7 +18,7 @@ fn read(file: &Path, dialect: Option<Dialect>, scenarios: Option<&ScenarioFiles>
     let (source, mut all) = (Source::open(file)?, Vec::new());
     for document in towline_formats::read_all(&source, dialect)? {
         match (document, scenarios) {
-            (Document::Target(target), _) if target.unbuilt.is_none() || scenarios.is_some() => {
+            (Document::Target(target), _) => {
                 let mut keys = Map::from_iter([("kind".into(), "target".into())]);
                 keys.extend(json!(target.settings).as_object().cloned().unwrap_or_default());
                 all.push(keys.into());

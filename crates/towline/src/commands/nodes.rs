@@ -34,9 +34,23 @@ pub fn show(nodes: &[Node]) {
     if nodes.is_empty() {
         return output::say("no machine has joined; begin with `towline targets create`");
     }
-    let header = ["NODE", "TARGET", "STATE", "GPUS FREE", "CPUS FREE", "MEMORY FREE", "RUNS", "PARTITIONS"];
-    let columns = header.len() - usize::from(nodes.iter().all(|node| node.partitions.is_empty()));
-    output::table(&header[..columns], nodes.iter().map(|node| row(node)[..columns].to_vec()).collect());
+    let header = [
+        "NODE",
+        "TARGET",
+        "STATE",
+        "GPUS FREE",
+        "CPUS FREE",
+        "MEMORY FREE",
+        "RUNS",
+        "PARTITIONS",
+        "POOL",
+        "NVLINK",
+        "TAINTS",
+    ];
+    let rows: Vec<Vec<String>> = nodes.iter().map(row).collect();
+    let used: Vec<usize> = (0..header.len()).filter(|column| rows.iter().any(|row| !row[*column].is_empty())).collect();
+    let header: Vec<&str> = used.iter().map(|column| header[*column]).collect();
+    output::table(&header, rows.iter().map(|row| used.iter().map(|column| row[*column].clone()).collect()).collect());
     warn(nodes);
 }
 
@@ -64,6 +78,7 @@ fn row(node: &Node) -> Vec<String> {
     } else {
         format!("{}/{} {}", node.free_gpus, node.gpus.len(), models(node))
     };
+    let taints = node.details.get("taints").and_then(|taints| taints.as_array()).into_iter().flatten();
     vec![
         node.name.clone(),
         node.target.clone(),
@@ -75,7 +90,7 @@ fn row(node: &Node) -> Vec<String> {
                 .map(|why| format!(" ({})", plain(why)))
                 .unwrap_or_default(),
         gpus,
-        format!("{}/{}", node.free_cpus, node.cpus),
+        if node.cpus == 0.0 && node.online { "-".into() } else { format!("{}/{}", node.free_cpus, node.cpus) },
         if node.memory_bytes == 0 {
             "-".into()
         } else {
@@ -83,6 +98,15 @@ fn row(node: &Node) -> Vec<String> {
         },
         node.runs.len().to_string(),
         node.partitions.join(","),
+        plain(node.pool.as_deref().unwrap_or_default()),
+        plain(
+            &["nvLinkDomainUid", "nvLinkCliqueId"]
+                .iter()
+                .filter_map(|key| node.details.get(*key)?.as_str())
+                .collect::<Vec<_>>()
+                .join("/"),
+        ),
+        plain(&taints.filter_map(|taint| taint["key"].as_str()).collect::<Vec<_>>().join(",")),
     ]
 }
 

@@ -1,5 +1,7 @@
 //! `targets`: the groups of machines that work is sent to.
 
+use std::path::PathBuf;
+
 use anyhow::Context;
 use serde_json::{Map, Value, json};
 use towline_api::{NewToken, Node, Target, TargetSettings};
@@ -10,7 +12,7 @@ use towline_core::{
 
 use super::{Exit, apply, nodes, trial};
 use crate::{
-    args::{CodeCommand, Global, TargetFlags, TargetsCommand},
+    args::{CodeCommand, Global, TargetFlags, TargetsCommand, variable},
     connection::Connection,
     output::{self, plain},
 };
@@ -22,6 +24,7 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
             let kind = kind.unwrap_or(if settings.host.is_empty() { TargetType::Dedicated } else { TargetType::Ssh });
             let mut settings = changes(&settings, kind, connection, global)?;
             settings.0.extend([("name".into(), name.into()), ("type".into(), kind.as_str().into())]);
+            add_defaults(&mut settings, connection);
             let target = connection.call_once(async |client| client.create_target(&settings).await).await?;
             output::say(format!("made the target `{}` ({})", target.name, target.id));
             if kind == TargetType::Dedicated {
@@ -41,7 +44,7 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
             for key in unset {
                 match key.split_once('.') {
                     Some(("env", name)) => settings.0.entry("env").or_insert(json!({}))[name] = Value::Null,
-                    Some((system @ ("slurm" | "lsf"), key)) => {
+                    Some((system @ ("slurm" | "lsf" | "kubernetes" | "runai"), key)) => {
                         settings.0.entry(system).or_insert(json!({}))[key.replace('-', "_")] = Value::Null
                     }
                     _ => drop(settings.0.insert(key.replace('-', "_"), Value::Null)),
@@ -102,6 +105,24 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
     Ok(0)
 }
 
+/// For a new target: what the caller's variables say, which the server may have been started without.
+pub fn add_defaults(TargetSettings(settings): &mut TargetSettings, connection: &Connection) {
+    let (key, value) = match settings["type"].as_str().and_then(|kind| kind.parse().ok()) {
+        Some(TargetType::RunAi) => ("app_secret", variable("RUNAI_APP_SECRET")),
+        Some(TargetType::Kubernetes) if connection.remote.is_none() => {
+            let named = variable("KUBECONFIG").unwrap_or_default();
+            let files =
+                named.split(':').filter_map(|file| std::path::absolute(file).ok()).filter(|file| file.is_file());
+            let files: Vec<String> = files.map(|file| file.to_string_lossy().into()).collect();
+            ("kubeconfig", (!files.is_empty()).then(|| files.join(":")))
+        }
+        _ => return,
+    };
+    if let Some(value) = value {
+        settings.entry(key).or_insert(value.into());
+    }
+}
+
 pub fn settings_of(target: &Target) -> anyhow::Result<Settings> {
     let mut settings = target.settings.clone();
     settings.extend([("name".into(), target.name.clone().into()), ("type".into(), target.kind.clone().into())]);
@@ -131,20 +152,33 @@ pub fn changes(
     connection: &Connection,
     global: &Global,
 ) -> anyhow::Result<TargetSettings> {
-    let variable = |pair: &String| {
+    use TargetType::{Kubernetes, Lsf, RunAi};
+    let pair = |pair: &String| {
         pair.split_once('=').map(|(name, value)| (name.into(), value.into())).context("write `--env` as NAME=value")
     };
-    let env: Map<String, Value> = flags.env.iter().map(variable).collect::<anyhow::Result<_>>()?;
-    let ssh_config = flags
-        .ssh_config
-        .as_ref()
-        .map(|path| if connection.remote.is_none() { std::path::absolute(path) } else { Ok(path.clone()) });
-    let (slurm, mut lsf) = (flags.cluster.slurm(kind != TargetType::Lsf), flags.cluster.lsf(kind == TargetType::Lsf));
-    lsf.project = lsf.project.or(global.project.clone().filter(|_| kind == TargetType::Lsf));
+    let env: Map<String, Value> = flags.env.iter().map(pair).collect::<anyhow::Result<_>>()?;
+    let file = |path: Option<&PathBuf>| {
+        path.map(|path| if connection.remote.is_none() { std::path::absolute(path) } else { Ok(path.clone()) })
+            .transpose()
+    };
+    let cluster = &flags.cluster;
+    let (slurm, mut lsf) = (cluster.slurm(!matches!(kind, Lsf | Kubernetes | RunAi)), cluster.lsf(kind == Lsf));
+    lsf.project = lsf.project.or(global.project.clone().filter(|_| kind == Lsf));
     let mut all: Map<String, Value> = serde_json::from_value(json!({
         "description": flags.description,
         "hosts": Some(&flags.host).filter(|hosts| !hosts.is_empty()),
-        "ssh_config": ssh_config.transpose()?,
+        "ssh_config": file(flags.ssh_config.as_ref())?,
+        "kubeconfig": file(flags.kubeconfig.as_ref())?,
+        "ca_file": file(flags.ca_file.as_ref())?,
+        "context": flags.context,
+        "namespace": flags.namespace,
+        "base_url": flags.base_url,
+        "app_id": flags.app_id,
+        "app_secret": flags.app_secret,
+        "project_id": flags.project_id,
+        "cluster_id": flags.cluster_id,
+        "user_email": flags.user_email,
+        "server_url": flags.server_url,
         "folder": flags.folder,
         "env": Some(env).filter(|env| !env.is_empty()),
         "image": flags.image,
@@ -159,6 +193,8 @@ pub fn changes(
         "hf_home": flags.hf_home,
         "slurm": slurm,
         "lsf": lsf,
+        "kubernetes": cluster.kubernetes(kind == Kubernetes),
+        "runai": (kind != Kubernetes).then(|| cluster.runai(kind == RunAi)),
     }))?;
     all.retain(|_, value| !value.is_null() && *value != json!({}));
     Ok(TargetSettings(all))

@@ -5,7 +5,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use serde_json::json;
 use towline_api::{Cancellation, Folder, Node, Queue, Run, Submit, Target};
-use towline_core::words::{count, list};
+use towline_core::{
+    target::TargetType,
+    words::{count, list},
+};
 
 use super::{Exit, nodes};
 use crate::{
@@ -43,7 +46,8 @@ pub fn unknown_queue(target: &Target) -> Option<String> {
 
 pub async fn test_cluster(connection: &Connection, target: &Target, nodes: &[Node], json: bool) -> Exit {
     let ok = |what: String| output::say(format!("{} {what}", paint(GREEN, "ok:")));
-    if target.trouble.is_some() || target.queues.is_empty() {
+    let settings = super::targets::settings_of(target)?;
+    if target.trouble.is_some() || settings.is_batch() && target.queues.is_empty() {
         bail!(
             "`{}` does not answer: {}",
             target.name,
@@ -52,10 +56,10 @@ pub async fn test_cluster(connection: &Connection, target: &Target, nodes: &[Nod
     }
     output::json_or(json, &nodes, || nodes::show(nodes));
     ok(format!(
-        "its scheduler answers, with {} of {} in service in {}",
+        "its scheduler answers, with {} of {} in service{}",
         target.online_nodes,
         count(target.nodes, "node"),
-        queues(target)
+        if target.queues.is_empty() { String::new() } else { format!(" in {}", queues(target)) }
     ));
     unknown_queue(target).map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))?;
 
@@ -69,6 +73,12 @@ pub async fn test_cluster(connection: &Connection, target: &Target, nodes: &[Nod
             snapshot: None,
         })
     };
+    if settings.has_pods() {
+        job["image"] = settings.image.as_deref().unwrap_or("busybox").into();
+        job["resources"] = json!({"cpus": 0.1, "memory": "128Mi"});
+    }
+    let has_outputs =
+        settings.kind != TargetType::RunAi || settings.server_url.is_some() || settings.artifact_store.is_some();
     let submit = request(&job)?;
     job["image"] = "any".into();
     let with_image = request(&job)?;
@@ -76,7 +86,7 @@ pub async fn test_cluster(connection: &Connection, target: &Target, nodes: &[Nod
     plan.iter().flat_map(|plan| &plan.notices).filter(|notice| notice.contains("Pyxis")).for_each(output::warn);
     let id = connection.call_once(async |client| client.submit(&submit).await).await?.run.id;
     let result = tokio::select! {
-        result = watch(connection, &id) => result,
+        result = watch(connection, &id, has_outputs) => result,
         _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
     };
     let cancellation = Cancellation { runs: vec![id.clone()], now: true, ..Cancellation::default() };
@@ -85,11 +95,16 @@ pub async fn test_cluster(connection: &Connection, target: &Target, nodes: &[Nod
     if run.state != "failed" && run.is_finished() {
         connection.call_once(async |client| client.remove(&id).await).await?;
     }
-    ok(format!("a job ran on {}, and what it wrote came back", plain(&result?.placement[0].node)));
+    let outputs = if has_outputs {
+        "what it wrote came back"
+    } else {
+        "without `--server-url` or `--artifact-store` no files travel"
+    };
+    ok(format!("a job ran on {}, and {outputs}", plain(&result?.placement[0].node)));
     Ok(0)
 }
 
-async fn watch(connection: &Connection, id: &str) -> anyhow::Result<Run> {
+async fn watch(connection: &Connection, id: &str, has_outputs: bool) -> anyhow::Result<Run> {
     let (began, mut said) = (Instant::now(), None);
     let run = loop {
         let run = connection.call(async |client| client.wait(id, Some(2.0)).await).await?;
@@ -112,9 +127,13 @@ async fn watch(connection: &Connection, id: &str) -> anyhow::Result<Run> {
         .call(async |client| client.outputs(id, Folder::default()).await)
         .await
         .context("its test job ran")?;
+    let cause = run
+        .warnings
+        .first()
+        .map_or("the target's `--output-path` must be shared with the login node".into(), |why| plain(why));
     ensure!(
-        outputs.iter().any(|entry| entry.path == "ok"),
-        "its test job ran, but the login node does not see what it wrote; the target's `--output-path` must be shared"
+        !has_outputs || outputs.iter().any(|entry| entry.path == "ok"),
+        "its test job ran, but what it wrote did not come back; {cause}"
     );
     Ok(run)
 }

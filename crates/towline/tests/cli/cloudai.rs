@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     cluster,
-    sandbox::{GATE, Sandbox, example, has, testbed},
+    sandbox::{GATE, Sandbox, example, has, shared, testbed},
 };
 
 const PATHS: &str = "install_path = './install'\noutput_path = './results'\n";
@@ -322,8 +322,8 @@ fn an_lsf_system_runs_a_scenario() {
 
 #[test]
 fn the_corpus_validates_or_is_refused_by_its_workloads_name() {
-    let Ok(shared) = std::env::var("TOWLINE_SHARED") else { return eprintln!("skipped: TOWLINE_SHARED is not set") };
-    let (client, corpus) = (Sandbox::new(), format!("{shared}/corpus/cloudai/conf"));
+    let Some(corpus) = shared("corpus/cloudai/conf") else { return };
+    let (client, corpus) = (Sandbox::new(), corpus.display());
     let files = client.shell(&format!("find {corpus} -name '*.toml'"));
     for file in files.lines() {
         let done = client.towline(&format!("validate {file}"));
@@ -331,10 +331,9 @@ fn the_corpus_validates_or_is_refused_by_its_workloads_name() {
             done.err().contains("is not one that Towline runs") || done.err().contains("`use_deepep_matrix`");
         assert!(done.code == 0 || is_refused && !file.contains("/system/"), "{}", done.err());
     }
-    has(
-        &client.fails(&format!("targets import {corpus}/common/system/kubernetes_cluster.toml"), 1),
-        &["cannot run on kubernetes"],
-    );
+    client.write("../.kube/config", "contexts: [{name: lab, context: {cluster: lab}}]\nclusters: [{name: lab, cluster: {server: 'http://127.0.0.1:1'}}]");
+    let target = client.json(&format!("targets import {corpus}/common/system/kubernetes_cluster.toml"));
+    assert_eq!([&target["type"], &target["context"], &target["namespace"]], ["kubernetes", "lab", "default"]);
     client.install("ssh", "exit 255");
     client.ok(&format!("targets import {corpus}/common/system/example_slurm_cluster.toml --host login"));
     let flags = format!("--dry-run --target example-cluster --tests-dir {corpus}/common/test --hook-dir {corpus}/hook");

@@ -2,10 +2,13 @@
 //!
 //! The jobs use only what busybox has, and share no file with the test.
 
+use std::any::Any;
+
 use serde_json::json;
 
 use crate::{
     cluster,
+    kube::Kube,
     sandbox::{GATE, Sandbox, has, quote, slay, until},
     team::Team,
 };
@@ -15,20 +18,27 @@ struct Bed {
     local: Option<Sandbox>,
     team: Option<Team>,
     nodes: usize,
+    /// What the target needs for as long as the client lives.
+    _around: Option<Box<dyn Any>>,
 }
 
 impl Bed {
     #[expect(clippy::unnecessary_wraps, reason = "the others may be skipped")]
     fn local() -> Option<Self> {
-        Some(Self { local: Some(Sandbox::new()), team: None, nodes: 1 })
+        Some(Self { local: Some(Sandbox::new()), team: None, nodes: 1, _around: None })
     }
 
     fn of(team: Option<Team>, nodes: usize) -> Option<Self> {
-        Some(Self { local: None, team: Some(team?), nodes })
+        Some(Self { local: None, team: Some(team?), nodes, _around: None })
     }
 
     fn cluster(client: Option<Sandbox>) -> Option<Self> {
-        Some(Self { local: Some(client?), team: None, nodes: 2 })
+        Some(Self { local: Some(client?), team: None, nodes: 2, _around: None })
+    }
+
+    fn within(parts: Option<(Sandbox, impl Any)>) -> Option<Self> {
+        let (client, around) = parts?;
+        Some(Self { local: Some(client), team: None, nodes: 2, _around: Some(Box::new(around)) })
     }
 
     fn client(&self) -> &Sandbox {
@@ -88,7 +98,7 @@ fn output_is_live_and_exec_and_top_reach_the_job(bed: &Bed) {
 fn cancel_gives_the_handler_its_time_and_leaves_nothing(bed: &Bed) {
     let (client, marker) = (bed.client(), fastrand::u32(1_000_000..));
     let script = format!(
-        "setsid sleep {marker} & trap 'sleep 1; echo saved; exit 0' TERM; echo up; while :; do sleep 0.1 || :; done"
+        "setsid sleep {marker} & trap 'sleep 1; echo saved; exit 0' TERM; echo up; while :; do sleep 0.1 || :; done 2>/dev/null"
     );
     let follower = client.spawn(&format!("run --name held -- {}", quote(&script)));
     follower.stdout.shows("up");
@@ -228,4 +238,18 @@ on_every_scheduler!(
     slurm_with_accounts_by_ssh => Bed::cluster(cluster::slurm_by_ssh("ACCOUNTED")),
     pyxis => Bed::cluster(cluster::pyxis()),
     lsf => Bed::cluster(cluster::lsf("")),
+    kubernetes => Bed::within(Kube::new(&json!({})).map(|kube| (kube.client, kube.space))),
+);
+
+// The other cases need `exec`, or stdout apart from stderr, and Run:ai's API has neither.
+on_every_scheduler!(
+    [
+        variables_arrive_as_written_and_setup_carries_over,
+        cancel_gives_the_handler_its_time_and_leaves_nothing,
+        limits_end_a_job,
+        a_retry_finds_its_checkpoint_and_outputs_come_back_from_a_failure,
+        a_sweep_runs_each_member_once_with_its_own_outputs,
+        nodes_start_together_and_the_first_failure_stops_the_rest,
+    ];
+    runai => Bed::within(crate::runai::reachable()),
 );

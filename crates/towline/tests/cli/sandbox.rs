@@ -314,6 +314,13 @@ pub fn skip(why: &str) {
     eprintln!("skipped: {why}");
 }
 
+/// Other people's files, which the project does without.
+#[expect(clippy::print_stderr)]
+pub fn shared(path: &str) -> Option<PathBuf> {
+    let root = std::env::var("TOWLINE_SHARED").inspect_err(|_| eprintln!("skipped: TOWLINE_SHARED is not set"));
+    Some(Path::new(&root.ok()?).join(path))
+}
+
 pub fn example(path: &str) -> String {
     quote(&format!("{}/../../examples/{path}", env!("CARGO_MANIFEST_DIR")))
 }

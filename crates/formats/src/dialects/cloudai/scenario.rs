@@ -398,7 +398,7 @@ fn step(
     job.limits.grace = Some(GRACE);
     job.resources.nodes =
         test.nodes.first().and_then(|nodes| nodes.parse().ok()).filter(|_| entry.hosts.is_empty()).unwrap_or(1);
-    if target.is_cluster() {
+    if target.is_batch() {
         let (slurm, lsf) = (&mut job.slurm, &mut job.lsf);
         (slurm.nodelist, slurm.exclude, slurm.time_limit) = (entry.hosts.clone(), entry.excluded.clone(), time_limit);
         (lsf.hosts, lsf.exclude, lsf.time_limit) = (entry.hosts.clone(), entry.excluded.clone(), time_limit);
@@ -406,9 +406,10 @@ fn step(
         job.resources.gpus = target.slurm.gpus_per_node.or(target.lsf.gpus_per_node).unwrap_or(0);
     } else if entry.hosts.is_empty() {
         job.limits.max_duration = time_limit.map(|limit| limit.0);
+        job.resources.gpus = target.kubernetes.gpus_per_node.or(target.runai.gpus_per_node).unwrap_or(0);
     } else {
         return Err(BadValue(format!(
-            "`nodes` names a cluster's nodes, and `{}` is none; use `num_nodes`",
+            "`nodes` names nodes of Slurm or LSF, and `{}` is neither; use `num_nodes`",
             target.name
         )));
     }

@@ -59,7 +59,7 @@ static SCHEDULERS: [(&str, Section, &[&str]); 5] = [
         "runai",
         system!(
             "a Run:ai system",
-            ["base_url", "app_id", "app_secret", "project_id", "cluster_id", "user_email", "nodes"]
+            ["base_url", "app_id", "app_secret", "project_id", "cluster_id", "user_email", "gpus_per_node", "nodes"]
         ),
         &["base_url", "app_id", "app_secret", "project_id", "cluster_id", "user_email"],
     ),
@@ -85,6 +85,9 @@ static REPORTS: Section = Section::plain(
 );
 static REPORT: Section = Section::plain("a report", &["enable", "group_by"]);
 const USUAL_INTERVAL: Period = Period::seconds(60);
+/// What CloudAI asks for on each node, unless the file says otherwise.
+const KUBERNETES_GPUS: u32 = 1;
+const RUNAI_GPUS: u32 = 8;
 
 pub fn read(document: &Node, reader: &mut Reader) -> TargetFile {
     reader.require(document, &["name", "scheduler", "install_path", "output_path"], "the system");
@@ -100,7 +103,10 @@ pub fn read(document: &Node, reader: &mut Reader) -> TargetFile {
     reader.require(document, required, "the system");
     let mut file = TargetFile { is_foreign: true, ..TargetFile::default() };
     for (key, node) in reader.fields(document, section, "") {
-        setting(key, node, reader, &mut file.settings);
+        match key {
+            "app_secret" => file.app_secret = reader.text(node),
+            _ => setting(key, node, reader, &mut file.settings),
+        }
     }
     let target = &mut file.settings;
     target.hf_home = target.hf_home.take().or(target.folder.as_ref().map(|folder| format!("{folder}/huggingface")));
@@ -116,12 +122,24 @@ pub fn read(document: &Node, reader: &mut Reader) -> TargetFile {
         }
         "lsf" => (target.kind, target.lsf.account) = (TargetType::Lsf, target.slurm.account.take()),
         other => {
-            // Jobs on this machine are followed as they go, and need nothing installed.
-            (target.kind, target.folder, target.monitor_interval, target.slurm.gpus_per_node) =
-                (TargetType::Local, None, None, None);
-            file.unbuilt = Some(other).filter(|other| *other != "standalone");
+            // These need nothing installed, and only Run:ai has to be asked how its jobs are.
+            let (gpus, interval) = (target.slurm.gpus_per_node.take(), target.monitor_interval.take());
+            (target.kind, target.folder) = (other.parse().unwrap_or(TargetType::Local), None);
+            if target.has_pods() {
+                // The paths are those of the machine that runs CloudAI, and no pod sees them.
+                (target.output_path, target.hf_home) = (None, None);
+            }
+            match target.kind {
+                TargetType::Kubernetes => target.kubernetes.gpus_per_node = gpus.or(Some(KUBERNETES_GPUS)),
+                TargetType::RunAi => {
+                    (target.runai.gpus_per_node, target.monitor_interval) = (gpus.or(Some(RUNAI_GPUS)), interval)
+                }
+                _ => {}
+            }
             let cards = target.env.shift_remove("CUDA_VISIBLE_DEVICES");
-            file.warnings.extend(cards.map(|_| "CUDA_VISIBLE_DEVICES is left out, since each job is given GPUs of its own; set it where the server starts".into()));
+            file.warnings.extend(
+                cards.map(|_| "CUDA_VISIBLE_DEVICES is left out, since each job is given GPUs of its own".into()),
+            );
         }
     }
     if reader.diagnostics.is_empty() {
@@ -162,7 +180,14 @@ fn setting(key: &str, node: &Node, reader: &mut Reader, target: &mut Settings) {
         "default_queue" => lsf.queue = reader.text(node),
         "app" => lsf.app = reader.text(node),
         "os_version" => lsf.os_version = reader.text(node),
-        "use_host_network" => drop(reader.yes_or_no(node)),
+        "kube_config_path" => target.kubeconfig = reader.text(node).filter(|path| !path.trim().is_empty()),
+        "default_namespace" => target.namespace = reader.text(node),
+        "use_host_network" => target.kubernetes.host_network = reader.yes_or_no(node),
+        "base_url" => target.base_url = reader.text(node),
+        "app_id" => target.app_id = reader.text(node),
+        "project_id" => target.project_id = reader.text(node),
+        "cluster_id" => target.cluster_id = reader.text(node),
+        "user_email" => target.user_email = reader.text(node),
         "nodes" => node.items().iter().for_each(|item| _ = reader.entries(item, "[[nodes]]")),
         _ => drop(reader.text(node)),
     }
@@ -180,6 +205,13 @@ pub fn system_over(file: Settings, before: Settings) -> Settings {
         artifact_store: before.artifact_store,
         network: before.network,
         check_in: before.check_in,
+        checkpoint_every: before.checkpoint_every,
+        kubeconfig: file.kubeconfig.or(before.kubeconfig),
+        context: before.context,
+        ca_file: before.ca_file,
+        server_url: before.server_url,
+        kubernetes: file.kubernetes.over(&before.kubernetes),
+        runai: file.runai.over(&before.runai),
         slurm: Slurm {
             qos: slurm.qos,
             constraint: slurm.constraint,
@@ -207,6 +239,8 @@ fn own_key(path: &[String]) -> &str {
         "env" => "global_env_vars",
         "folder" => "install_path",
         "hf_home" => "hf_home_path",
+        "kubeconfig" => "kube_config_path",
+        "namespace" => "default_namespace",
         "partition" => "default_partition",
         "queue" => "default_queue",
         "project" => "project_name",

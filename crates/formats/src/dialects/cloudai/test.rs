@@ -218,7 +218,7 @@ fn mount(text: &str) -> Mount {
     let (paths, read_only) =
         text.strip_suffix(":ro").map_or((text.trim_end_matches(":rw"), false), |paths| (paths, true));
     let (from, path) = paths.split_once(':').map_or((None, paths), |(from, path)| (Some(from.into()), path));
-    Mount { path: path.into(), from, read_only, create: false }
+    Mount { path: path.into(), from, read_only, ..Mount::default() }
 }
 
 fn repository(node: &Node, reader: &mut Reader) -> Repository {

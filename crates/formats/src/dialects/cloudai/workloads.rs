@@ -61,6 +61,9 @@ pub struct Workload {
     pub check: Check,
 }
 
+/// For a test that names no image, where nothing runs without one.
+const PLAIN_IMAGE: &str = "busybox";
+
 impl Workload {
     /// The test must have one value for each argument.
     pub fn of(test: &Test) -> Result<Self, BadValue> {
@@ -123,6 +126,9 @@ impl Workload {
                 .map(|folder| format!("cd {}\n", shell_word(folder)))
                 .unwrap_or_default();
             job.run = Some(Command::Script(format!("{start}set +e\n{script}")));
+            if target.has_pods() && target.image.is_none() {
+                job.image = Some(test.argument(IMAGE).unwrap_or(PLAIN_IMAGE).into());
+            }
             (job.slurm.launch, job.lsf.launch) =
                 (self.runs_once.then_some(Launch::Once), self.runs_once.then_some(Launch::Once));
             return Ok(());
@@ -148,7 +154,11 @@ impl Workload {
             (Some(image.clone()), Runtime::Mpi, Some(Command::Arguments(vec!["bash".into(), "-c".into(), script])));
         job.slurm.mpi =
             Some(if self.is_one_task { "none" } else { target.slurm.mpi.as_deref().unwrap_or("pmix") }.into());
-        job.workers = if self.is_one_task { Some(1) } else { target.slurm.ntasks_per_node.or(Some(1)) };
+        job.workers = if self.is_one_task {
+            Some(1)
+        } else {
+            target.slurm.ntasks_per_node.or(Some(if target.has_pods() { job.resources.gpus.max(1) } else { 1 }))
+        };
         job.slurm.extra_srun_args.extend(self.is_one_task.then(|| "--nodes=1 --ntasks=1".into()));
         Ok(())
     }

@@ -53,8 +53,9 @@ static JOB: Section = Section {
         "slurm",
         "lsf",
         "kubernetes",
+        "runai",
     ],
-    unbuilt: &["spill_after", "service", "stages", "runai"],
+    unbuilt: &["spill_after", "service", "stages"],
     synonyms: &[
         ("command", "run"),
         ("commands", "run"),
@@ -66,8 +67,9 @@ static JOB: Section = Section {
         ("gpu", "resources.gpus"),
         ("num_nodes", "resources.nodes"),
         ("depends_on", "after"),
+        ("namespace", "project"),
     ],
-    related: &[&RESOURCES, &LIMITS, &batch::SLURM, &batch::LSF],
+    related: &[&RESOURCES, &LIMITS, &batch::SLURM, &batch::LSF, &kubernetes::KUBERNETES],
 };
 
 static RESOURCES: Section = Section {
@@ -96,9 +98,17 @@ static GIT: Section = Section {
 
 static MOUNT: Section = Section {
     name: "a mount",
-    keys: &["path", "from", "read_only", "create"],
+    keys: &["path", "pvc", "from", "read_only", "create"],
     unbuilt: &[],
-    synonyms: &[("source", "from"), ("host_path", "from"), ("target", "path"), ("to", "path"), ("ro", "read_only")],
+    synonyms: &[
+        ("source", "from"),
+        ("host_path", "from"),
+        ("target", "path"),
+        ("to", "path"),
+        ("ro", "read_only"),
+        ("claim", "pvc"),
+        ("claimName", "pvc"),
+    ],
     related: &[],
 };
 
@@ -125,6 +135,7 @@ fn job(document: &Node, reader: &mut Reader) -> Job {
             "use_entrypoint" => job.use_entrypoint = reader.yes_or_no(node).unwrap_or_default(),
             "start_in" => job.start_in = reader.parsed(node).unwrap_or_default(),
             "kubernetes" => job.kubernetes = kubernetes::read(node, reader),
+            "runai" => job.runai = kubernetes::runai(node, reader),
             "git" => job.git = Some(git(node, reader)),
             "secrets" => job.secrets = reader.texts(node),
             "mounts" => job.mounts = node.items().iter().map(|item| mount(item, reader)).collect(),
@@ -170,6 +181,7 @@ fn mount(node: &Node, reader: &mut Reader) -> Mount {
         match key {
             "path" => mount.path = reader.text(node).unwrap_or_default(),
             "from" => mount.from = reader.text(node),
+            "pvc" => mount.pvc = reader.text(node),
             "create" => mount.create = reader.yes_or_no(node).unwrap_or_default(),
             _ => mount.read_only = reader.yes_or_no(node).unwrap_or_default(),
         }
@@ -264,6 +276,7 @@ mod tests {
             (&RESOURCES, &properties["resources"]),
             (&LIMITS, &properties["limits"]),
             (&kubernetes::KUBERNETES, &properties["kubernetes"]),
+            (&kubernetes::RUNAI, &properties["runai"]),
         ] {
             assert_eq!(object["properties"].as_object().unwrap().keys().collect::<Vec<_>>(), section.keys);
             assert_eq!(object["additionalProperties"], false);

@@ -6,7 +6,7 @@ use towline_core::{
     words::quoted,
 };
 
-use super::batch;
+use super::{batch, kubernetes};
 use crate::{
     TargetFile,
     dialects::cloudai::system,
@@ -21,7 +21,7 @@ static TARGET: Section = Section {
         ("scheduler", "type"),
         ("poll_interval", "monitor_interval"),
     ],
-    related: &[&batch::SLURM, &batch::LSF],
+    related: &[&batch::SLURM, &batch::LSF, &kubernetes::KUBERNETES, &kubernetes::RUNAI],
     ..Section::plain(
         "a target",
         &[
@@ -32,6 +32,17 @@ static TARGET: Section = Section {
             "host",
             "hosts",
             "ssh_config",
+            "kubeconfig",
+            "context",
+            "namespace",
+            "base_url",
+            "app_id",
+            "project_id",
+            "cluster_id",
+            "user_email",
+            "ca_file",
+            "server_url",
+            "app_secret",
             "folder",
             "env",
             "image",
@@ -48,12 +59,33 @@ static TARGET: Section = Section {
             "data_repository",
             "slurm",
             "lsf",
+            "kubernetes",
+            "runai",
         ],
     )
 };
 
+/// For the message about one of these in a section.
+pub static PLACE: Section = Section::plain(
+    "the top level of a target",
+    &[
+        "kubeconfig",
+        "context",
+        "namespace",
+        "base_url",
+        "app_id",
+        "project_id",
+        "cluster_id",
+        "user_email",
+        "ca_file",
+        "server_url",
+        "app_secret",
+    ],
+);
+
 pub fn read(document: &Node, reader: &mut Reader) -> TargetFile {
     let (mut target, mut kind, before) = (Settings::default(), None, reader.diagnostics.len());
+    let mut app_secret = None;
     let network = |text: &str| {
         text.trim().parse().map_err(|_| BadValue(format!("{} is not a network; write it as 10.0.0.0/24", quoted(text))))
     };
@@ -66,6 +98,17 @@ pub fn read(document: &Node, reader: &mut Reader) -> TargetFile {
             "description" => target.description = reader.text(node),
             "host" | "hosts" => target.hosts.extend(reader.texts(node)),
             "ssh_config" => target.ssh_config = reader.text(node),
+            "kubeconfig" => target.kubeconfig = reader.text(node),
+            "context" => target.context = reader.text(node),
+            "namespace" => target.namespace = reader.text(node),
+            "base_url" => target.base_url = reader.text(node),
+            "app_id" => target.app_id = reader.text(node),
+            "project_id" => target.project_id = reader.text(node),
+            "cluster_id" => target.cluster_id = reader.text(node),
+            "user_email" => target.user_email = reader.text(node),
+            "ca_file" => target.ca_file = reader.text(node),
+            "server_url" => target.server_url = reader.text(node),
+            "app_secret" => app_secret = reader.text(node),
             "folder" => target.folder = reader.text(node),
             "env" => target.env = reader.map(node, "env: {NCCL_DEBUG: WARN}", Reader::text),
             "image" => target.image = reader.text(node),
@@ -82,6 +125,8 @@ pub fn read(document: &Node, reader: &mut Reader) -> TargetFile {
             "data_repository" => target.data_repository = system::repository(node, reader),
             "slurm" => target.slurm = batch::slurm(node, reader),
             "lsf" => target.lsf = batch::lsf(node, reader),
+            "kubernetes" => target.kubernetes = kubernetes::read(node, reader),
+            "runai" => target.runai = kubernetes::runai(node, reader),
             _ => unreachable!("`{key}` is listed but not read"),
         }
     }
@@ -95,5 +140,5 @@ pub fn read(document: &Node, reader: &mut Reader) -> TargetFile {
             })
         });
     }
-    TargetFile { settings: target, ..TargetFile::default() }
+    TargetFile { settings: target, app_secret, ..TargetFile::default() }
 }

@@ -142,7 +142,7 @@ pub fn inventory(queues: &Answer, hosts: &Answer, gpus: &Answer) -> Result<Inven
             machine.free_gpus += usize::from(machine.is_usable() && row.get("NJOBS").is_some_and(|jobs| jobs == "0"));
         }
     }
-    Ok(Inventory { machines: machines.into_values().collect(), queues: found, features: None })
+    Ok(Inventory { machines: machines.into_values().collect(), queues: found, ..Inventory::default() })
 }
 
 #[cfg(test)]

@@ -167,13 +167,14 @@ pub fn nodes(answer: &Answer) -> Result<Inventory, String> {
             free_gpus: if usage == Usage::Unusable { 0 } else { gpus.len().saturating_sub(cards(used_gres).len()) },
             gpus,
             tags: tags.split(',').filter(|tag| *tag != "(null)" && !tag.is_empty()).map(Into::into).collect(),
+            ..Machine::default()
         });
         machine.queues.push(queue.into());
     }
     if !answer.succeeded() || machines.is_empty() {
         return Err(if answer.succeeded() { "sinfo lists no node".into() } else { answer.complaint("sinfo") });
     }
-    Ok(Inventory { machines: machines.into_values().collect(), queues, features: None })
+    Ok(Inventory { machines: machines.into_values().collect(), queues, ..Inventory::default() })
 }
 
 pub fn features(config: &str, srun_help: &str) -> Features {

@@ -208,7 +208,7 @@ impl Driver<'_> {
             name: &step.folder,
             said: None,
         };
-        if self.launcher.target.is_cluster() && !hosts.is_empty() {
+        if self.launcher.target.is_batch() && !hosts.is_empty() {
             (job.slurm.nodelist, job.lsf.hosts, job.resources.nodes) =
                 (hosts.clone(), hosts.clone(), hosts.len() as u32);
         }

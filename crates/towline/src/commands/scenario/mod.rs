@@ -122,7 +122,7 @@ pub async fn run(file: &File, source: &Source, args: &RunArgs, global: &Global) 
     };
     let connection = Connection::open(global).await?;
     let target = settings_of(&connection.call(async |client| client.target(&target).await).await?)?;
-    let is_here = connection.remote.is_none() && (target.is_local() || target.is_cluster() && target.hosts.is_empty());
+    let is_here = connection.remote.is_none() && (target.is_local() || target.is_batch() && target.hosts.is_empty());
     let start_in = is_here.then(std::env::current_dir).transpose()?.map(|folder| folder.to_string_lossy().into());
     let launcher = Launcher { connection: &connection, args, project: global.project(), target, start_in };
 

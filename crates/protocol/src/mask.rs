@@ -1,7 +1,8 @@
 //! Keeps secrets out of output, however the writes cut it up.
 
 use memchr::memmem;
-use towline_protocol::task::Variables;
+
+use crate::task::Variables;
 
 /// Shorter values would match too much that is not a secret.
 const SHORTEST: usize = 8;

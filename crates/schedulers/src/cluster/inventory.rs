@@ -6,12 +6,14 @@ use towline_core::{Bytes, Period, words::count};
 pub struct Inventory {
     pub machines: Vec<Machine>,
     pub queues: Vec<Queue>,
+    /// What this account is not allowed to see.
+    pub notice: Option<String>,
     /// None where the scheduler's configuration cannot be read.
-    pub(super) features: Option<Features>,
+    pub(crate) features: Option<Features>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Features {
+pub(crate) struct Features {
     pub largest_array: usize,
     pub counts_gpus: bool,
     pub has_accounts: bool,
@@ -32,7 +34,7 @@ pub struct Machine {
     pub queues: Vec<String>,
     /// The scheduler's own word.
     pub state: String,
-    pub(super) usage: Usage,
+    pub(crate) usage: Usage,
     pub reason: Option<String>,
     pub cpus: u64,
     pub free_cpus: u64,
@@ -42,12 +44,15 @@ pub struct Machine {
     /// One model for each card. Empty text where the cluster does not name it.
     pub gpus: Vec<String>,
     pub free_gpus: usize,
-    pub(super) tags: Vec<String>,
+    pub(crate) tags: Vec<String>,
+    pub pool: Option<String>,
+    /// What else the cluster says of it, under the cluster's own names.
+    pub details: serde_json::Map<String, serde_json::Value>,
 }
 
 /// In the order that nodes are chosen in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Usage {
+pub(crate) enum Usage {
     Idle,
     Completing,
     Mixed,
@@ -62,7 +67,7 @@ impl Machine {
         self.usage != Usage::Unusable
     }
 
-    pub(super) fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         let model =
             self.gpus.first().filter(|model| !model.is_empty()).map(|model| format!(" ({model})")).unwrap_or_default();
         let memory = if self.memory.0 == 0 { String::new() } else { format!(", {} of memory", self.memory.rounded()) };

@@ -1,0 +1,77 @@
+//! What each kind of target can give a job. The rest is refused by name.
+
+use crate::{
+    BadValue, Job,
+    job::{DEFAULT_POOL, Runtime, StartIn},
+    kubernetes::Kubernetes,
+    target::{Settings, TargetType},
+    words::quoted,
+};
+
+impl Job {
+    pub fn image_on<'a>(&'a self, target: &'a Settings) -> Option<&'a str> {
+        self.image.as_deref().or(target.image.as_deref())
+    }
+
+    pub fn kubernetes_on(&self, target: &Settings) -> Kubernetes {
+        self.kubernetes.over(&target.kubernetes)
+    }
+
+    /// Refuses what this target cannot give.
+    pub fn check_on(&self, target: &Settings) -> Result<(), BadValue> {
+        self.lack_on(target)
+            .or_else(|| self.lack_of_image(target))
+            .or_else(|| self.lack_of_runner(target))
+            .map_or(Ok(()), |why| Err(BadValue(why)))
+    }
+
+    fn lack_on(&self, target: &Settings) -> Option<String> {
+        let name = &target.name;
+        let pool = self.resources.pool.as_ref().filter(|pool| *pool != DEFAULT_POOL && !target.has_pods());
+        let claim = self.mounts.iter().find(|mount| mount.pvc.is_some() && !target.has_pods());
+        Some(if self.runtime == Runtime::Mpi && self.resources.nodes > 1 && !target.is_batch() {
+            format!(
+                "on `{name}`, `runtime: mpi` runs on one node; for several, use torchrun, deepspeed or accelerate, or Slurm or LSF"
+            )
+        } else if self.output_dir.is_some() && target.output_path.is_none() {
+            format!("`output_dir` lies below the target's `output_path`, and `{name}` has none; leave it out")
+        } else if let Some(pool) = pool {
+            format!("`{name}` has no pool {}; to run on any of its machines, add `--pool {DEFAULT_POOL}`", quoted(pool))
+        } else if let Some(mount) = claim {
+            format!("the `pvc` at {} needs Kubernetes, which `{name}` is not; mount a folder with `from`", mount.path)
+        } else if !self.kubernetes.init_containers.is_empty() && target.kind != TargetType::Kubernetes {
+            format!(
+                "an init container needs Kubernetes, which `{name}` is not; take it out, and do its work with `--setup`"
+            )
+        } else {
+            return None;
+        })
+    }
+
+    fn lack_of_image(&self, target: &Settings) -> Option<String> {
+        let needs = [
+            (target.has_pods(), "a pod"),
+            (
+                self.mounts.iter().any(|mount| mount.source() != mount.path || mount.read_only),
+                "a mount with `from` or `read_only`",
+            ),
+            (self.resources.shm.is_some(), "`resources.shm`"),
+            (self.image_pull_secret.is_some(), "`image_pull_secret`"),
+            (self.use_entrypoint, "`use_entrypoint`"),
+            (self.start_in == StartIn::Image, "`start_in: image`"),
+        ];
+        let (_, what) = needs.iter().find(|(is_set, _)| *is_set && self.image_on(target).is_none())?;
+        Some(format!("{what} needs a container, and the job has none on `{}`; set `image`", target.name))
+    }
+
+    /// Only a node can tell an image's entrypoint, so a pod that is to run it gets nothing of Towline's.
+    fn lack_of_runner(&self, target: &Settings) -> Option<String> {
+        let needs =
+            [(self.setup.is_some(), "take out `setup`"), (self.start_in == StartIn::Workdir, "add `start_in: image`")];
+        let (_, cure) = needs.iter().find(|(is_set, _)| *is_set && self.use_entrypoint && target.has_pods())?;
+        Some(format!(
+            "on `{}`, `use_entrypoint` runs the image as it is, with no code or setup; {cure}, or give `run` the whole command",
+            target.name
+        ))
+    }
+}

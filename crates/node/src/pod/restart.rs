@@ -1,0 +1,76 @@
+//! Begins an attempt without the server, from what it has left on a claim or in a bucket.
+
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, Write},
+    path::Path,
+    process::{ChildStdout, Command, Stdio},
+};
+
+use towline_files::{
+    Snapshots,
+    transfer::{self, Recorded, Update},
+};
+use towline_protocol::{
+    message::{self, Order, Report},
+    pod::{FETCH, PROGRAM, RESTART, Restart, STAGED},
+    service::Service,
+    task::{Code, Task},
+};
+
+use super::Pod;
+use crate::batch::read_json;
+
+/// None if the run has nothing staged. The file changes as the server records attempts.
+pub fn read() -> Option<Restart> {
+    read_json(&Path::new(STAGED).join(RESTART)).ok()
+}
+
+fn download(name: &str, take: impl FnOnce(&mut Recorded<ChildStdout>) -> io::Result<()>) -> io::Result<()> {
+    let Ok(url) = fs::read_to_string(Path::new(STAGED).join(name)) else { return Ok(()) };
+    let mut fetch = Command::new("sh")
+        .args(["-c", &format!("{FETCH}\nfetch \"$URL\"")])
+        .env("URL", url)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let taken = take(&mut Recorded(fetch.stdout.take().expect("it is piped")));
+    fetch.wait().and(taken).map_err(|error| io::Error::other(format!("its {name} cannot be fetched: {error}")))
+}
+
+/// Gets the code and the last copy of the checkpoint, unless the pod has them.
+pub fn prepare(pod: &Pod, task: &Task) -> io::Result<()> {
+    let snapshots = Snapshots(pod.node.snapshots());
+    if let Code::Snapshot { id, .. } = &task.code
+        && !snapshots.has(id)
+    {
+        download("code", |from| {
+            towline_files::remove(&snapshots.0).and_then(|()| transfer::receive_snapshot(from, &snapshots))
+        })?;
+        snapshots.has(id).then_some(()).ok_or_else(|| io::Error::other("its code has not arrived yet"))?;
+    }
+    let checkpoint = pod.node.checkpoint(&task.run);
+    if checkpoint.exists() {
+        return Ok(());
+    }
+    download(&format!("checkpoint-{}", pod.rank), |from| transfer::receive_folder(from, &checkpoint, Update::KeepNewer))
+}
+
+/// Through an agent of its own, which makes sure that the task runs once even if the server has just come back.
+pub fn begin(pod: &Pod, task: &Task, attempt: u32) -> io::Result<()> {
+    let key = format!("{}.{attempt}.{}", task.run, pod.rank);
+    let mut agent = Command::new(PROGRAM)
+        .arg(&pod.node.0)
+        .arg(Service::Agent { keep_logs_in: Some(String::new()) }.argument())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let (mut orders, mut order) = (agent.stdin.take().expect("it is piped"), Vec::new());
+    message::encode(&Order::Start(Box::new(Task { key: key.clone(), ..task.clone() })), &mut order);
+    let is_start = |line: String| matches!(serde_json::from_str(&line), Ok(Report::Started { key: own, .. } | Report::Ended { key: own, .. }) if own == key);
+    let mut reports = BufReader::new(agent.stdout.take().expect("it is piped")).lines().map_while(Result::ok);
+    let has_begun = orders.write_all(&order).is_ok() && reports.any(is_start);
+    drop(orders);
+    agent.wait()?;
+    has_begun.then_some(()).ok_or_else(|| io::Error::other("its agent ended"))
+}

@@ -1,0 +1,186 @@
+//! Files for pods that nothing can be sent into. They fetch and bring tar files: at the server, or in a bucket.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufReader, BufWriter, Write},
+    path::Path,
+    sync::Arc,
+};
+
+use futures_util::TryStreamExt;
+use http::Method;
+use tokio::io::AsyncWriteExt;
+use towline_core::{Submission, run::Part, target::Settings};
+use towline_files::{Kind, Snapshots, folder};
+use towline_store::Files;
+
+use crate::{
+    agents::{Agent, output_place},
+    cluster::staged,
+};
+
+/// Below the server's URL.
+const ROUTE: &str = "/api/v1/agent/parcels";
+
+/// What a pod may ask for, and where.
+#[derive(Default)]
+pub struct Route {
+    /// By method and name, as in `GET code`.
+    pub urls: Vec<(String, String)>,
+    pub checkpoints: Vec<String>,
+    pub token: String,
+    /// The server's, if it has made its own.
+    pub certificate: String,
+}
+
+pub fn has_route(target: &Settings) -> bool {
+    target.server_url.is_some() || target.artifact_store.is_some()
+}
+
+/// The snapshot, if it has anything in it.
+pub fn code<'a>(files: &Files, submission: &'a Submission) -> Option<&'a String> {
+    submission
+        .code
+        .snapshot
+        .as_ref()
+        .filter(|id| !files.snapshots.manifest(id).is_ok_and(|code| code.entries().is_empty()))
+}
+
+fn pack(path: &Path, fill: impl FnOnce(&mut tar::Builder<BufWriter<File>>) -> io::Result<()>) -> io::Result<()> {
+    let mut archive = tar::Builder::new(BufWriter::new(File::create(path)?));
+    archive.follow_symlinks(false);
+    fill(&mut archive)?;
+    archive.into_inner()?.flush()
+}
+
+fn add_code(archive: &mut tar::Builder<impl Write>, snapshots: &Snapshots, id: &str) -> io::Result<()> {
+    for entry in snapshots.manifest(id)?.entries() {
+        let mut header = tar::Header::new_gnu();
+        header.set_mode(if entry.executable || entry.kind != Kind::File { 0o755 } else { 0o644 });
+        header.set_mtime(towline_protocol::now() as u64 / 1000 - 3600);
+        header.set_size(if entry.kind == Kind::File { entry.size } else { 0 });
+        header.set_uid(0);
+        header.set_gid(0);
+        match entry.kind {
+            Kind::File => archive.append_data(&mut header, &entry.path, File::open(snapshots.blob(entry)?)?)?,
+            Kind::Folder => {
+                header.set_entry_type(tar::EntryType::Directory);
+                archive.append_data(&mut header, &entry.path, io::empty())?;
+            }
+            Kind::Link => {
+                header.set_entry_type(tar::EntryType::Symlink);
+                archive.append_link(&mut header, &entry.path, &entry.link)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Packs the code, and each rank's checkpoint with the newest last. Returns their names.
+fn pack_all(files: &Files, part: Part, submission: &Submission) -> io::Result<Vec<String>> {
+    let (folder, mut names) = (files.parcels(part.run), Vec::new());
+    towline_files::remove(&folder).and_then(|()| fs::create_dir_all(&folder))?;
+    if let Some(id) = code(files, submission) {
+        pack(&folder.join("code"), |archive| add_code(archive, &files.snapshots, id))?;
+        names.push("code".into());
+    }
+    let copies = (0..submission.job.resources.nodes)
+        .map(|rank| (files.checkpoint_copies(part.run).join(rank.to_string()), rank));
+    let mut copies: Vec<_> = copies
+        .filter_map(|(copy, rank)| {
+            Some((towline_files::Manifest::scan(&copy).ok()?.files().map(|file| file.modified).max()?, copy, rank))
+        })
+        .collect();
+    copies.sort();
+    for (_, copy, rank) in copies {
+        names.push(format!("earlier-{rank}"));
+        pack(&folder.join(&names[names.len() - 1]), |archive| archive.append_dir_all(".", copy))?;
+    }
+    Ok(names)
+}
+
+fn results(nodes: u32) -> impl Iterator<Item = (&'static str, u32)> {
+    (0..nodes).flat_map(|rank| [("outputs", rank), ("checkpoint", rank)])
+}
+
+pub async fn send(
+    agent: &Arc<Agent>,
+    part: Part,
+    submission: &Arc<Submission>,
+    has_secrets: bool,
+) -> io::Result<Route> {
+    if !has_route(&agent.target) {
+        return Ok(Route::default());
+    }
+    let (files, own, nodes) = (agent.store.files.clone(), submission.clone(), submission.job.resources.nodes);
+    let names = tokio::task::spawn_blocking(move || pack_all(&files, part, &own)).await??;
+    let secrets = (0..nodes).filter(|_| has_secrets).map(|rank| format!("secrets-{rank}"));
+    let requests = (names.iter().cloned().chain(secrets).map(|name| (Method::GET, name)))
+        .chain(results(nodes).map(|(what, rank)| (Method::PUT, format!("{what}-{rank}"))));
+    let mut route =
+        Route { checkpoints: names.iter().filter(|name| *name != "code").cloned().collect(), ..Route::default() };
+    if let Some(server) = &agent.target.server_url {
+        route.urls = requests
+            .map(|(method, name)| {
+                (format!("{method} {name}"), format!("{}{ROUTE}/{name}", server.trim_end_matches('/')))
+            })
+            .collect();
+        route.token = agent.store.pod_token(part);
+        let own =
+            server.starts_with("https").then(|| fs::read_to_string(agent.store.files.home().join("tls-cert.pem")).ok());
+        route.certificate = own.flatten().unwrap_or_default();
+    } else if let Some(bucket) = staged(agent, part.run.as_str()).await? {
+        bucket.take(&agent.store.files.parcels(part.run), |_| true).await.map_err(io::Error::other)?;
+        for (method, name) in requests {
+            route
+                .urls
+                .push((format!("{method} {name}"), bucket.signed_url(method, &name).await.map_err(io::Error::other)?));
+        }
+    }
+    Ok(route)
+}
+
+/// Unpacks what the pods have brought. It can be done again until [`clear`].
+pub async fn collect(agent: &Arc<Agent>, part: Part, nodes: u32) -> io::Result<()> {
+    let (folder, bucket) = (agent.store.files.parcels(part.run), agent.target.server_url.is_none());
+    let bucket = if bucket { staged(agent, part.run.as_str()).await? } else { None };
+    let listed = if let Some(bucket) = &bucket { bucket.list().await.map_err(io::Error::other)? } else { Vec::new() };
+    for (what, rank) in results(nodes) {
+        let (name, part) = (format!("{what}-{rank}"), Part { rank, ..part });
+        let path = folder.join(&name);
+        if let Some(bucket) = bucket.clone().filter(|_| listed.iter().any(|entry| entry.path == name)) {
+            fs::create_dir_all(&folder)?;
+            let mut file = tokio::fs::File::create(&path).await?;
+            let mut chunks = Box::pin(bucket.read(&name).await.map_err(io::Error::other)?);
+            while let Some(chunk) = chunks.try_next().await.map_err(io::Error::other)? {
+                file.write_all(&chunk).await?;
+            }
+            file.flush().await?;
+        }
+        let to = if what == "outputs" {
+            output_place(agent, part).1
+        } else {
+            agent.store.files.checkpoint_copies(part.run).join(rank.to_string())
+        };
+        let unpack = move || {
+            let Ok(file) = File::open(&path) else { return Ok(()) };
+            let draft = path.with_extension("unpacked");
+            towline_files::remove(&draft)?;
+            tar::Archive::new(BufReader::new(file)).unpack(&draft)?;
+            fs::create_dir_all(to.parent().unwrap_or(&to))?;
+            if what == "checkpoint" {
+                towline_files::remove(&to)?;
+            }
+            folder::move_into(&draft, &to)
+        };
+        tokio::task::spawn_blocking(unpack).await??;
+    }
+    Ok(())
+}
+
+pub async fn clear(agent: &Agent, part: Part) {
+    let _ = towline_files::remove(&agent.store.files.parcels(part.run));
+    if agent.target.server_url.is_none() {
+        crate::cluster::unstage(agent, part.run).await;
+    }
+}

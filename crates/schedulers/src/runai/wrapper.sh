@@ -1,0 +1,129 @@
+# shellcheck shell=sh disable=SC2154,SC2317
+# A workload's first process, in place of the runner. What comes before it sets the names that begin with `towline_`.
+base=/tmp/towline
+rank=${RANK:-0}
+[ "$towline_nodes" != 1 ] || rank=0
+cause=- warnings=
+
+finish() {
+  printf '\036%s %s %s %s\n%s' "$towline_key" "$1" "$cause" "$(cat $base/step 2>/dev/null)" "$warnings"
+  exit "$1"
+}
+warn() { warnings="$warnings$1
+"; }
+give_up() { cause=start; warn "$1"; finish 125; }
+
+# transfer GET|PUT NAME FILE, with whatever the image has. Busybox's wget cannot upload.
+transfer() {
+  url=$(towline_url "$1" "$2") || return 0
+  if command -v python3 >/dev/null; then
+    TOKEN=$towline_token python3 -c '
+import os, shutil, ssl, sys, urllib.request as web
+method, url, path, own = sys.argv[1:]
+def transfer(context):
+    headers, body = {"x-ms-blob-type": "BlockBlob", "Content-Type": "application/octet-stream"}, None
+    if os.environ["TOKEN"]: headers["Authorization"] = "Bearer " + os.environ["TOKEN"]
+    if method == "PUT": headers["Content-Length"], body = str(os.path.getsize(path)), open(path, "rb")
+    reply = web.urlopen(web.Request(url, body, headers, method=method), timeout=300, context=context)
+    if method == "GET":
+        with open(path, "wb") as file: shutil.copyfileobj(reply, file)
+try: transfer(None)
+except OSError as error:
+    if not os.path.exists(own) or "CERTIFICATE" not in str(error): sys.exit(str(error))
+    pinned = ssl.create_default_context(cafile=own)
+    pinned.check_hostname = False
+    transfer(pinned)
+' "$1" "$url" "$3" $base/server.pem
+  elif command -v curl >/dev/null; then
+    if [ "$1" = GET ]; then set -- -o "$3"; else set -- -T "$3" -H 'x-ms-blob-type: BlockBlob'; fi
+    set -- -fsS ${towline_token:+-H "Authorization: Bearer $towline_token"} "$@" "$url"
+    curl "$@" || { [ -e $base/server.pem ] && curl --cacert $base/server.pem "$@"; }
+  else
+    if [ "$1" = GET ]; then set -- -O "$3"; else set -- -O /dev/null --method=PUT --body-file="$3" --header 'x-ms-blob-type: BlockBlob'; fi
+    wget -q ${towline_token:+--header "Authorization: Bearer $towline_token"} "$@" "$url"
+  fi
+}
+carry() {
+  for pause in 1 5 0; do
+    if said=$(transfer "$@" 2>&1); then return 0; fi
+    sleep $pause
+  done
+  said=$(printf '%s\n' "$said" | tail -n 1)
+  return 1
+}
+bring() {
+  carry GET "$1" $base/parcel || give_up "its $1 could not be fetched: $said"
+  [ ! -e $base/parcel ] || tar -xf $base/parcel -C "$2" || give_up "its $1 could not be unpacked"
+  rm -f $base/parcel
+}
+send() {
+  [ -n "$(ls -A "$2")" ] || return 0
+  if ! towline_url PUT "$1-$rank" >/dev/null; then
+    [ "$1" = checkpoint ] || warn "its outputs stayed in its pod, since the target has neither a server_url nor an artifact_store"
+  elif ! { tar -cf $base/parcel -C "$2" . && carry PUT "$1-$rank" $base/parcel; }; then
+    warn "its $1 could not be sent, which takes tar and one of python3, curl and GNU wget: $said"
+  fi
+}
+signal() { kill "-$1" "-$job" 2>/dev/null || kill "-$1" "$job" 2>/dev/null; }
+stop() {
+  [ "$cause" = - ] || return 0
+  cause=$1
+  [ -n "$job" ] || finish 143
+  signal TERM
+  (sleep "$towline_grace"; signal KILL) &
+}
+job=
+trap 'stop stopped' TERM
+trap 'stop max_duration' ALRM
+
+[ "$towline_nodes" = 1 ] || [ "${PET_NNODES:-$WORLD_SIZE}" = "$towline_nodes" ] ||
+  give_up "Run:ai says that it has ${PET_NNODES:-${WORLD_SIZE:-no}} pods, and it asked for $towline_nodes"
+export TOWLINE_OUTPUT_DIR=$base/outputs TOWLINE_CHECKPOINT_DIR="${towline_checkpoint:-$base/checkpoint}"
+mkdir -p $base/work "$TOWLINE_OUTPUT_DIR" "$TOWLINE_CHECKPOINT_DIR" || give_up "its folders cannot be made"
+[ -z "$towline_certificate" ] || printf %s "$towline_certificate" >$base/server.pem
+bring code $base/work
+for name in $towline_checkpoints; do bring "$name" "$TOWLINE_CHECKPOINT_DIR"; done
+carry GET "secrets-$rank" $base/secrets || give_up "its secrets could not be fetched: $said"
+if [ -e $base/secrets ]; then eval "$(cat $base/secrets)"; rm $base/secrets; fi
+[ -n "$towline_in_image" ] || cd $base/work || give_up "its workdir cannot be entered"
+
+[ "$towline_nodes" != 1 ] || MASTER_ADDR=127.0.0.1
+addresses=$MASTER_ADDR other=1
+while [ $other -lt "$towline_nodes" ]; do
+  addresses=$addresses,${MASTER_ADDR%-master-0*}-worker-$((other - 1))${MASTER_ADDR#*-master-0} other=$((other + 1))
+done
+shell=$(command -v bash || echo sh)
+printf %s "$towline_job" >$base/job.sh
+# shellcheck disable=SC2046
+$(command -v setsid) "$shell" -e $base/job.sh "$rank" "$MASTER_ADDR" "${MASTER_PORT:-29500}" "$addresses" "$shell" $base/step &
+job=$!
+[ -z "$towline_limit" ] || (sleep "$towline_limit"; kill -ALRM $$) &
+wait $job
+code=$?
+if [ "$cause" = - ]; then
+  cause=ended
+  signal KILL
+  if [ $code = 137 ] && grep -qs '^oom_kill [1-9]' /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; then
+    cause=out_of_memory
+  fi
+fi
+while signal 0; do sleep 0.2 2>/dev/null || sleep 1; done
+
+for pattern in $towline_outputs; do
+  found=
+  eval "pattern=\$$pattern"
+  IFS=
+  for path in $pattern; do
+    [ -e "$path" ] || continue
+    found=1 path=${path%/}
+    { mkdir -p "$TOWLINE_OUTPUT_DIR/$(dirname "$path")" && cp -RH "$path" "$TOWLINE_OUTPUT_DIR/$(dirname "$path")"; } ||
+      warn "the output $path could not be copied"
+  done
+  unset IFS
+  [ -n "$found" ] || warn "the output $pattern was not found"
+done
+send outputs "$TOWLINE_OUTPUT_DIR"
+if [ -z "$towline_checkpoint" ] && [ "$code.$cause.$towline_nodes" != 0.ended.1 ]; then
+  send checkpoint "$TOWLINE_CHECKPOINT_DIR"
+fi
+finish $code

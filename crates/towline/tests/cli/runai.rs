@@ -1,0 +1,297 @@
+//! Run:ai, against the stand-in that checks every request against Run:ai's OpenAPI file.
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::{
+    cluster::{RESUMING, log_shows, why_says},
+    sandbox::{Running, Sandbox, has, shared, skip, slay, testbed, until},
+};
+
+pub struct Service {
+    url: String,
+    process: Running,
+    place: Sandbox,
+}
+
+impl Service {
+    fn start() -> Option<Self> {
+        let (contract, place) = (shared("specs/runai/openapi.json")?, Sandbox::new());
+        if !place.program("unshare").args(["-rpfm", "python3", "-V"]).output().is_ok_and(|done| done.status.success()) {
+            skip("the stand-in for Run:ai needs python3 and user namespaces");
+            return None;
+        }
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand-ins/runai.py");
+        let process = Running::start(place.program("python3").arg(script).arg(contract).arg(place.path("")));
+        process.stdout.shows("\n");
+        Some(Self { url: process.stdout.text().trim().into(), process, place })
+    }
+
+    /// Returns the names of its workloads.
+    fn steer(&self, orders: &Value) -> String {
+        self.place.shell(&format!("curl -sS --noproxy '*' -d '{orders}' {}/test", self.url))
+    }
+
+    fn requests(&self, words: &str) -> usize {
+        self.place.read("requests").matches(words).count()
+    }
+
+    fn flags(&self) -> String {
+        format!(
+            "--type runai --base-url {} --app-id towline --project-id vision --image busybox --monitor-interval 1s",
+            self.url
+        )
+    }
+
+    fn client(&self, flags: &str) -> Sandbox {
+        let client = Sandbox::new().with("TOWLINE_TARGET", "box").with("RUNAI_APP_SECRET", "the-app-secret");
+        client.ok(&format!("targets create --name box {} {flags}", self.flags()));
+        client
+    }
+
+    #[track_caller]
+    fn is_cleaned_up(&self) {
+        until("its workloads to go", || (self.steer(&json!({})) == "[]").then_some(()));
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        self.process.signal(Signal::SIGTERM);
+        self.process.code();
+        let violations = std::fs::read_to_string(self.place.path("violations")).unwrap_or_default();
+        assert!(violations.is_empty() || std::thread::panicking(), "{violations}{}", self.process.stderr.text());
+    }
+}
+
+fn listening(flags: &str) -> Option<(Sandbox, Service)> {
+    let service = Service::start()?;
+    let client = service.client("");
+    client.ok("server stop");
+    client.ok(&format!("server start --listen 127.0.0.1:0 {flags}"));
+    client.ok(&format!("targets update box --server-url {}", client.json("server status")["url"].as_str().unwrap()));
+    Some((client, service))
+}
+
+/// A client whose server the pods reach.
+pub fn reachable() -> Option<(Sandbox, Service)> {
+    listening("")
+}
+
+#[test]
+fn a_target_says_what_is_wrong_with_its_access_and_never_shows_its_secret() {
+    let Some(service) = Service::start() else { return };
+    service.steer(&json!({"projects": 600}));
+    let client = Sandbox::new();
+    has(&client.fails(&format!("targets create --name box {}", service.flags()), 1), &["needs `app_secret`"]);
+    has(&client.fails("targets create --name box --type runai", 1), &["needs `base_url`"]);
+    let system = |project: &str, secret: &str| {
+        let text = format!(
+            "name = 'lab'\nscheduler = 'runai'\ninstall_path = './install'\noutput_path = './results'\nbase_url = '{}'\nuser_email = 'team@example.com'\n\
+             app_id = 'towline'\napp_secret = '{secret}'\nproject_id = '{project}'\ncluster_id = '71f69d83-ba66-4822-adf5-55ce55efd210'\ngpus_per_node = 2\n",
+            service.url
+        );
+        client.write("system.toml", text);
+        client.towline("targets import system.toml").err()
+    };
+    has(&system("4500001", "a-wrong-secret"), &["does not accept its `app_id` and `app_secret`"]);
+    has(&system("7777", "the-app-secret"), &["sees no project `7777`", "other-0 (0 on cluster"]);
+    has(&system("4500001", "the-app-secret"), &["2 of 3 nodes online"]);
+    for command in [
+        "targets show lab --json",
+        "convert system.toml",
+        "secrets list --target lab",
+        "run --dry-run --target lab --image busybox -- true",
+    ] {
+        assert!(!client.ok(command).contains("the-app-secret"), "{command}");
+    }
+    assert_eq!(client.shell("grep -rlD skip the-app-secret $TOWLINE_HOME || :"), "");
+    has(&client.towline("targets test lab").err(), &["a job ran on dgx-0", "no files travel"]);
+
+    client.write("scenario.toml", "name = 'probe'\n[[Tests]]\nid = 'a'\nname = 'cards'\ndescription = ''\ntest_template_name = 'BashCmd'\n[Tests.cmd_args]\ncmd = 'echo $CUDA_VISIBLE_DEVICES'\n");
+    client.ok("run scenario.toml --target lab");
+    assert_eq!(client.shell("cat results/probe_*/a/0/stdout.txt"), "0,1");
+}
+
+#[test]
+fn nodes_have_every_field_also_on_an_older_installation() {
+    let Some(service) = Service::start() else { return };
+    service.steer(&json!({"old": true}));
+    let client = service.client("");
+    has(&client.ok("nodes"), &["dgx-0", "2/2 NVIDIA-GB200", "rack-a/7", "not ready (NoDiskLeft)", "spare", "repair"]);
+    let nodes = client.json("nodes");
+    let broken = &nodes.as_array().unwrap().iter().find(|node| node["name"] == "dgx-2").unwrap()["details"];
+    for key in [
+        "status",
+        "conditions",
+        "taints",
+        "nodePool",
+        "createdAt",
+        "updatedAt",
+        "clusterUuid",
+        "gpuInfo",
+        "nvLinkDomainUid",
+        "nvLinkCliqueId",
+    ] {
+        assert!(!broken[key].is_null(), "{key}");
+    }
+}
+
+#[test]
+fn without_a_way_for_files_those_fields_are_refused_by_name_and_the_rest_runs() {
+    let Some(service) = Service::start() else { return };
+    let client = service.client("");
+    client.ok("secrets set --target box KEY=a-long-secret");
+    has(&client.fails("run --output model -- true", 125), &["`outputs`", "--server-url", "--artifact-store"]);
+    has(&client.fails("run --secret KEY -- true", 125), &["`secrets`", "`KEY`", "kubernetes.secrets"]);
+    has(&client.fails("run --pool absent -- true", 125), &["the node pool absent is not in this project"]);
+    let job = json!({
+        "name": "full", "unique": true, "priority": "high", "run": "echo $TOKEN | rev; pwd; touch $TOWLINE_OUTPUT_DIR/a; exit 3", "secrets": "TOKEN", "image_pull_secret": "regcred",
+        "resources": {"gpus": "GB200:2", "cpus": 0.5, "memory": "1Gi", "ib": 2, "pool": "spare", "shm": "1Gi"},
+        "mounts": [{"path": "/data", "pvc": "sets"}, {"path": "/host", "from": "/mnt", "read_only": true}],
+        "kubernetes": {"secrets": {"TOKEN": {"name": "hub", "key": "token"}}}, "runai": {"preemptible": true, "spec_patch": {"security": {"runAsUid": 1000}}},
+    });
+    client.write("towline.json", job.to_string());
+    has(&client.fails("run", 125), &["`workdir`", "--start-in image"]);
+    let done = client.towline("run --start-in image");
+    assert_eq!((done.code, done.out().as_str()), (3, "retsulc-eht-morf\n/usr\n"));
+    has(&done.err(), &["its outputs stayed in its pod"]);
+    has(&client.ok("events full"), &["Scheduled: Successfully assigned"]);
+
+    let sent = std::fs::read_to_string(service.place.path("full.json")).unwrap();
+    let spec = &serde_json::from_str::<Value>(&sent).unwrap()["spec"];
+    assert_eq!(
+        [&spec["compute"]["gpuDevicesRequest"], &spec["compute"]["cpuCoreLimit"], &spec["security"]["runAsUid"]],
+        [&json!(2), &json!(0.5), &json!(1000)]
+    );
+    has(
+        &sent,
+        &[
+            r#"["NVIDIA-GB200"]"#,
+            r#""nodePools": ["spare"]"#,
+            r#""priorityClass": "high""#,
+            r#""claimName": "sets""#,
+            "nvidia.com/hostdev",
+            "regcred",
+        ],
+    );
+
+    client.write("own.yaml", "use_entrypoint: true\nstart_in: image\nrun: [--lr, $(HOME)]");
+    assert_eq!(client.ok("run own.yaml"), "entrypoint --lr $(HOME)\n");
+    service.is_cleaned_up();
+}
+
+#[test]
+fn waits_are_explained_and_cost_one_list_for_all() {
+    let Some(service) = Service::start() else { return };
+    let client = service.client("");
+    let (large, absent) =
+        (client.submit("--gpus 8", "true"), client.submit("--image absent:1 --start-timeout 3s", "true"));
+    client.write("../firm.yaml", "start_in: image\nrun: 'true'\nresources: {gpus: 8}\nrunai: {preemptible: false}");
+    client.ok("run -d ../firm.yaml");
+    why_says(&client, &large, "Run:ai holds it back: Unschedulable: no nodes with enough resources");
+    has(&why_says(&client, "firm", "the quota is 4 GPUs"), &["preemptible: true"]);
+    assert_eq!([&client.status("firm")["reason"], &client.finished(&absent)["reason"]], ["quota", "image_pull"]);
+
+    let asked =
+        || service.requests(&format!("workloads/{}\n", client.status(&large)["scheduler_job"].as_str().unwrap()));
+    let (lists, before) = (service.requests("phase%21%3D"), asked());
+    until("three more lists", || (service.requests("phase%21%3D") >= lists + 6).then_some(()));
+    assert_eq!(asked(), before);
+    client.ok("cancel --all");
+    assert_eq!(client.finished(&large)["message"], "cancelled before it started");
+    service.is_cleaned_up();
+}
+
+#[test]
+fn a_job_runs_once_through_lost_replies_expired_tokens_an_outage_and_a_crash() {
+    let Some(service) = Service::start() else { return };
+    service.steer(&json!({"lose_replies": 1, "token_life": 3}));
+    let client = service.client("");
+    // It counts until its test has opened a port for it.
+    let gate = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let script = format!(
+        "n=0; until (: </dev/tcp/127.0.0.1/{}) 2>/dev/null; do echo $((n += 1)); sleep 0.05; done; echo last; exit 6",
+        gate.port()
+    );
+    client.submit("--name on", &script);
+    log_shows(&client, "on", "5\n");
+    let tokens = service.requests("/token");
+    until("a new token", || (service.requests("/token") > tokens + 1).then_some(()));
+    service.steer(&json!({"down": true, "revoke": true}));
+    until("the run to be stale", || (client.status("on")["stale"] == true).then_some(()));
+    slay(client.server("pid"));
+    let _open = std::net::TcpListener::bind(gate).unwrap();
+    service.steer(&json!({"down": false}));
+
+    assert_eq!([&client.finished("on")["exit_code"], &client.status("on")["attempt"]], [6, 1]);
+    let log = client.ok("logs on");
+    assert_eq!(log, client.shell(&format!("seq {}", log.lines().count() - 1)) + "\nlast\n");
+    assert_eq!(service.requests("POST /api/v1/workloads/trainings"), 1);
+    has(&client.fails("exec on -- true", 1), &["only while it runs"]);
+}
+
+#[test]
+fn a_preempted_job_goes_on_from_its_checkpoint_and_a_deleted_one_is_cancelled() {
+    let Some((client, service)) = &listening("--tls") else { return };
+    client.submit("--name moved", RESUMING);
+    client.submit("--name gone --retries 2", RESUMING);
+    log_shows(client, "moved", "ready");
+    log_shows(client, "gone", "ready");
+    has(&client.fails("exec moved -- true", 1), &["no way into a pod"]);
+    service.steer(&json!({"preempt": "moved", "delete": "gone"}));
+    assert_eq!([&client.finished("moved")["state"], &client.finished("gone")["state"]], ["succeeded", "cancelled"]);
+    has(&client.ok("logs moved"), &["attempt 2 found [saved]"]);
+    has(&client.ok("events moved"), &["higher priority workload; that uses no retry"]);
+    service.is_cleaned_up();
+}
+
+#[test]
+fn secrets_come_from_the_server_once_and_a_pods_token_opens_nothing_else() {
+    let Some((client, service)) = &reachable() else { return };
+    client.ok("secrets set --target box \"KEY=it's-a-secret\"");
+    client.write("towline.yaml", "name: keyed\nunique: true\nsecrets: KEY\nrun: echo $KEY | rev; echo $KEY; sleep 600");
+    client.ok("run -d");
+    log_shows(client, "keyed", "terces-a-s'ti\n***\n");
+    let sent = std::fs::read_to_string(service.place.path("keyed.json")).unwrap();
+    assert!(!sent.contains("a-secret"));
+    let token = sent.split("towline_token=").nth(1).unwrap().split('\\').next().unwrap();
+    let url = client.json("server status")["url"].as_str().unwrap().to_owned();
+    let status = |path: &str| {
+        client.shell(&format!("curl -s --noproxy '*' -o /dev/null -w '%{{http_code}}' -H 'Authorization: Bearer {token}' {url}/api/v1/{path}"))
+    };
+    let paths = [
+        "agent/parcels/code",
+        "agent/parcels/secrets-0",
+        "agent/parcels/secrets-1",
+        "agent/parcels/..%2F..%2Fkey",
+        "runs",
+        "agent/control",
+    ];
+    assert_eq!(paths.map(status), ["200", "403", "404", "404", "401", "401"]);
+    client.ok("cancel keyed");
+    client.finished("keyed");
+    assert_eq!(status("agent/parcels/code"), "401");
+}
+
+#[test]
+fn files_travel_through_a_bucket_and_with_curl_alone() {
+    let Some((endpoint, service)) = testbed("TESTBED_S3_URL").zip(Service::start()) else { return };
+    let client = service.client("--artifact-store s3://outputs/runai");
+    client.ok(&format!("secrets set --target box AWS_ENDPOINT_URL={endpoint} AWS_ALLOW_HTTP=true AWS_ACCESS_KEY_ID=testing AWS_SECRET_ACCESS_KEY=testing"));
+    // Outside /tmp, which a pod has of its own.
+    let tools = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    client.shell(&format!("cd {}; for tool in sh unshare mount curl tar cat ls rm mkdir cp dirname sleep setsid grep tail; do ln -s $(which $tool); done", tools.path().display()));
+    service.steer(&json!({"path": tools.path()}));
+    client.write("src/my note", "shipped\n");
+    let script = "cat src/* >>$TOWLINE_CHECKPOINT_DIR/seen; cp $TOWLINE_CHECKPOINT_DIR/seen 'my model'; test $TOWLINE_ATTEMPT = 2";
+    let run = client.submit("--retries 1 --output 'my m*'", script);
+    assert_eq!(client.finished(&run)["state"], "succeeded", "{}", client.ok(&format!("why {run}")));
+    client.ok(&format!("outputs {run} --to got"));
+    assert_eq!(client.read("got/my model"), "shipped\nshipped");
+    let listing = || {
+        client
+            .shell(&format!("curl -s --noproxy '*' '{endpoint}/outputs?list-type=2&prefix=runai/towline-staged/{run}'"))
+    };
+    until("the staged files to go", || (!listing().contains("<Key>")).then_some(()));
+}
