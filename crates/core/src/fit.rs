@@ -17,6 +17,12 @@ impl Job {
         self.kubernetes.over(&target.kubernetes)
     }
 
+    /// Whether the target's cluster has the secret itself.
+    pub fn finds_secret_on(&self, name: &str, target: &Settings) -> bool {
+        target.has_pods()
+            && [&self.kubernetes, &target.kubernetes].iter().any(|options| options.secrets.contains_key(name))
+    }
+
     /// Refuses what this target cannot give.
     pub fn check_on(&self, target: &Settings) -> Result<(), BadValue> {
         self.lack_on(target)

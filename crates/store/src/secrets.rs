@@ -82,20 +82,27 @@ impl Store {
         rows.into_iter().map(open).collect()
     }
 
-    /// The secrets that the job declares: its project's, or else the target's. One that is not set is refused by name,
-    /// unless the target's cluster is to have it.
-    pub async fn secrets_for(&self, job: &Job, target: &Settings) -> Result<BTreeMap<String, String>> {
+    /// Those of the job's secrets that are set, and that the target's cluster is not to have: its project's, or else
+    /// the target's.
+    pub async fn known_secrets(&self, job: &Job, target: &Settings) -> Result<BTreeMap<String, String>> {
         if job.declared_secrets().next().is_none() {
             return Ok(BTreeMap::new());
         }
-        let theirs = if target.has_pods() { job.kubernetes_on(target).secrets } else { [].into() };
         let mut secrets = self.secrets(&Scope::Target(target.name.clone())).await?;
         secrets.remove(APP_SECRET);
         secrets.extend(self.secrets(&Scope::Project(job.project().into())).await?);
-        secrets.retain(|name, _| job.declared_secrets().any(|declared| declared == name) && !theirs.contains_key(name));
+        secrets.retain(|name, _| {
+            job.declared_secrets().any(|declared| declared == name) && !job.finds_secret_on(name, target)
+        });
+        Ok(secrets)
+    }
+
+    /// Likewise, but one that is needed and not set is refused by name.
+    pub async fn secrets_for(&self, job: &Job, target: &Settings) -> Result<BTreeMap<String, String>> {
+        let secrets = self.known_secrets(job, target).await?;
         let needed = job.secrets.iter().chain(job.image_pull_secret.iter().filter(|_| !target.has_pods()));
         let missing: Vec<&String> =
-            needed.filter(|name| !secrets.contains_key(*name) && !theirs.contains_key(*name)).collect();
+            needed.filter(|name| !secrets.contains_key(*name) && !job.finds_secret_on(name, target)).collect();
         let Some(first) = missing.first() else { return Ok(secrets) };
         let names = list(missing.iter().map(|name| quoted(name)), "and");
         let what = if missing.len() == 1 {

@@ -8,7 +8,7 @@ use std::{
 
 use towline_protocol::{
     folder::NodeFolder,
-    message::Exit,
+    message::{Cause, Exit},
     pod::{heading, read_key},
     spool::{Kind, Reader, Record, Started},
 };
@@ -65,8 +65,16 @@ impl Echo {
         !self.is_collected() && self.exit.is_none() && (self.started.is_none() || is_locked())
     }
 
+    pub fn has_ended_by_itself(&self) -> bool {
+        Reader(&self.spool).exit().ok().flatten().is_some_and(|exit| !is_imposed(&exit))
+    }
+
     /// The server deletes a spool once it has recorded the end.
     pub fn is_collected(&self) -> bool {
         !self.path.exists()
     }
+}
+
+pub fn is_imposed(exit: &Exit) -> bool {
+    matches!(exit.cause, Some(Cause::Stopped | Cause::Preempted))
 }

@@ -19,7 +19,7 @@ use towline_protocol::{
 
 use super::{
     Pod,
-    echo::Echo,
+    echo::{Echo, is_imposed},
     peers::{self, Standing},
     restart,
 };
@@ -131,8 +131,7 @@ impl Keeper {
         let (has_failed, asked) = match &self.echo {
             None => (false, Some(restart.next_attempt.max(earlier + 1))),
             Some(echo) => {
-                let is_fault =
-                    |exit: &Exit| !is_success(exit) && !matches!(exit.cause, Some(Cause::Stopped | Cause::Preempted));
+                let is_fault = |exit: &Exit| !is_success(exit) && !is_imposed(exit);
                 let has_failed = !is_running && !echo.is_collected() && echo.exit.as_ref().is_none_or(is_fault);
                 own.latest = echo.attempt;
                 let used =

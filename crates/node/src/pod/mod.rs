@@ -17,7 +17,7 @@ use towline_protocol::{
     pod::{CLAIM, KEEPING, Keeping, PROGRAM, RANK},
 };
 
-/// Holds the last attempt of the pods before this one, whose spools are on the claim.
+/// Holds the last attempt on the claim that this pod passes over. One that has ended by itself, it takes as its own.
 const EARLIER: &str = "earlier";
 
 struct Pod {
@@ -54,7 +54,8 @@ pub fn install(node: &NodeFolder, size: &str) -> io::Result<()> {
     }
     fs::create_dir_all(node.spools())?;
     if !Path::new(PROGRAM).exists() {
-        fs::write(node.0.join(EARLIER), echo::Echo::after(node, 0).map_or(0, |echo| echo.attempt).to_string())?;
+        let earlier = echo::Echo::after(node, 0).map_or(0, |echo| echo.attempt - u32::from(echo.has_ended_by_itself()));
+        fs::write(node.0.join(EARLIER), earlier.to_string())?;
     }
     place(&own, PROGRAM.as_ref())?;
     if own.starts_with(&node.0) && own != Path::new(PROGRAM) { fs::remove_file(own) } else { Ok(()) }

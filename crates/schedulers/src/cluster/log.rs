@@ -51,6 +51,12 @@ impl LogCopy {
         } else {
             memmem::rfind(&log, tail).map(|at| at + tail.len())
         };
+        // A secret that has been changed since is no longer masked, but the lines are still the same lines.
+        let is_same_log = memmem::find(&have, b"***").is_some_and(|first| log.starts_with(&have[..first]));
+        let found = found.or_else(|| {
+            let last_line = memchr::memchr_iter(b'\n', &have).count().checked_sub(1).filter(|_| is_same_log)?;
+            Some(memchr::memchr_iter(b'\n', &log).nth(last_line)? + 1)
+        });
         if found.is_none() && !log.is_empty() {
             let text = "some output is missing here: the cluster had dropped it before it was read".into();
             self.writer.record(&Record::Note { text });
@@ -95,5 +101,16 @@ mod tests {
         }
         let kept = Reader(&File::open(logs.path().join(part.to_string())).unwrap()).last_output(SEARCHED).unwrap();
         assert_eq!(String::from_utf8(kept).unwrap(), lines(0..400).replace("very-secret", "***"));
+    }
+
+    #[test]
+    fn what_was_masked_is_not_copied_again_once_its_secret_is_gone() {
+        let (logs, part) = (tempfile::tempdir().unwrap(), "aaaaaaaaaa.1.0".parse().unwrap());
+        for (secret, log) in [("very-secret", "a very-secret\nb\n"), ("other-secret", "a very-secret\nb\nc\n")] {
+            let mut copy = LogCopy::open(logs.path(), part, &[("KEY", secret)].into_iter().collect()).unwrap();
+            copy.begin(log.as_bytes()).and_then(|()| copy.take(log.as_bytes(), true)).unwrap();
+        }
+        let kept = Reader(&File::open(logs.path().join(part.to_string())).unwrap()).last_output(SEARCHED).unwrap();
+        assert_eq!(kept, b"a ***\nb\nc\n");
     }
 }

@@ -33,6 +33,8 @@ const RETRY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_
 /// Past the grace period: how long a cancelled job's pod may be out of reach, before it is left to Kubernetes.
 const SLACK: Duration = Duration::from_secs(20);
 const FETCHES: u32 = 3;
+/// A link that has lasted this long was not one more failure.
+const STEADY: Duration = Duration::from_secs(30);
 
 enum Heard {
     Observed(Observation),
@@ -44,6 +46,9 @@ struct Link {
     number: u64,
     pod: String,
     task: JoinHandle<()>,
+    since: Instant,
+    /// It only brings the runner to an init container.
+    is_to_helper: bool,
     /// Once it has said hello: the way to give it orders, and what it held then.
     agent: Option<(Box<dyn Scheduler>, HashSet<Part>)>,
     has_start: bool,
@@ -61,8 +66,12 @@ struct Rank {
     link: Option<Link>,
     /// The pod that has this attempt's task, or may have.
     pod: Option<String>,
-    /// Why the last connection ended, how many have in a row, and when to try the next.
-    trouble: Option<(io::Error, u32, Instant)>,
+    /// Why the last link ended, and when to try the next.
+    trouble: Option<(io::Error, Instant)>,
+    /// How many have ended in a row.
+    breaks: u32,
+    /// The pod whose init container has had the runner.
+    helped: Option<String>,
     fetches: u32,
     end: Option<(End, Instant)>,
 }
@@ -153,14 +162,15 @@ impl Attended {
 
     /// Why a pod cannot be reached, once that is more than a hiccup.
     fn holdup(&self) -> Option<Holdup> {
-        let mut troubles = self.ranks.iter().filter(|rank| rank.end.is_none()).filter_map(|rank| rank.trouble.as_ref());
         let is_final = |error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied;
-        let (error, times, _) = troubles.find(|(error, times, _)| is_final(error) || *times > 5)?;
+        let going = self.ranks.iter().filter(|rank| rank.end.is_none());
+        let mut troubles = going.filter_map(|rank| Some((&rank.trouble.as_ref()?.0, rank.breaks)));
+        let (error, breaks) = troubles.find(|(error, breaks)| is_final(error) || *breaks > 5)?;
         let wait = Wait::new(
             "Unreachable",
             format!("the runner cannot be reached in its pod: {}", reasons::brief(&error.to_string())),
         );
-        Some(Holdup { wait, ends: Some((Cause::StartFailed, is_final(error) && *times > 2)) })
+        Some(Holdup { wait, ends: Some((Cause::StartFailed, is_final(error) && breaks > 2)) })
     }
 
     /// Keeps a link to the rank's pod. Gives the rank's end if its pods show that its runner never will.
@@ -265,9 +275,12 @@ impl Attended {
     fn connect(&mut self, rank: usize, pod: &Arc<Object>) {
         let (own, uid) = (&mut self.ranks[rank], &pod.metadata.uid);
         if own.link.take_if(|link| link.pod != *uid).is_some() {
-            own.trouble = None;
+            (own.trouble, own.breaks) = (None, 0);
         }
         let container = if pod.is_running(MAIN) { MAIN } else { HELPER };
+        if container == HELPER && own.helped.as_ref() == Some(uid) {
+            return;
+        }
         if own.link.is_some() || own.trouble.as_ref().is_some_and(|(.., at)| !self.workload.has_passed(*at)) {
             return;
         }
@@ -302,7 +315,16 @@ impl Attended {
             }
             let _ = tell.send((number, Heard::Closed(result)));
         });
-        own.link = Some(Link { number, pod: uid.clone(), task, agent: None, has_start: false, has_stop: None });
+        own.link = Some(Link {
+            number,
+            pod: uid.clone(),
+            task,
+            since: Instant::now(),
+            is_to_helper: container == HELPER,
+            agent: None,
+            has_start: false,
+            has_stop: None,
+        });
     }
 
     async fn hear(&mut self, number: u64, news: Heard) {
@@ -314,11 +336,14 @@ impl Attended {
         let (wanted, own) = (self.part(rank), &mut self.ranks[rank]);
         let link = own.link.as_mut().expect("it was just found");
         match news {
+            Heard::Closed(Ok(())) if link.is_to_helper => {
+                (own.helped, own.trouble) = (own.link.take().map(|link| link.pod.clone()), None)
+            }
             Heard::Closed(result) => {
-                let times = own.trouble.take().map_or(0, |(_, times, _)| times) + u32::from(result.is_err());
-                let at = Instant::now() + (RETRY.0 * (1 << times.min(8))).min(RETRY.1);
+                own.breaks = if link.since.elapsed() > STEADY { 1 } else { own.breaks + 1 };
+                let at = Instant::now() + (RETRY.0 * (1 << own.breaks.min(8))).min(RETRY.1);
                 (own.link, own.trouble) =
-                    (None, Some((result.err().unwrap_or(io::Error::other("its agent ended")), times, at)));
+                    (None, Some((result.err().unwrap_or(io::Error::other("its agent ended")), at)));
             }
             Heard::Observed(Observation::Connected { holding, scheduler, .. }) => {
                 link.has_start = holding.contains(&wanted);

@@ -30,6 +30,7 @@ use crate::{
 const AFTER_BREAK: Duration = Duration::from_secs(1);
 /// Of reading a dead pod's log.
 const TRIES: u32 = 3;
+const LAST_LINES: Duration = Duration::from_mins(1);
 
 #[derive(Default)]
 struct Rank {
@@ -62,7 +63,7 @@ pub async fn follow(workload: Workload) {
     };
     let Bare { workload, copiers, ranks, .. } = attempt;
     drop(ranks);
-    copiers.join_all().await;
+    let _ = tokio::time::timeout(LAST_LINES, copiers.join_all()).await;
     for (rank, end) in (0..).zip(&mut ends) {
         end.log_bytes = Spools::length(&workload.session.agent.store.files.logs, Part { rank, ..workload.part });
     }

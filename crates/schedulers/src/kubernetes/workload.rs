@@ -207,11 +207,18 @@ impl Workload {
             known.kind == self.plan.kind() && !known.is_gone && !self.view.counted.contains(&known.object.metadata.uid)
         };
         let found = self.view.objects.values().find(is_live).map(|known| known.object.clone());
-        match self.session.agent.secrets_for(&self.plan.launch, &self.plan.target).await {
-            Ok(secrets) => self.plan.secrets = secrets,
-            Err(end) if found.is_none() => return Err(Setback::Ends(end)),
-            Err(_) => {}
-        }
+        self.plan.secrets = match found {
+            Some(_) => self
+                .session
+                .agent
+                .store
+                .known_secrets(self.plan.job(), &self.plan.target)
+                .await
+                .map_err(io::Error::other)?,
+            None => {
+                self.session.agent.secrets_for(&self.plan.launch, &self.plan.target).await.map_err(Setback::Ends)?
+            }
+        };
         let job = match found {
             Some(job) if job.is_being_deleted() && self.ticket.job.is_none() => return Ok(false),
             Some(job) if self.plan.job().use_entrypoint && job.first_attempt() != self.part.attempt => {
@@ -311,11 +318,16 @@ impl Workload {
     /// For an attempt that has nothing in its pods yet. `own` is why Towline cannot reach one.
     pub async fn await_pods(&mut self, own: Option<Holdup>) -> Result<(), Setback> {
         let Some(job) = self.job().map(|job| job.object.clone()) else { return Ok(()) };
-        let has_finished_pods = self
-            .view
-            .objects
-            .values()
-            .any(|known| known.object.is_owned_by(&job.metadata.uid) && known.object.status.phase == "Succeeded");
+        if !crate::locked(&self.session.troubles).is_empty() {
+            self.stuck_since = None;
+            self.wake_at(Instant::now() + AFTER_FAILURE);
+            return Ok(());
+        }
+        let has_finished_pods =
+            job.first_attempt() < self.part.attempt
+                && self.view.objects.values().any(|known| {
+                    known.object.is_owned_by(&job.metadata.uid) && known.object.status.phase == "Succeeded"
+                });
         if let Some(ending) = job.ending().or(has_finished_pods.then(|| "one of its pods has finished".into())) {
             return self.outlive(&job, &ending).await;
         }

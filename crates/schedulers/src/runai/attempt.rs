@@ -13,7 +13,7 @@ use towline_core::{
     board::{Launch, Report},
     run::{Cause, End, Part, Ticket, Wait},
 };
-use towline_protocol::now;
+use towline_protocol::{mask::Mask, now};
 
 use super::{
     Session,
@@ -102,13 +102,10 @@ pub async fn follow(session: Arc<Session>, Handed { part, launch, stop }: Handed
         Ok(id) => attempt.track(&id).await,
         Err(end) => vec![*end; nodes as usize],
     };
-    let collected = if ends.iter().any(|end| end.cause != Some(Cause::Withdrawn)) {
-        parcels::collect(&agent, part, nodes).await
-    } else {
-        Ok(())
-    };
+    let has_run = ends.iter().any(|end| end.cause != Some(Cause::Withdrawn));
     let (results, mut delivered) = (Results::new(agent.clone()), Vec::new());
-    let mut trouble = collected.err().map(|error| format!("what its pods have sent cannot be unpacked: {error}"));
+    let mut trouble = if has_run { parcels::collect(&agent, part, nodes).await.err() } else { None };
+    let is_collected = trouble.is_none();
     for (rank, mut end) in (0..).zip(ends) {
         let (part, troubles) = (Part { rank, ..part }, end.warning.take().into_iter().chain(trouble.take()).collect());
         end.log_bytes = Spools::length(&agent.store.files.logs, part);
@@ -121,7 +118,9 @@ pub async fn follow(session: Arc<Session>, Handed { part, launch, stop }: Handed
     while attempt.delete(Cause::Stopped).await.is_err_and(|failure| !failure.is_final()) {
         sleep(AFTER_FAILURE).await;
     }
-    parcels::clear(&agent, part).await;
+    if is_collected {
+        parcels::clear(&agent, part).await;
+    }
 }
 
 impl Attempt {
@@ -137,8 +136,14 @@ impl Attempt {
 
     /// Returns the workload's id. Its name and owner find it again after a lost reply.
     async fn submit(&mut self) -> Result<String, Box<End>> {
-        let secrets = self.session.agent.secrets_for(&self.launch, &self.session.agent.target).await;
-        self.secrets = secrets.or_else(|end| self.ticket.job.as_ref().map(|_| Secrets::new()).ok_or(end))?;
+        let agent = &self.session.agent;
+        self.secrets = loop {
+            match agent.store.known_secrets(self.job(), &agent.target).await {
+                _ if self.ticket.job.is_none() => break agent.secrets_for(&self.launch, &agent.target).await?,
+                Ok(secrets) => break secrets,
+                Err(_) => sleep(AFTER_FAILURE).await,
+            }
+        };
         let mut has_sent = false;
         while self.ticket.job.is_none() {
             let session = self.session.clone();
@@ -227,7 +232,7 @@ impl Attempt {
         self.session.hurry.notify_one();
         loop {
             self.stop.mark_unchanged();
-            let mut workload = news.borrow_and_update().clone();
+            let (mut workload, mut unknown_until) = (news.borrow_and_update().clone(), None);
             // One that Run:ai does not know has no name.
             if workload.name.is_empty()
                 && last.name.is_empty()
@@ -235,12 +240,12 @@ impl Attempt {
                 && !self.has_begun()
                 && self.deleted.is_none()
             {
-                workload.deleted_at = None;
+                unknown_until = workload.deleted_at.take().map(|_| began + UNKNOWN_FOR);
             }
             let is_new = std::mem::replace(&mut last, workload) != last;
             let again = match self.step(id, &last, is_new).await {
                 Ok(Step::Ended(ends)) => return ends,
-                Ok(Step::Again(at)) => at,
+                Ok(Step::Again(at)) => at.into_iter().chain(unknown_until).min(),
                 Err(failure) => {
                     self.tell(Some(Wait::new("Unanswered", format!("{failure}; Towline keeps trying"))));
                     Some(Instant::now() + AFTER_FAILURE)
@@ -250,7 +255,8 @@ impl Attempt {
                 Ok(()) = news.changed() => {}
                 Ok(()) = self.stop.changed() => {}
                 Some(Ok((rank, read))) = self.copiers.join_next() => {
-                    self.ranks[rank].read = Some(read.map(|words| script::read_end(&words?, self.job())));
+                    let mut mask = Mask::new(&self.secrets.iter().collect());
+                    self.ranks[rank].read = Some(read.map(|words| script::read_end(&mask.pass(&words?, true), self.job())));
                 }
                 Some(()) = OptionFuture::from(again.map(sleep_until)) => {}
             }
@@ -267,17 +273,20 @@ impl Attempt {
             Some(Ok(Some(end))) => !end.is_success() && end.cause != Some(Cause::Stopped),
             _ => false,
         };
+        if self.stop.borrow().is_some() {
+            self.delete(Cause::Stopped).await?;
+        }
         let is_back = workload.phase == "Pending" && self.has_begun();
         let wants_pods = !workload.name.is_empty()
             && workload.deleted_at.is_none()
             && (!workload.is_waiting() || self.ranks.len() > 1 && workload.phase == "Initializing");
         if wants_pods && (is_new || workload.is_over() || self.ranks.iter().any(|rank| !rank.has_copier)) {
-            self.find_pods(id, workload).await?;
+            self.find_pods(id, workload).await.or_else(|failure| self.deleted.map(drop).ok_or(failure))?;
         }
         let idle_at = self.job().limits.idle_timeout.filter(|_| self.has_begun() && self.deleted.is_none());
         let idle_at = idle_at.map(|most| *self.last_output.borrow() + most.into());
         let are_all_read = self.ranks.iter().all(|rank| matches!(rank.read, Some(Ok(Some(_)))));
-        if self.stop.borrow().is_some() || !are_all_read && self.ranks.iter().any(is_own_failure) {
+        if !are_all_read && self.ranks.iter().any(is_own_failure) {
             self.delete(Cause::Stopped).await?;
         } else if idle_at.is_some_and(|at| at <= now) && !workload.is_over() {
             self.delete(Cause::IdleTimeout).await?;
@@ -311,21 +320,13 @@ impl Attempt {
             return Ok(Step::Ended(self.conclude(workload)));
         }
         let mut again = idle_at.filter(|at| *at > now);
-        if !self.has_begun() && workload.is_waiting() && self.deleted.is_none() {
+        if self.ranks.iter().any(|rank| !rank.has_copier) && !workload.is_over() && self.deleted.is_none() {
             if let Some(ends) = self.explain_wait(id, workload, is_new).await? {
                 return Ok(Step::Ended(ends));
             }
-            again = self
-                .events_read
-                .map(|(at, pause)| at + pause)
-                .into_iter()
-                .chain(self.stuck_since.map(|_| now + PODS_EVERY))
-                .min();
-        } else if self.deleted.is_some()
-            || workload.is_over()
-            || !is_explained
-            || self.ranks.iter().any(|rank| !rank.has_copier)
-        {
+            let pods = (self.stuck_since.is_some() || wants_pods).then(|| now + PODS_EVERY);
+            again = self.events_read.map(|(at, pause)| at + pause).into_iter().chain(pods).min();
+        } else if self.deleted.is_some() || workload.is_over() || !is_explained {
             self.session.hurry.notify_one();
             again = Some(now + PODS_EVERY);
         } else {
@@ -354,10 +355,19 @@ impl Attempt {
                     "{}/cluster-api/api/v1/{}/workloads/{kind}/{}/logs",
                     session.domain, session.project.name, workload.name
                 );
-                let (is_going, is_over) = watch::channel(());
+                let ((is_going, is_over), patience) =
+                    (watch::channel(()), Duration::from(self.launch.submission.job.limits.grace()) + request::SENDING);
                 let (url, last_output) = ((base, format!("pod={}", pod.name)), self.last_output.clone());
-                let copier =
-                    Copier { session: session.clone(), url, marker: script::marker(part), copy, is_over, last_output };
+                let copier = Copier {
+                    session: session.clone(),
+                    url,
+                    marker: script::marker(part),
+                    copy,
+                    is_over,
+                    patience,
+                    last_output,
+                    downloaded: 0,
+                };
                 self.copiers.spawn(async move { (rank as usize, copier.run().await) });
                 (own.is_going, own.has_copier, own.has_started, self.ticket.wait) = (Some(is_going), true, true, None);
                 self.last_output.send_replace(Instant::now());
@@ -448,7 +458,10 @@ impl Attempt {
         let said = |signs: &[&str]| {
             let all =
                 workload.phase_message.iter().map(|words| brief(words)).chain(self.events.iter().map(Event::words));
-            all.into_iter().find(|words| signs.iter().any(|sign| words.to_lowercase().contains(sign)))
+            // Events quote names, which may hold any word.
+            let image = self.job().image_on(&self.session.agent.target).unwrap_or_default();
+            let has_sign = |words: String| signs.iter().any(|sign| words.to_lowercase().contains(sign));
+            all.into_iter().find(|words| has_sign(words.replace(&workload.name, "").replace(image, "")))
         };
         let preempted = || said(&["preempted", "reclaimed"]).map(|why| format!("was preempted: {why}"));
         Some(match self.deleted {
@@ -479,6 +492,9 @@ impl Attempt {
             format!("says {}{words}", workload.phase)
         };
         let is_stopped = self.deleted == Some(Cause::Stopped);
+        let was_signalled =
+            |rank: &Rank| !matches!(&rank.read, Some(Ok(Some(own))) if own.cause != Some(Cause::Stopped));
+        let any_was_signalled = self.ranks.iter().any(was_signalled);
         let ends = self.ranks.iter_mut().map(|rank| {
             let (own, trouble) =
                 rank.read.take().unwrap_or(Ok(None)).map_or_else(|error| (None, Some(error)), |own| (own, None));
@@ -512,7 +528,11 @@ impl Attempt {
                 }
                 // A rank fails when its peer is taken away.
                 Some((cause, detail))
-                    if !is_own_doing || cause == Cause::Preempted && own.cause.is_none() && !own.is_success() =>
+                    if !is_own_doing
+                        || cause == Cause::Preempted
+                            && any_was_signalled
+                            && own.cause.is_none()
+                            && !own.is_success() =>
                 {
                     End { cause: Some(cause), detail, ..own }
                 }

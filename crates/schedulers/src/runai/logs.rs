@@ -1,6 +1,6 @@
 //! Copies one pod's log from Run:ai's cluster, and takes the wrapper's last words out of it.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::StreamExt;
 use memchr::memmem;
@@ -54,7 +54,10 @@ pub struct Copier {
     pub copy: LogCopy,
     /// Closed once the pod has ended.
     pub is_over: watch::Receiver<()>,
+    /// How long a stream may stay open after that.
+    pub patience: Duration,
     pub last_output: Arc<watch::Sender<Instant>>,
+    pub downloaded: usize,
 }
 
 impl Copier {
@@ -80,26 +83,43 @@ impl Copier {
         self.copy.close().and(result)
     }
 
-    /// A stream gives nothing twice, so each begins with the whole log.
+    /// A stream cannot go on from where the last has stopped, so each begins with the whole log.
     async fn read(&mut self, splitter: &mut Splitter, is_over: bool) -> io::Result<()> {
         let (api, (base, query)) = (&self.session.api, &self.url);
-        let known = if is_over || !self.copy.is_empty()? {
-            api.download(&format!("{base}/download?{query}")).await?
-        } else {
-            Vec::new()
-        };
-        self.copy.begin(&known[..memmem::find(&known, &splitter.marker).unwrap_or(known.len())])?;
-        if is_over {
-            return self.copy.take(&splitter.pass(&known), false);
+        let known = api.download(&format!("{base}/download?{query}")).await?;
+        let output = &known[..memmem::find(&known, &splitter.marker).unwrap_or(known.len())];
+        self.copy.begin(output).and_then(|()| self.copy.take(&splitter.pass(&known), false))?;
+        if std::mem::replace(&mut self.downloaded, known.len()) != known.len() {
+            self.last_output.send_replace(Instant::now());
         }
-        let mut socket = api.socket(&format!("{base}?{query}&follow=true")).await?;
-        while let Some(message) = timeout(SILENCE, socket.next()).await?.transpose().map_err(io::Error::other)? {
-            if message.is_binary() || message.is_text() {
-                self.copy.take(&splitter.pass(&message.into_data()), false)?;
+        if is_over || splitter.has_marker {
+            return Ok(());
+        }
+        let (mut socket, mut repeated) = (api.socket(&format!("{base}?{query}&follow=true")).await?, &known[..]);
+        let mut is_over = self.is_over.clone();
+        let mut too_long = pin!(async {
+            let _ = is_over.changed().await;
+            sleep(self.patience).await;
+        });
+        loop {
+            let message = tokio::select! {
+                message = timeout(if splitter.has_marker { RETRY.0 } else { SILENCE }, socket.next()) => message,
+                () = &mut too_long => return Ok(()),
+            };
+            let bytes = match message {
+                Ok(Some(Ok(message))) if message.is_binary() || message.is_text() => message.into_data(),
+                Ok(Some(Ok(_))) => continue,
+                _ => return Ok(()),
+            };
+            let (old, new) = bytes.split_at(bytes.len().min(repeated.len()));
+            // A stream that does not begin at the start only says that there is more to download.
+            let Some(rest) = repeated.strip_prefix(old) else { return Ok(()) };
+            repeated = rest;
+            if !new.is_empty() {
+                self.copy.take(&splitter.pass(new), false)?;
                 self.last_output.send_replace(Instant::now());
             }
         }
-        Ok(())
     }
 }
 

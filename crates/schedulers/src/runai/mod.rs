@@ -174,6 +174,7 @@ impl Session {
         let listed: Vec<Workload> = self.api.list("workloads", "workloads", &filters).await?;
         let mut listed: HashMap<String, Workload> =
             listed.into_iter().map(|workload| (workload.id.clone(), workload)).collect();
+        let mut result = Ok(());
         for (id, news) in tracked {
             let workload = match listed.remove(&id) {
                 Some(workload) => workload,
@@ -181,12 +182,16 @@ impl Session {
                     Err(failure) if failure.code == 404 => {
                         Workload { deleted_at: Some(String::new()), ..news.borrow().clone() }
                     }
-                    other => other?,
+                    Err(failure) => {
+                        result = Err(failure);
+                        continue;
+                    }
+                    Ok(workload) => workload,
                 },
             };
             news.send_if_modified(|known| std::mem::replace(known, workload) != *known);
         }
-        Ok(())
+        result
     }
 
     async fn take_inventory(&self) -> Seen {

@@ -5,6 +5,7 @@ use std::{
     io::{self, BufReader, BufWriter, Write},
     path::Path,
     sync::Arc,
+    time::Duration,
 };
 
 use futures_util::TryStreamExt;
@@ -21,6 +22,8 @@ use crate::{
 
 /// Below the server's URL.
 const ROUTE: &str = "/api/v1/agent/parcels";
+/// In seconds, between tries at collecting.
+const PAUSES: [u64; 3] = [1, 10, 60];
 
 /// What a pod may ask for, and where.
 #[derive(Default)]
@@ -140,42 +143,55 @@ pub async fn send(
     Ok(route)
 }
 
-/// Unpacks what the pods have brought. It can be done again until [`clear`].
-pub async fn collect(agent: &Arc<Agent>, part: Part, nodes: u32) -> io::Result<()> {
-    let (folder, bucket) = (agent.store.files.parcels(part.run), agent.target.server_url.is_none());
-    let bucket = if bucket { staged(agent, part.run.as_str()).await? } else { None };
-    let listed = if let Some(bucket) = &bucket { bucket.list().await.map_err(io::Error::other)? } else { Vec::new() };
+/// Unpacks what the pods have brought. It can be done again until [`clear`], and says where it is if it cannot.
+pub async fn collect(agent: &Arc<Agent>, part: Part, nodes: u32) -> Result<(), String> {
+    let mut first_error = None;
     for (what, rank) in results(nodes) {
-        let (name, part) = (format!("{what}-{rank}"), Part { rank, ..part });
-        let path = folder.join(&name);
-        if let Some(bucket) = bucket.clone().filter(|_| listed.iter().any(|entry| entry.path == name)) {
-            fs::create_dir_all(&folder)?;
-            let mut file = tokio::fs::File::create(&path).await?;
-            let mut chunks = Box::pin(bucket.read(&name).await.map_err(io::Error::other)?);
-            while let Some(chunk) = chunks.try_next().await.map_err(io::Error::other)? {
-                file.write_all(&chunk).await?;
+        // Once the tries have been in vain, the others get one each.
+        for pause in PAUSES.iter().take(if first_error.is_some() { 0 } else { PAUSES.len() }).map(Some).chain([None]) {
+            match (collect_one(agent, Part { rank, ..part }, what).await, pause) {
+                (Ok(()), _) => break,
+                (Err(_), Some(pause)) => tokio::time::sleep(Duration::from_secs(*pause)).await,
+                (Err(error), None) => _ = first_error.get_or_insert(error),
             }
-            file.flush().await?;
         }
-        let to = if what == "outputs" {
-            output_place(agent, part).1
-        } else {
-            agent.store.files.checkpoint_copies(part.run).join(rank.to_string())
-        };
-        let unpack = move || {
-            let Ok(file) = File::open(&path) else { return Ok(()) };
-            let draft = path.with_extension("unpacked");
-            towline_files::remove(&draft)?;
-            tar::Archive::new(BufReader::new(file)).unpack(&draft)?;
-            fs::create_dir_all(to.parent().unwrap_or(&to))?;
-            if what == "checkpoint" {
-                towline_files::remove(&to)?;
-            }
-            folder::move_into(&draft, &to)
-        };
-        tokio::task::spawn_blocking(unpack).await??;
     }
-    Ok(())
+    let place = if agent.target.server_url.is_some() {
+        agent.store.files.parcels(part.run).display().to_string()
+    } else {
+        format!("towline-staged/{} in the bucket", part.run)
+    };
+    first_error.map_or(Ok(()), |error| Err(format!("what its pods have sent is left in {place}: {error}")))
+}
+
+async fn collect_one(agent: &Arc<Agent>, part: Part, what: &'static str) -> io::Result<()> {
+    let (folder, name) = (agent.store.files.parcels(part.run), format!("{what}-{}", part.rank));
+    let (path, bucket) = (folder.join(&name), staged(agent, part.run.as_str()).await?);
+    if let Some(bucket) = bucket.filter(|_| agent.target.server_url.is_none())
+        && bucket.list().await.map_err(io::Error::other)?.iter().any(|entry| entry.path == name)
+    {
+        fs::create_dir_all(&folder)?;
+        let mut file = tokio::fs::File::create(&path).await?;
+        let mut chunks = Box::pin(bucket.read(&name).await.map_err(io::Error::other)?);
+        while let Some(chunk) = chunks.try_next().await.map_err(io::Error::other)? {
+            file.write_all(&chunk).await?;
+        }
+        file.flush().await?;
+    }
+    let copy = agent.store.files.checkpoint_copies(part.run).join(part.rank.to_string());
+    let to = if what == "outputs" { output_place(agent, part).1 } else { copy };
+    let unpack = move || {
+        let Ok(file) = File::open(&path) else { return Ok(()) };
+        let draft = path.with_extension("unpacked");
+        towline_files::remove(&draft)?;
+        tar::Archive::new(BufReader::new(file)).unpack(&draft)?;
+        fs::create_dir_all(to.parent().unwrap_or(&to))?;
+        if what == "checkpoint" {
+            towline_files::remove(&to)?;
+        }
+        folder::move_into(&draft, &to)
+    };
+    tokio::task::spawn_blocking(unpack).await?
 }
 
 pub async fn clear(agent: &Agent, part: Part) {

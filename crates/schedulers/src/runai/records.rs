@@ -15,6 +15,7 @@ pub struct Workload {
     pub name: String,
     #[serde(rename = "type")]
     pub kind: String,
+    #[serde(deserialize_with = "or_blank")]
     pub phase: String,
     pub phase_message: Option<String>,
     pub phase_reason: Option<String>,
@@ -22,6 +23,10 @@ pub struct Workload {
     /// Only the owner's is kept, since the script is long.
     #[serde(rename = "environmentVariables", deserialize_with = "owner")]
     pub owner: Option<String>,
+}
+
+fn or_blank<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 fn owner<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
@@ -48,6 +53,7 @@ impl Workload {
 pub struct Pod {
     pub name: String,
     pub node_name: Option<String>,
+    #[serde(deserialize_with = "or_blank")]
     pub k8s_phase: String,
 }
 
@@ -68,6 +74,7 @@ impl Pod {
 pub struct Event {
     pub created_at: Option<Time>,
     pub reason: Option<String>,
+    #[serde(deserialize_with = "or_blank")]
     pub message: String,
 }
 

@@ -30,7 +30,7 @@ use crate::{
 /// Leaves room for what Run:ai adds to the names of pods.
 const LONGEST_NAME: usize = 48;
 /// Past the job's own grace period: the time to send its checkpoint.
-const SENDING: Duration = Duration::from_mins(2);
+pub const SENDING: Duration = Duration::from_mins(2);
 const CLAIM: &str = "/towline-pvc";
 /// By these a workload is known as an attempt's, since Run:ai shows variables and not labels.
 pub const OWNER: &str = "TOWLINE_OWNER";

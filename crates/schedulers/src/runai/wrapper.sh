@@ -1,5 +1,7 @@
 # shellcheck shell=sh disable=SC2154,SC2317
 # A workload's first process, in place of the runner. What comes before it sets the names that begin with `towline_`.
+# One pipe keeps the order, so that nothing follows the last words.
+exec 2>&1
 base=/tmp/towline
 rank=${RANK:-0}
 [ "$towline_nodes" != 1 ] || rank=0
@@ -40,7 +42,8 @@ except OSError as error:
     curl "$@" || { [ -e $base/server.pem ] && curl --cacert $base/server.pem "$@"; }
   else
     if [ "$1" = GET ]; then set -- -O "$3"; else set -- -O /dev/null --method=PUT --body-file="$3" --header 'x-ms-blob-type: BlockBlob'; fi
-    wget -q ${towline_token:+--header "Authorization: Bearer $towline_token"} "$@" "$url"
+    set -- -q ${towline_token:+--header "Authorization: Bearer $towline_token"} "$@" "$url"
+    wget "$@" || { [ -e $base/server.pem ] && wget --ca-certificate=$base/server.pem "$@"; }
   fi
 }
 carry() {

@@ -168,6 +168,37 @@ fn with_a_claim_pods_restart_without_the_server() {
 }
 
 #[test]
+fn a_new_pod_does_not_run_again_what_has_succeeded_on_its_claim() {
+    let Some(mut kube) =
+        Kube::new(&json!({"check_in": "500ms", "kubernetes": {"pvc": "state", "collect_within": "8s"}}))
+    else {
+        return;
+    };
+    let Kube { client, space } = &mut kube;
+    client.shell("mkdir -m 777 ../volume; chmod 755 ..");
+    space.add_claim(&client.path("../volume").canonicalize().unwrap());
+    let run =
+        client.submit("--name once", &format!("echo ran; {GATE}; echo $TOWLINE_ATTEMPT >>$TOWLINE_OUTPUT_DIR/model"));
+    log_shows(client, "once", "ran");
+    slay(client.server("pid"));
+    open_gate(space, "once", 0);
+    let model = format!("towline/{run}/outputs-0/{run}");
+    client.read(&format!("../volume/{model}/model"));
+    until("its end to be recorded", || {
+        client.shell(&format!("grep -ac exit ../volume/towline/{run}/logs-0/* || :")).ne("0").then_some(())
+    });
+    space.kubectl(&format!("delete pod {}", space.pod_name("once", 0)));
+    until("the new pod to give up", || (space.pod("once", 0)["status"]["phase"] == "Succeeded").then_some(()));
+
+    let status = client.finished("once");
+    assert_eq!(
+        [facts(&status, "state attempt"), client.read(&format!("../volume/{model}/model"))],
+        ["succeeded 1", "1"]
+    );
+    has(&status["warnings"].to_string(), &[&model]);
+}
+
+#[test]
 fn with_a_bucket_pods_restart_without_the_server() {
     let Some((moto, space)) = testbed("TESTBED_MOTO").zip(Namespace::new()) else { return };
     // The bucket and the server are in the cluster's network, where pods reach the first and not the second.

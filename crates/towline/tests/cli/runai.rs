@@ -216,6 +216,7 @@ fn a_job_runs_once_through_lost_replies_expired_tokens_an_outage_and_a_crash() {
     );
     client.submit("--name on", &script);
     log_shows(&client, "on", "5\n");
+    service.steer(&json!({"only_new_lines": true}));
     let tokens = service.requests("/token");
     until("a new token", || (service.requests("/token") > tokens + 1).then_some(()));
     service.steer(&json!({"down": true, "revoke": true}));

@@ -180,7 +180,8 @@ fn gpuctls_and_kubrs_own_samples_become_objects_that_the_api_server_takes() {
         quote(&corpus.to_string_lossy())
     );
     let files = client.shell(&find);
-    let objects: Vec<String> = files.lines().map(|file| client.ok(&format!("run --dry-run {}", quote(file)))).collect();
+    let objects: Vec<String> = // The guides' templates have placeholders.
+ files.lines().filter(|file| !std::fs::read_to_string(file).unwrap().contains("name: <")).map(|file| client.ok(&format!("run --dry-run {}", quote(file)))).collect();
     let applied = space.feed("apply --dry-run=server --validate=strict -f -", &objects.join("---\n"));
     assert_eq!(applied.code, 0, "{}", applied.err());
     assert_eq!(applied.out().lines().filter(|line| line.starts_with("job.batch")).count(), objects.len());

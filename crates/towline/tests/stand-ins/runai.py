@@ -401,6 +401,7 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(bytes([0x80 | kind]) + size + payload)
 
         with suppress(OSError), pod.log.open("rb") as log:
+            log.seek(0, os.SEEK_END if settings.get("only_new_lines") else os.SEEK_SET)
             frame(9, b"")
             while tokens.get(token, 0) > time.time():
                 is_over, chunk = pod.phase() != "Running", log.read(60000)
