@@ -135,8 +135,8 @@ pub struct SecretKey {
 #[schemars(deny_unknown_fields, inline)]
 pub struct InitContainer {
     pub image: String,
-    /// A program and its arguments. Default: the image's own.
+    /// A string runs in `sh -e`; a list runs as it is. Default: the image's own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(with = "Vec<Scalar>")]
+    #[schemars(with = "crate::job::Command")]
     pub run: Vec<String>,
 }

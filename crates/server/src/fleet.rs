@@ -31,6 +31,7 @@ use crate::{
 };
 
 const CONNECTING: Duration = Duration::from_secs(5);
+const CLEANING_UP: Duration = Duration::from_secs(10);
 /// Time for a node that is being removed to hand over checkpoints and outputs.
 const EVICTION_PATIENCE: Duration = Duration::from_mins(1);
 
@@ -343,6 +344,9 @@ pub async fn remove_nodes(app: &App, nodes: &[Node], force: bool) -> Result<()> 
         while Instant::now() < deadline && app.controller.look(is_busy(node.id.clone())).await? {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
+    }
+    for agent in nodes.iter().filter(|node| node.is_cluster).filter_map(|node| app.fleet.agent(&node.id)) {
+        agent.await_clean_up(CLEANING_UP).await;
     }
     app.controller.change(Change::RemoveNodes(nodes.iter().map(|node| node.id.clone()).collect(), force)).await?;
     for node in nodes {

@@ -248,7 +248,10 @@ impl Run {
         if attempt.never_began() {
             self.attempts.pop();
             if cancelled {
-                self.finish(Outcome::cancelled(now, "before it started"));
+                self.finish(Outcome::cancelled(
+                    now,
+                    if self.attempts.is_empty() { "before it started" } else { "between two attempts" },
+                ));
             }
             return;
         }

@@ -43,6 +43,8 @@ pub struct Agent {
     guests: Vec<Settings>,
     /// The node program, for back ends that deliver it by themselves.
     pub(crate) program: &'static [u8],
+    /// Has a receiver for each attempt that a cluster still has objects of.
+    pub(crate) busy: watch::Sender<()>,
     /// A cluster's, while it is connected.
     pub(crate) session: watch::Sender<Option<Weak<dyn Any + Send + Sync>>>,
 }
@@ -57,7 +59,17 @@ impl Agent {
         observations: Observations,
         program: &'static [u8],
     ) -> Self {
-        Self { node, target, transport, store, observations, guests, program, session: watch::Sender::default() }
+        Self {
+            node,
+            target,
+            transport,
+            store,
+            observations,
+            guests,
+            program,
+            busy: watch::Sender::default(),
+            session: watch::Sender::default(),
+        }
     }
 
     fn settings_for(&self, launch: &Launch) -> &Settings {
@@ -75,6 +87,11 @@ impl Agent {
             _ = tokio::time::timeout(patience, session.wait_for(Option::is_some)) => {}
             _ = failed => {}
         }
+    }
+
+    /// Waits until what its finished runs have left in its cluster is deleted.
+    pub async fn await_clean_up(&self, patience: Duration) {
+        let _ = tokio::time::timeout(patience, self.busy.closed()).await;
     }
 
     /// Starts the service where the task runs.

@@ -121,11 +121,11 @@ impl Desk {
                 Message::Start(part, launch) => {
                     let (order, stop) = watch::channel(None);
                     let (before, turn) = (latest.insert(part.run, (part.attempt, order)), stop.clone());
-                    let following = follow(Handed { part, launch, stop });
+                    let (following, busy) = (follow(Handed { part, launch, stop }), self.agent.busy.subscribe());
                     chores.spawn(async move {
                         OptionFuture::from(before.as_ref().map(|(_, stop)| stop.closed())).await;
                         following.await;
-                        drop(turn);
+                        drop((turn, busy));
                         Some(part.run)
                     });
                 }
@@ -187,9 +187,13 @@ impl Desk {
     }
 
     /// For a rank in a pod, which sees its cards as the only ones.
-    pub fn report_start(&self, part: Part, wanted: &Resources, host: &str, at: Time) {
+    pub fn report_place(&self, part: Part, wanted: &Resources, host: &str) {
         let gpus = (0..wanted.gpus).map(|index| index.to_string()).collect();
         self.report(part, Report::Placed { host: host.into(), gpus, cpus: wanted.cpus.unwrap_or(Cpus::ONE) });
+    }
+
+    pub fn report_start(&self, part: Part, wanted: &Resources, host: &str, at: Time) {
+        self.report_place(part, wanted, host);
         self.report(part, Report::Started { at, port: 0 });
     }
 

@@ -43,7 +43,7 @@ pub fn context(target: &Settings) -> Result<Option<String>, String> {
     let names: Vec<&String> = config.contexts.iter().map(|context| &context.name).collect();
     let only = names.first().copied().filter(|_| names.len() == 1);
     let known =
-        if names.is_empty() { "it has none".into() } else { format!("add `--context` with {}", list(&names, "or")) };
+        if names.is_empty() { "it has none".into() } else { format!("give `--context` one of {}", list(&names, "or")) };
     match target.context.as_ref().or(config.current_context.as_ref().filter(|name| !name.is_empty())).or(only) {
         Some(name) if names.contains(&name) => Ok(Some(name.clone())),
         Some(name) => Err(format!("the kubeconfig has no context `{name}`; {known}")),

@@ -149,7 +149,15 @@ impl Attended {
             {
                 self.start().await?;
             }
-            None if !is_out => return self.workload.await_pods(self.holdup()).await.map(|()| None),
+            None if !is_out => {
+                let has_answered =
+                    |rank: &Rank| rank.trouble.is_none() && rank.link.as_ref().is_none_or(|link| link.agent.is_some());
+                return self
+                    .workload
+                    .await_pods(self.holdup(), self.ranks.iter().all(has_answered))
+                    .await
+                    .map(|()| None);
+            }
             None => {}
         }
         if self.ranks.iter().all(|rank| rank.end.is_some()) {
@@ -410,7 +418,16 @@ impl Attended {
         let launch = self.workload.plan.launch_among(addresses.collect());
         for (rank, own) in (0..).zip(&mut self.ranks).filter(|(_, rank)| rank.end.is_none()) {
             if let Some(Link { agent: Some((agent, _)), has_start: has_start @ false, pod, .. }) = &mut own.link {
-                agent.ensure(Part { rank, ..self.workload.part }, Box::new(launch.clone()));
+                let (part, host) = (
+                    Part { rank, ..self.workload.part },
+                    self.workload.known(pod).map(|pod| pod.object.spec.node_name.as_str()),
+                );
+                self.workload.session.desk.report_place(
+                    part,
+                    &launch.submission.job.resources,
+                    host.unwrap_or_default(),
+                );
+                agent.ensure(part, Box::new(launch.clone()));
                 (*has_start, own.pod) = (true, Some(pod.clone()));
             }
         }

@@ -109,7 +109,7 @@ impl Bare {
         if self.workload.stop.is_some() || has_failed || is_idle || is_deleted {
             self.stop(if is_idle { Cause::IdleTimeout } else { Cause::Stopped }).await?;
         } else if self.ranks.iter().any(|rank| rank.pod.is_none()) {
-            self.workload.await_pods(None).await?;
+            self.workload.await_pods(None, true).await?;
         }
         let mut ends: Option<Vec<End>> = self.ranks.iter().map(|rank| rank.end.clone()).collect();
         if let Some(ends) = &mut ends {

@@ -18,7 +18,7 @@ use towline_protocol::{
 
 use super::{
     nodes::{Layout, POOL},
-    objects::{ATTEMPT, INSTALLATION, Kind, MAIN, Object, RUN, TARGET},
+    objects::{ATTEMPT, INSTALLATION, KUEUE, Kind, MAIN, Object, RUN, TARGET},
 };
 use crate::{
     agents::render::{self, Secrets},
@@ -189,7 +189,7 @@ impl Blueprint {
             })
         } else {
             if let Some(queue) = &options.queue {
-                metadata["labels"]["kueue.x-k8s.io/queue-name"] = queue.as_str().into();
+                metadata["labels"][KUEUE] = queue.as_str().into();
             }
             let on = |action, code| json!({"action": action, "onExitCodes": {"containerName": MAIN, "operator": "In", "values": [code]}});
             let disrupted =

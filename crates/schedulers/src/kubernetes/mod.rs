@@ -310,7 +310,10 @@ impl Cluster for Kubernetes {
             let session = agent.session::<Session>().ok_or_else(|| io::Error::other("it is offline"))?;
             let place = key.parse().ok().and_then(|part| locked(&session.doors).get(&part).cloned());
             let lacking = || {
-                io::Error::other("the server has no runner in that pod; for a job with `use_entrypoint`, use kubectl")
+                io::Error::new(
+                    io::ErrorKind::Unsupported,
+                    "the server has no runner in that pod; for a job with `use_entrypoint`, use kubectl",
+                )
             };
             let (pod, namespace) = place.ok_or_else(lacking)?;
             PodDoor { session, namespace, pod }.open(service).await

@@ -177,7 +177,7 @@ impl Layout {
         let named = wanted.pool.as_deref().unwrap_or(DEFAULT_POOL);
         if !pools.is_empty() && !pools.contains(named) && !options.node_selector.contains_key(POOL) {
             return Err(BadValue(format!(
-                "`{target}` has no node in the pool {}; add `--pool` with {}",
+                "`{target}` has no node in the pool {}; give `--pool` one of {}",
                 quoted(named),
                 list(pools, "or")
             )));
@@ -191,8 +191,9 @@ impl Layout {
         let mut fitting = self.suiting(job, options).filter(is_large).peekable();
         let notices = [
             (!self.nodes.is_empty() && fitting.peek().is_none()).then(|| {
+                let labels = options.node_selector.iter().map(|(key, value)| format!(" on a node with {key}={value}")).collect::<Vec<_>>().join(" and");
                 let kinds = kinds.into_iter().take(5).collect::<Vec<_>>().join("; or ");
-                format!("no node of `{target}` suits the job, so it waits for one: it asks for {}, and they have {kinds}", wanted.describe())
+                format!("no node of `{target}` suits the job, so it waits for one: it asks for {}{labels}, and they have {kinds}", wanted.describe())
             }),
             (fitting.peek().is_some() && !job.use_entrypoint && fitting.all(|node| node.label(ARCHITECTURE) != Some(architecture())))
                 .then(|| format!("the server's runner is for {}, and no node that suits the job is; run the server on a machine like them", architecture())),

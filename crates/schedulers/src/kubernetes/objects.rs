@@ -14,6 +14,7 @@ pub const ATTEMPT: &str = "towline/first-attempt";
 /// The job's container, and the one that receives the runner for it.
 pub const MAIN: &str = "main";
 pub const HELPER: &str = "towline";
+pub const KUEUE: &str = "kueue.x-k8s.io/queue-name";
 pub const JOB_INDEX: &str = "batch.kubernetes.io/job-completion-index";
 pub const VOLCANO_INDEX: &str = "volcano.sh/task-index";
 

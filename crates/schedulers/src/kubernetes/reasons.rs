@@ -13,7 +13,7 @@ use towline_protocol::{
 
 use super::{
     mirror::{Known, Mirror},
-    objects::{ContainerStatus, HELPER, MAIN, Object, State},
+    objects::{ContainerStatus, HELPER, KUEUE, MAIN, Object, State},
 };
 pub use crate::cluster::answer::brief;
 
@@ -35,7 +35,7 @@ impl From<Wait> for Holdup {
 pub fn of_workload(workload: &Object, group: Option<&Object>, mirror: &Mirror) -> Option<Holdup> {
     let namespace = &mirror.namespace;
     if workload.spec.suspend || matches!(workload.status.state.phase.as_str(), "Aborting" | "Aborted") {
-        let meaning = workload.label("kueue.x-k8s.io/queue-name").map_or("its Job is suspended".into(), |queue| {
+        let meaning = workload.label(KUEUE).map_or("its Job is suspended".into(), |queue| {
             format!("Kueue has not admitted it from the queue `{queue}`")
         });
         return Some(Wait::new("Suspended", meaning).into());
@@ -72,11 +72,18 @@ pub fn of_workload(workload: &Object, group: Option<&Object>, mirror: &Mirror) -
 /// Why a pod's job container is not running.
 pub fn of_pod(pod: &Object, mirror: &Mirror) -> Option<Holdup> {
     if let Some(condition) = pod.condition("PodScheduled", "False") {
-        let advice = "It starts by itself when there is room. `towline nodes` shows what is free.";
+        let wait = Wait::new("Unschedulable", format!("no node takes it: {}", brief(&condition.message)));
         return Some(
-            Wait::new("Unschedulable", format!("no node takes it: {}", brief(&condition.message)))
-                .advise(advice)
-                .into(),
+            if condition.message.contains("persistentvolumeclaim") && condition.message.contains("not found") {
+                Holdup {
+                    wait: wait.advise(format!("Make the claim in the namespace `{}`.", mirror.namespace)),
+                    ends: Some((Cause::StartFailed, false)),
+                }
+            } else if condition.message.contains("Insufficient") {
+                wait.advise("It starts by itself when there is room. `towline nodes` shows what is free.").into()
+            } else {
+                wait.advise("Compare what it asks for with the labels and taints in `towline nodes --json`.").into()
+            },
         );
     }
     let fault = |status: &ContainerStatus| {
@@ -109,7 +116,8 @@ pub fn of_pod(pod: &Object, mirror: &Mirror) -> Option<Holdup> {
         }
         (Some(event), _)
             if event.reason.starts_with("Failed")
-                && !["Failed", "FailedScheduling"].contains(&event.reason.as_str()) =>
+                && !["Failed", "FailedScheduling", "FailedToRetrieveImagePullSecret"]
+                    .contains(&event.reason.as_str()) =>
         {
             let words = brief(&event.message);
             let is_missing =
@@ -158,8 +166,9 @@ pub fn of_death(pod: &Known, job: &Job, mirror: &Mirror) -> End {
         (Some(state), _) if state.reason == "StartError" && state.message.contains("\"sh\"") && !job.use_entrypoint => {
             start_failed(format!("its image has no shell; {NO_SHELL}"))
         }
-        (Some(state), _) if state.reason == "StartError" => {
-            start_failed(format!("its container would not: {}", brief(&state.message)))
+        (Some(state), init) if state.reason == "StartError" => {
+            let which = init.map_or("container".into(), |init| format!("init container {}", init.image));
+            start_failed(format!("its {which} cannot be run: {}", brief(&state.message)))
         }
         (Some(state), _) if state.exit_code == i32::from(GAVE_UP) && state.message.starts_with("its image has no") => {
             start_failed(format!("{}; set `kubernetes: {{helper_image: busybox}}`", state.message.trim()))

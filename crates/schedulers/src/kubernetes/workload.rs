@@ -21,7 +21,7 @@ use super::{
     exec::PodDoor,
     manifest::Blueprint,
     mirror::{Known, Mirror, View},
-    objects::{Kind, MAIN, Object},
+    objects::{KUEUE, Kind, MAIN, Object},
     reasons::{self, Holdup},
     staging, template,
 };
@@ -31,6 +31,9 @@ use crate::{
 };
 
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
+const REPLACING: Duration = Duration::from_secs(30);
+/// For the containers that a patch has added, once the job's own is done.
+const SIDECAR_GRACE: u32 = 5;
 /// Jobs and pods have a watch each, so one may show what the other does not yet.
 pub const LAG: Duration = Duration::from_secs(2);
 
@@ -76,7 +79,8 @@ pub struct Workload {
     held: Option<String>,
     ticket: Ticket,
     has_deleted: bool,
-    /// Since when the Job has been over, and since when a pod has been failing to start.
+    /// Since when the Job has lacked a pod, has been over, and has had a pod that fails to start.
+    short_since: Option<Instant>,
     over_since: Option<Instant>,
     stuck_since: Option<Instant>,
     wake_at: Option<Instant>,
@@ -102,6 +106,7 @@ impl Workload {
             held: None,
             ticket,
             has_deleted: false,
+            short_since: None,
             over_since: None,
             stuck_since: None,
             wake_at: None,
@@ -231,8 +236,8 @@ impl Workload {
             }
             None if self.ticket.job.is_some() => {
                 return Err(ends(
-                    Cause::Lost,
-                    "was lost: its Job was deleted while the server was away, and left no record",
+                    Cause::Cancelled,
+                    "outside Towline: its Job was deleted, or expired, while the server was away",
                 ));
             }
             None => self.create().await?,
@@ -315,8 +320,9 @@ impl Workload {
         }
     }
 
-    /// For an attempt that has nothing in its pods yet. `own` is why Towline cannot reach one.
-    pub async fn await_pods(&mut self, own: Option<Holdup>) -> Result<(), Setback> {
+    /// For an attempt that has nothing in its pods yet. `own` is why Towline cannot reach one, and
+    /// `are_idle` that every running pod has said so itself.
+    pub async fn await_pods(&mut self, own: Option<Holdup>, are_idle: bool) -> Result<(), Setback> {
         let Some(job) = self.job().map(|job| job.object.clone()) else { return Ok(()) };
         if !crate::locked(&self.session.troubles).is_empty() {
             self.stuck_since = None;
@@ -345,6 +351,21 @@ impl Workload {
             .chain((pods.len() < self.started.len()).then(|| reasons::of_workload(&job, group, &self.mirror)).flatten())
             .chain(own)
             .collect();
+        if holdups.is_empty() && pods.len() < self.started.len() && job.first_attempt() < self.part.attempt {
+            // Kubernetes waits ever longer before it replaces a pod. A new Job does not, but it gives up the other pods'
+            // nodes, and its place in a queue.
+            let patience = if self.started.len() > 1 { REPLACING } else { Duration::ZERO };
+            let since = *self.short_since.get_or_insert_with(Instant::now);
+            if are_idle
+                && self.plan.kind() == Kind::Job
+                && job.label(KUEUE).is_none()
+                && self.has_passed(since + patience)
+            {
+                return self.replace(&job).await;
+            }
+            holdups
+                .push(Wait::new(Wait::STARTING, "its Job has yet to replace the pod that it has lost".into()).into());
+        }
         holdups.sort_by_key(|holdup| (holdup.ends.is_none(), holdup.wait.code == Wait::STARTING));
         let (mut wait, fate) = holdups.into_iter().next().map(|holdup| (holdup.wait, holdup.ends)).unzip();
         let placed = pods.iter().filter(|pod| !pod.object.spec.node_name.is_empty()).count();
@@ -376,9 +397,7 @@ impl Workload {
     /// A Job that an earlier attempt has used up is replaced. This attempt's own has failed it.
     async fn outlive(&mut self, job: &Object, ending: &str) -> Result<(), Setback> {
         if job.first_attempt() < self.part.attempt {
-            self.discard(job).await?;
-            (self.held, self.ticket.job, self.stuck_since) = (None, None, None);
-            return Ok(());
+            return self.replace(job).await;
         }
         let since = *self.over_since.get_or_insert_with(Instant::now);
         if !self.has_passed(since + LAG) {
@@ -387,12 +406,18 @@ impl Workload {
         let said = self.mirror.event(job).filter(|event| event.reason.starts_with("Failed"));
         let said = said.map(|event| format!(" after {}", reasons::brief(&event.message))).unwrap_or_default();
         // A pod that had failed by itself would still be there to say so.
-        let cause = if said.is_empty() && (job.status.state.phase == "Failed" || ending.starts_with("Backoff")) {
-            Cause::Preempted
-        } else {
-            Cause::StartFailed
-        };
-        Err(ends(cause, &format!("could not start, since its Job ended ({ending}){said}")))
+        if said.is_empty() && (job.status.state.phase == "Failed" || ending.starts_with("Backoff")) {
+            return Err(ends(Cause::Preempted, "lost a pod before it began"));
+        }
+        Err(ends(Cause::StartFailed, &format!("could not start, since its Job ended ({ending}){said}")))
+    }
+
+    async fn replace(&mut self, job: &Object) -> Result<(), Setback> {
+        self.session.desk.report(self.part, Report::Queued(Ticket::default()));
+        self.discard(job).await?;
+        (self.held, self.ticket, self.stuck_since, self.short_since) = (None, Ticket::default(), None, None);
+        self.wake_at(Instant::now());
+        Ok(())
     }
 
     async fn discard(&mut self, job: &Object) -> Result<(), Setback> {
@@ -433,6 +458,12 @@ impl Workload {
         }
         while !is_wanted && matches!(self.delete().await, Err(Setback::Passing(_))) {
             sleep(AFTER_FAILURE).await;
+        }
+        for pod in (0..self.plan.nodes())
+            .flat_map(|rank| self.pods(rank))
+            .filter(|pod| !is_wanted && pod.object.spec.containers.len() > 1)
+        {
+            let _ = self.delete_pod(&pod.object, Some(SIDECAR_GRACE)).await;
         }
         if !is_wanted && self.plan.can_restart_alone() && self.plan.options().pvc.is_none() {
             crate::cluster::unstage(&self.session.agent, self.part.run).await;

@@ -305,7 +305,8 @@ impl Cluster for RunAi {
     }
 
     fn enter<'a>(&self, _: &'a Agent, _: String, _: Service) -> BoxFuture<'a, io::Result<Stream>> {
-        Box::pin(std::future::ready(Err(io::Error::other(
+        Box::pin(std::future::ready(Err(io::Error::new(
+            io::ErrorKind::Unsupported,
             "Run:ai's API has no way into a pod; use its own `runai` command",
         ))))
     }

@@ -62,10 +62,13 @@ async fn reach_into(
     let node = &rank.claim.node;
     let unreachable = |why: String| Error::Conflict(format!("{node} cannot be reached: {why}"));
     let agent = app.fleet.agent(node).ok_or_else(|| unreachable("it is offline".into()))?;
-    let stream = agent
-        .enter(part.to_string(), service(part.to_string()))
-        .await
-        .map_err(|error| unreachable(error.to_string()))?;
+    let stream = agent.enter(part.to_string(), service(part.to_string())).await.map_err(|error| {
+        if error.kind() == std::io::ErrorKind::Unsupported {
+            Error::Conflict(error.to_string())
+        } else {
+            unreachable(error.to_string())
+        }
+    })?;
     Ok(bridge(upgrade, stream.socket()?, async move {
         let _stream = stream;
         std::future::pending::<()>().await;

@@ -223,6 +223,11 @@ fn what_cannot_start_says_why_at_once_and_fails_after_a_bounded_wait() {
     let waiting = client.submit("--image registry.test/absent:1 --start-timeout 1h", "true");
     let failing = [
         (
+            json!({"mounts": [{"path": "/data", "pvc": "absent"}]}),
+            "start_failed",
+            vec![r#"persistentvolumeclaim "absent" not found"#],
+        ),
+        (
             json!({"image": "registry.test/absent:1"}),
             "image_pull",
             vec!["registry.test/absent:1 cannot be pulled", "failed to resolve"],
@@ -239,7 +244,7 @@ fn what_cannot_start_says_why_at_once_and_fails_after_a_bounded_wait() {
             vec!["no PriorityClass with name absent"],
         ),
         (
-            json!({"kubernetes": {"init_containers": {"image": "busybox", "run": ["sh", "-c", "echo no data; exit 3"]}}}),
+            json!({"kubernetes": {"init_containers": {"image": "busybox", "run": "echo no data; exit 3"}}}),
             "start_failed",
             vec!["init container", "code 3: no data"],
         ),

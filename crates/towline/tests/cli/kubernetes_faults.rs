@@ -81,6 +81,23 @@ fn a_drained_pod_saves_and_goes_on_and_a_deleted_job_is_a_cancellation() {
 }
 
 #[test]
+fn a_job_that_is_deleted_unseen_stays_deleted_and_a_deleted_target_leaves_nothing() {
+    let Some(Kube { client, space }) = &Kube::new(&json!({"check_in": "500ms"})) else { return };
+    let sidecar = json!({"name": "side", "image": "busybox", "command": ["sleep", "600"]});
+    client.write("kept.json", json!({"run": "echo up; sleep 600", "limits": {"grace": "10m"}, "kubernetes": {"pod_patch": {"spec": {"containers": [sidecar]}}}}).to_string());
+    client.ok("run -d kept.json");
+    client.submit("--name unseen --retries 2", "echo up; sleep 600");
+    log_shows(client, "kept", "up");
+    log_shows(client, "unseen", "up");
+    slay(client.server("pid"));
+    space.kubectl("delete jobs -l app.kubernetes.io/name=unseen");
+    assert_eq!(facts(&client.finished("unseen"), "state attempt"), "cancelled 1");
+
+    client.ok("targets delete box --force");
+    space.is_cleaned_up();
+}
+
+#[test]
 fn a_pod_that_dies_whole_keeps_its_cause_and_its_log_and_uses_a_retry() {
     let Some(Kube { client, space }) = &Kube::new(&json!({})) else { return };
     // Files in /dev/shm count as the container's memory, and stay when their writer is killed.

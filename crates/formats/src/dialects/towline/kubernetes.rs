@@ -101,6 +101,9 @@ fn secret(reader: &mut Reader, node: &Node) -> Option<SecretKey> {
 fn init_container(reader: &mut Reader, node: &Node) -> Option<InitContainer> {
     reader.fields(node, &INIT, "{image: busybox, run: [sleep, 1]}");
     reader.require(node, &["image"], "this container");
-    let run = node.get("run").map(|run| reader.texts(run)).unwrap_or_default();
+    let words = |run: &Node| {
+        run.as_text().map_or_else(|| reader.texts(run), |script| ["sh", "-ec", script].map(Into::into).into())
+    };
+    let run = node.get("run").map(words).unwrap_or_default();
     Some(InitContainer { image: reader.text(node.get("image")?)?, run })
 }
