@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import statistics
 import subprocess
 import time
@@ -53,7 +52,7 @@ def latency() -> Figures:
 def requests() -> Figures:
     log = Path("../requests")
     with log.open("w") as file:
-        subprocess.Popen(["kubectl", "proxy", "-v", "6", "--port", PROXY.split(":")[1]], stdout=file, stderr=file)
+        subprocess.Popen(["kubectl", "proxy", "-v", "3", "--port", PROXY.split(":")[1]], stdout=file, stderr=file)
     until(lambda: PROXY in log.read_text())
     config = {
         "clusters": [{"name": "proxy", "cluster": {"server": f"http://{PROXY}"}}],
@@ -63,7 +62,7 @@ def requests() -> Figures:
     run("towline", "targets", "create", "--name", "counted", "--type", "kubernetes", "--kubeconfig", "../config")
 
     def count() -> int:
-        return len(re.findall(r'verb="\w+" url=', log.read_text()))
+        return log.read_text().count("Filter accepting")
 
     def in_window(more: int) -> float:
         before = count()
