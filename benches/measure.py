@@ -51,6 +51,7 @@ def measure(name: str, programs: Path) -> Figures:
             "DO_NOT_TRACK": "1",
             "AWS_EC2_METADATA_DISABLED": "true",
             "NO_GCE_CHECK": "true",
+            "TOWLINE_SHARED": os.environ.get("TOWLINE_SHARED", ""),
             "INSTALLED_TESTBEDS": os.environ.get("TESTBED_DIR", f"{tempfile.gettempdir()}/towline-testbed"),
         }
         isolated = ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -68,6 +69,10 @@ def goals(rows: dict[str, Figures]) -> list[tuple[str, float, float, bool]]:
     """For each goal whose peer was measured: its name, Towline's figure, the bound, and whether it is met."""
     ours = {key: value for name, row in rows.items() if name.startswith("towline") for key, value in row.items()}
     at_most = [("idle memory, MiB", "idle_mib", 40.0), ("idle wake-ups per s", "wakeups", 0.0)]
+    at_most += [
+        ("rented machine, from SSH to the job's start, ms", "ssh_to_start_ms", 2000.0),
+        ("rented machine, from the job's end to the terminate call, ms", "end_to_terminate_ms", 1000.0),
+    ]
     at_least = [(f"{size:,} jobs, share of xargs", f"share_{size}", 0.6) for size in SWEEPS]
     if theirs := rows.get("hyperqueue"):
         at_most.append(("one job, ms: half of HyperQueue", "one_ms", theirs["one_ms"] / 2))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from cloud import towline_cloud
 from cluster import towline_slurm
 from kube import towline_kubernetes
 from probe import Figures, http, idle, median_ms, run, seconds, serve, succeeds, until
@@ -178,6 +179,7 @@ SUBJECTS: dict[str, Callable[[], Figures]] = {
         towline_team,
         towline_slurm,
         towline_kubernetes,
+        towline_cloud,
         hyperqueue,
         pueue,
         torchx,

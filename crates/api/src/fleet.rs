@@ -13,10 +13,11 @@ use utoipa::{IntoParams, ToSchema};
 pub struct Target {
     pub id: String,
     pub name: String,
-    /// `local`, `dedicated`, `ssh`, `slurm`, `lsf`, `kubernetes` or `runai`.
+    /// `local`, `dedicated`, `ssh`, `slurm`, `lsf`, `kubernetes`, `runai`, `aws`, `gcp`, `azure`, `runpod`, `lambda`
+    /// or `vast`.
     #[serde(rename = "type")]
     pub kind: String,
-    /// `online` if any of its nodes is, and otherwise `offline`.
+    /// `online` if any of its nodes is, and otherwise `offline`, or for a cloud `on-demand`.
     pub state: String,
     pub nodes: usize,
     pub online_nodes: usize,
@@ -29,6 +30,9 @@ pub struct Target {
     pub trouble: Option<String>,
     #[schema(value_type = String, format = DateTime)]
     pub created_at: Time,
+    /// What holds for a cloud: its own settings over the catalogue's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub catalogue: Option<BTreeMap<String, String>>,
     /// Its other settings.
     #[serde(flatten)]
     #[schema(value_type = Object)]

@@ -5,6 +5,7 @@
 
 pub mod bridge;
 mod client;
+mod clouds;
 mod fleet;
 mod home;
 pub mod log;
@@ -13,6 +14,7 @@ mod system;
 pub mod tls;
 
 pub use client::{Client, ClientError, LogStream, Socket, post_json};
+pub use clouds::*;
 pub use fleet::*;
 pub use home::{Daemon, Home};
 pub use runs::*;

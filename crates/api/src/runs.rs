@@ -34,6 +34,7 @@ pub struct Run {
     /// Set in every final state, and in no other.
     #[schema(value_type = Option<String>, format = DateTime)]
     pub finished_at: Option<Time>,
+    /// Of its rented machines, from their launch until it ended.
     pub cost_usd: f64,
     pub endpoint: Option<String>,
     pub description: Option<String>,
@@ -134,6 +135,9 @@ pub struct Submit {
     pub git: Option<Git>,
     /// The id of the workdir's snapshot. Without one, a job on another machine starts in an empty folder.
     pub snapshot: Option<String>,
+    /// Consent to rent, as the most dollars an hour for one run. A plan's quote suggests it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agreed_price: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -161,6 +165,8 @@ pub struct Plan {
     pub commands: Vec<PlannedCommand>,
     /// What a cluster's scheduler would be given, if the first target is one.
     pub script: Option<String>,
+    /// Present if one of its targets is a cloud.
+    pub quote: Option<crate::Quote>,
     /// Why it would be refused.
     pub refusal: Option<String>,
     pub notices: Vec<String>,

@@ -36,6 +36,8 @@ keywords! {
         Rendezvous = "rendezvous",
         MaxDuration = "max_duration",
         IdleTimeout = "idle_timeout",
+        MaxCost = "max_cost",
+        Provisioning = "provisioning",
         NodeLost = "node_lost",
         Preempted = "preempted",
         Evicted = "evicted",
@@ -129,6 +131,10 @@ fn from_exit(outcome: &Outcome, worker_signal: Option<i32>, job: &Job, retry: &s
         ),
         Some(Reason::OutOfMemory) => (Cause::OutOfMemory, "", less_memory(job)),
         Some(Reason::Dependency) => (Cause::Dependency, "", format!("Find out why with `towline why`, retry that run, then {retry}.")),
+        Some(Reason::MaxCost) => (Cause::MaxCost, "", "Submit it again with a higher `--max-cost`. `towline outputs --checkpoints` fetches what it has saved.".into()),
+        Some(Reason::NoCapacity) if outcome.message.contains(" to rent ") => (Cause::NoCapacity, "", format!("Compare with `towline offers`; then {retry}, or submit it with another GPU, region or `--max-price`.")),
+        Some(Reason::ResultsExpired) if outcome.message.contains(" with its machine") => (Cause::ResultsExpired, "", "Keep the server running, raise the target's `--hold-results`, or give it an `--artifact-store`.".into()),
+        Some(Reason::SetupFailed) if outcome.message.contains(" start-up script") => (Cause::SetupFailed, "", format!("Mend the target's `--userdata-script`, then {retry}.")),
         Some(Reason::NoCapacity) => (Cause::NoCapacity, "", format!("Free some space and {retry}; or submit it with a lower `resources.disk`.")),
         Some(Reason::NodeLost) => (Cause::NodeLost, "", format!("Go on from its checkpoint with {retry}. With `retries` that happens by itself.")),
         Some(Reason::Preempted) => (Cause::Preempted, "", format!("Go on from its checkpoint with {retry}. With `retries` that happens by itself, and uses none.")),
@@ -350,6 +356,7 @@ mod tests {
 
     fn explained(code: i32, output: &str) -> Explanation {
         let submission = Submission {
+            rental: None,
             id: RunId::from_random(1),
             job: Job::default(),
             environment: Environment::default(),

@@ -17,6 +17,16 @@ impl Job {
         self.kubernetes.over(&target.kubernetes)
     }
 
+    /// A cloud target's launcher is for jobs that name none, and whose `run` is a bare Python script.
+    pub fn take_runtime_of(&mut self, target: &Settings) {
+        let script = self.run.as_ref().map(crate::job::Command::to_shell).unwrap_or_default();
+        if self.runtime == Runtime::Shell
+            && script.split_whitespace().next().is_some_and(|first| first.ends_with(".py"))
+        {
+            self.runtime = target.cloud.runtime.unwrap_or_default();
+        }
+    }
+
     /// Whether the target's cluster has the secret itself.
     pub fn finds_secret_on(&self, name: &str, target: &Settings) -> bool {
         target.has_pods()
@@ -26,6 +36,7 @@ impl Job {
     /// Refuses what this target cannot give.
     pub fn check_on(&self, target: &Settings) -> Result<(), BadValue> {
         self.lack_on(target)
+            .or_else(|| self.lack_on_cloud(target))
             .or_else(|| self.lack_of_image(target))
             .or_else(|| self.lack_of_runner(target))
             .map_or(Ok(()), |why| Err(BadValue(why)))
@@ -48,6 +59,44 @@ impl Job {
         } else if !self.kubernetes.init_containers.is_empty() && target.kind != TargetType::Kubernetes {
             format!(
                 "an init container needs Kubernetes, which `{name}` is not; take it out, and do its work with `--setup`"
+            )
+        } else {
+            return None;
+        })
+    }
+
+    fn lack_on_cloud(&self, target: &Settings) -> Option<String> {
+        let (traits, resources, name) = (target.kind.cloud()?, &self.resources, &target.name);
+        let (title, most) = (traits.title, target.cloud.max_instances(resources.nodes));
+        let of_engines = [
+            (!self.mounts.is_empty(), "`mounts`"),
+            (resources.shm.is_some(), "`resources.shm`"),
+            (self.image_pull_secret.is_some(), "`image_pull_secret`"),
+            (self.use_entrypoint, "`use_entrypoint`"),
+            (self.start_in == StartIn::Image, "`start_in: image`"),
+        ];
+        Some(if resources.nodes > 1 && !traits.has_private_network {
+            format!(
+                "machines on {title} share no private network, so a run there has one node; ask for more GPUs on one, or use AWS, GCP, Azure or Lambda"
+            )
+        } else if resources.spot && !traits.has_spot {
+            format!("{title} has no spot machines; take `spot` out, or use AWS, GCP, Azure or Vast.ai")
+        } else if resources.nodes > most {
+            format!(
+                "the job needs {} nodes, and `{name}` may have {most}; raise its `--max-instances`",
+                resources.nodes
+            )
+        } else if matches!(resources.ib, Some(crate::job::InfiniBand::Devices(1..))) {
+            format!(
+                "{title} does not say which offers have InfiniBand; write `ib: auto`, and name an instance type that has it"
+            )
+        } else if traits.has_deadline && self.limits.max_duration.is_some_and(|longest| longest.0 > 100 * 86_400_000) {
+            format!(
+                "a machine on {title} has a deadline, so `max_duration` may be 100d at most; lower it, and set `retries`"
+            )
+        } else if let Some((_, what)) = of_engines.iter().find(|(is_set, _)| *is_set && traits.is_container) {
+            format!(
+                "a machine on {title} is the job's container, which cannot have {what}; take that out, or rent a virtual machine"
             )
         } else {
             return None;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     BadValue, Bytes, Cpus, Period,
     batch::{Lsf, Slurm},
+    cloud::Usd,
     keywords,
     kubernetes::Kubernetes,
     name::slug,
@@ -46,6 +47,9 @@ pub struct Job {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "OneOrMore")]
     pub target: Vec<String>,
+    /// How long the earlier targets may have no room before a machine is rented. Default: 10m.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spill_after: Option<Period>,
     /// A container image. Default: the target's, or else the host itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
@@ -270,6 +274,9 @@ pub struct Resources {
     /// The set of machines that it must run on. Default: `default`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool: Option<String>,
+    /// Rent cheaper machines that the cloud may take back. The run then goes on from its checkpoint.
+    #[serde(skip_serializing_if = "is_default")]
+    pub spot: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -350,6 +357,7 @@ impl Default for Resources {
             shm: None,
             ib: None,
             pool: None,
+            spot: false,
         }
     }
 }
@@ -391,12 +399,18 @@ impl FromStr for GpuRequest {
 #[serde(default)]
 #[schemars(deny_unknown_fields, inline)]
 pub struct Limits {
-    /// The longest that one attempt may take. Reaching it uses a retry.
+    /// The longest that one attempt may take. Reaching it uses a retry. Default on rented machines: 72h.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_duration: Option<Period>,
-    /// The longest that the job may go without output.
+    /// The longest that the job may go without output. Default on rented machines: 30m.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idle_timeout: Option<Period>,
+    /// The most dollars that rented machines may cost, for all attempts and a whole sweep.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_cost: Option<Usd>,
+    /// The most dollars an hour, for all nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_price: Option<Usd>,
     /// The time from SIGTERM to SIGKILL. Default: 30s.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grace: Option<Period>,

@@ -3,6 +3,7 @@
 pub mod batch;
 pub mod board;
 pub mod check;
+pub mod cloud;
 pub mod diagnosis;
 mod fit;
 pub mod gpu;

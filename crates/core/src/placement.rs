@@ -75,6 +75,10 @@ impl<'a> Rooms<'a> {
         self.0.values()
     }
 
+    pub fn only(&self, keep: impl Fn(&str) -> bool) -> Self {
+        Self(self.0.iter().filter(|(name, _)| keep(name)).map(|(name, room)| (*name, room.clone())).collect())
+    }
+
     pub fn take(&mut self, claims: &[Claim]) {
         for claim in claims {
             if let Some(room) = self.0.get_mut(claim.node.as_str()) {

@@ -18,6 +18,7 @@ pub struct Submission {
     pub job: Job,
     pub environment: Environment,
     pub code: Code,
+    pub rental: Option<crate::cloud::Rental>,
 }
 
 /// Where the job's code is to be had.

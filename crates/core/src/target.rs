@@ -8,6 +8,7 @@ use crate::{
     BadValue, Period, Time,
     batch::{Lsf, Slurm},
     check::{Problem, check_image},
+    cloud::Cloud,
     job::{LOCAL_TARGET, is_default},
     keywords,
     kubernetes::Kubernetes,
@@ -24,7 +25,7 @@ pub const MISSED_CHECK_INS: u64 = 3;
 
 keywords! {
     #[derive(Default)]
-    TargetType, "type of target that this version has" {
+    TargetType, "type of target" {
         #[default]
         Dedicated = "dedicated",
         Ssh = "ssh",
@@ -32,6 +33,12 @@ keywords! {
         Lsf = "lsf",
         Kubernetes = "kubernetes",
         RunAi = "runai",
+        Aws = "aws",
+        Gcp = "gcp",
+        Azure = "azure",
+        RunPod = "runpod",
+        Lambda = "lambda",
+        Vast = "vast",
         Local = "local",
     }
 }
@@ -138,6 +145,8 @@ pub struct Settings {
     pub kubernetes: Kubernetes,
     #[serde(skip_serializing_if = "is_default")]
     pub runai: RunAi,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cloud: Box<Cloud>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -212,6 +221,7 @@ impl Settings {
             ("lsf", self.lsf.flaws()),
             ("kubernetes", self.kubernetes.flaws()),
             ("runai", self.runai.flaws()),
+            ("cloud", self.kind.cloud().map(|traits| self.cloud.flaws(traits)).unwrap_or_default()),
         ];
         let first = flaws.into_iter().find_map(|(system, flaws)| Some((system, flaws.into_iter().next()?)));
         first.map_or(Ok(()), |(system, (key, flaw))| {
@@ -257,7 +267,16 @@ impl Settings {
             ("server_url", self.server_url.is_some(), &[RunAi]),
             ("runai", !is_default(&self.runai), &[RunAi]),
         ];
-        for (key, is_set, kinds) in rules {
+        let shared = ["ssh_config", "check_in", "checkpoint_every", "artifact_store", "monitor_interval", "engine"];
+        let is_shared = |key| {
+            self.is_cloud()
+                && shared.contains(&key)
+                && self.engine != Some(Engine::Pyxis)
+                && (key != "engine" || !self.rents_containers())
+        };
+        let clouds: Vec<TargetType> = crate::cloud::CATALOGUE.iter().map(|traits| traits.kind).collect();
+        let rules = rules.into_iter().chain([("cloud", !is_default(&self.cloud), clouds.as_slice())]);
+        for (key, is_set, kinds) in rules.filter(|(key, ..)| !is_shared(*key)) {
             let cure = format!("leave it out, or use the type {}", list(kinds, "or"));
             need(
                 key,

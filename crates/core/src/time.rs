@@ -23,6 +23,22 @@ impl Time {
     }
 }
 
+impl std::ops::Add<Period> for Time {
+    type Output = Self;
+
+    fn add(self, period: Period) -> Self {
+        Self(self.0.saturating_add_unsigned(period.0))
+    }
+}
+
+impl std::ops::Add for Period {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self(self.0.saturating_add(other.0))
+    }
+}
+
 impl From<SystemTime> for Time {
     fn from(time: SystemTime) -> Self {
         Self(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64)

@@ -154,7 +154,7 @@ fn each_mistake_is_placed_and_has_a_cure() {
 
 #[test]
 fn a_field_that_is_not_built_is_refused() {
-    for line in ["service: {port: 1}", "spill_after: 1m", "resources: {spot: true}", "limits: {max_cost: 1}"] {
+    for line in ["service: {port: 1}", "stages: {}"] {
         assert!(error(format!("run: a\n{line}")).contains("not supported by this version"), "{line}");
     }
 }

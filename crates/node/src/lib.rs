@@ -12,6 +12,7 @@ mod login;
 mod network;
 mod pod;
 mod process;
+mod rented;
 mod runner;
 mod streams;
 mod system;

@@ -10,6 +10,7 @@ pub mod mask;
 pub mod message;
 pub mod network;
 pub mod pod;
+pub mod rented;
 pub mod service;
 pub mod spool;
 pub mod task;

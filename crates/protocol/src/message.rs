@@ -145,7 +145,7 @@ pub enum Cause {
     SetupFailed,
     StartFailed,
     ImagePull,
-    /// Its pod, or another of its run, is being taken away.
+    /// Its machine or its pod, or another pod of its run, is being taken away.
     Preempted,
     /// Its runner died without writing an exit record.
     Lost,

@@ -56,6 +56,8 @@ pub struct Task {
     pub cluster: Option<Box<OnCluster>>,
     #[serde(default)]
     pub pod: Option<Box<InPod>>,
+    #[serde(default)]
+    pub rented: Option<Box<crate::rented::Rented>>,
 }
 
 /// What is different for a task in a Kubernetes pod, whose variables and mounts it finds in place.

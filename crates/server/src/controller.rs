@@ -15,17 +15,20 @@ use tokio::{
 };
 use towline_core::{
     Reason, Run, RunId, State, Submission,
-    board::{Action, Board, Verb},
+    board::{Action, Answer, Board, Errand, Verb},
+    cloud::{Account, Machine, Patience, Seen},
     job::LOCAL_TARGET,
     node::Node,
     placement::Request as Need,
     run::{Outcome, Stop},
     submission::GitState,
+    target::Settings,
 };
 use towline_schedulers::{Cancel, ConnectionId, Observation, Scheduler};
 use towline_store::{Filter, Store};
 
 use crate::{
+    clouds::Rented,
     error::{Error, Result},
     now,
     watches::Watches,
@@ -37,6 +40,7 @@ const TURN: usize = 1024;
 const LEASE_MARGIN: Duration = Duration::from_secs(3);
 const BUSY_SPELL: usize = 1000;
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
+const LONGEST_NAP: Duration = Duration::from_secs(30);
 /// Longer than an agent waits for `nvidia-smi`.
 const FIRST_CONTACT: Duration = Duration::from_secs(45);
 
@@ -61,6 +65,19 @@ pub enum Change {
     Evict(String),
     /// With force, also those that have runs.
     RemoveNodes(Vec<String>, bool),
+    /// All targets, of which the board keeps the clouds.
+    Clouds(Vec<Settings>),
+    Answer(Box<Answer>),
+    Sweep {
+        account: Account,
+        listed: Vec<(Seen, Option<Machine>)>,
+        patience: Patience,
+        found: oneshot::Sender<Vec<String>>,
+    },
+    Terminate(Vec<String>),
+    /// Of one target, or of all.
+    TerminateAll(Option<String>),
+    ResultsFetched(String),
 }
 
 enum Request {
@@ -75,6 +92,7 @@ pub struct Handle {
     pub online: watch::Receiver<HashSet<String>>,
     /// The clusters whose scheduler does not answer, and why.
     pub stale: watch::Receiver<HashMap<String, String>>,
+    pub rented: watch::Receiver<Rented>,
 }
 
 impl Handle {
@@ -120,6 +138,8 @@ pub struct Controller {
     contact: watch::Sender<bool>,
     online: watch::Sender<HashSet<String>>,
     stale: watch::Sender<HashMap<String, String>>,
+    rented: watch::Sender<Rented>,
+    errands: mpsc::UnboundedSender<Errand>,
     /// For offline nodes with a lease: when their runners have surely killed their jobs.
     lease_ends: HashMap<String, Instant>,
     /// By node, and the node of each current connection.
@@ -138,6 +158,7 @@ impl Controller {
         store: Arc<Store>,
         watches: Arc<Watches>,
         observations: mpsc::UnboundedReceiver<Observation>,
+        errands: mpsc::UnboundedSender<Errand>,
     ) -> towline_store::Result<(Self, Handle)> {
         let (sender, requests) = mpsc::channel(TURN);
         let (contact, contact_made) = watch::channel(false);
@@ -150,6 +171,8 @@ impl Controller {
             contact,
             online: watch::Sender::default(),
             stale: watch::Sender::default(),
+            rented: watch::Sender::default(),
+            errands,
             lease_ends: HashMap::new(),
             schedulers: HashMap::new(),
             connections: HashMap::new(),
@@ -159,8 +182,9 @@ impl Controller {
             replies: Vec::new(),
         };
         controller.reload().await?;
-        let (online, stale) = (controller.online.subscribe(), controller.stale.subscribe());
-        Ok((controller, Handle { requests: sender, contact: contact_made, online, stale }))
+        let (online, stale, rented) =
+            (controller.online.subscribe(), controller.stale.subscribe(), controller.rented.subscribe());
+        Ok((controller, Handle { requests: sender, contact: contact_made, online, stale, rented }))
     }
 
     async fn reload(&mut self) -> towline_store::Result<()> {
@@ -172,18 +196,32 @@ impl Controller {
             self.lease_ends.extend(lease_end(&node));
             board.know_node(node);
         }
+        board.set_clouds(self.store.targets().await?.into_iter().map(|target| target.settings));
+        board.restore_machines(
+            self.store.installation().await?,
+            self.store.live_machines().await?,
+            fastrand::u64(..),
+            now(),
+        );
         self.last_sequence = self.last_sequence.max(self.store.last_sequence().await?);
         self.board = board;
         Ok(())
     }
 
+    /// Never far ahead, since a timer stands still while a laptop sleeps.
+    fn wake_at(&self) -> Option<Instant> {
+        let rentals = self.board.wake_at().map(|at| Instant::now() + Duration::from(at.since(now())).min(LONGEST_NAP));
+        self.lease_ends.values().copied().chain(rentals).min()
+    }
+
     pub async fn run(mut self) {
         loop {
+            let wake_at = self.wake_at();
             let (mut requests, mut observations) = (Vec::new(), Vec::new());
             tokio::select! {
                 Some(request) = self.requests.recv() => requests.push(request),
                 Some(observation) = self.observations.recv() => observations.push(observation),
-                Some(()) = OptionFuture::from(self.lease_ends.values().min().map(|end| sleep_until(*end))) => {}
+                Some(()) = OptionFuture::from(wake_at.map(sleep_until)) => {}
                 else => return,
             }
             requests.extend(std::iter::from_fn(|| self.requests.try_recv().ok()).take(TURN));
@@ -296,6 +334,14 @@ impl Controller {
             Change::Evict(node) => self.board.evict(&node),
             Change::Drain(node, drained) => self.board.drain(&node, drained),
             Change::RemoveNodes(nodes, force) => self.remove_nodes(&nodes, force)?,
+            Change::Clouds(targets) => self.board.set_clouds(targets),
+            Change::Answer(answer) => self.board.answer(*answer, now()),
+            Change::Sweep { account, listed, patience, found } => {
+                drop(found.send(self.board.sweep(&account, listed, patience, now())))
+            }
+            Change::Terminate(names) => names.iter().for_each(|name| self.board.terminate_machine(name, now())),
+            Change::TerminateAll(target) => self.board.terminate_all(target.as_deref(), now()),
+            Change::ResultsFetched(node) => self.board.results_fetched(&node),
             // These two work from the store, so it must be up to date.
             Change::Retry(id) => {
                 self.commit().await;
@@ -417,15 +463,23 @@ impl Controller {
         self.board.dispatch(now());
         let changes = self.board.take_changes();
         let submissions = std::mem::take(&mut self.submissions);
-        let result = if changes.runs.is_empty() && changes.nodes.is_empty() {
+        let result = if changes.runs.is_empty() && changes.nodes.is_empty() && changes.rentals.machines.is_empty() {
             Ok(())
         } else {
-            self.store.commit(&submissions, &changes.runs, &changes.nodes).await.map_err(Error::from)
+            self.store.commit(&submissions, &changes).await.map_err(Error::from)
         };
         let failed = result.is_err();
         self.written += changes.runs.len();
         if !failed {
             changes.actions.into_iter().for_each(|action| self.act(action));
+            for errand in changes.rentals.errands {
+                if let Errand::Forget(machine) = &errand {
+                    self.disconnect(&machine.name);
+                }
+                let _ = self.errands.send(errand);
+            }
+            let rented = Rented::of(&self.board);
+            self.rented.send_if_modified(|known| std::mem::replace(known, rented) != *known);
             self.watches.publish(changes.runs);
         }
         for reply in self.replies.drain(..) {

@@ -15,6 +15,8 @@ pub enum Error {
     Forbidden(String),
     /// The client is to upload it, and to try again.
     MissingSnapshot,
+    /// The client is to show the price, and to ask.
+    Unconfirmed,
     NotFound(String),
     Conflict(String),
     /// Worth trying again.
@@ -60,6 +62,11 @@ impl IntoResponse for Error {
             Self::MissingSnapshot => {
                 (StatusCode::CONFLICT, "missing_snapshot", "the snapshot is not here; upload it first".into())
             }
+            Self::Unconfirmed => (
+                StatusCode::CONFLICT,
+                towline_api::UNCONFIRMED,
+                "this run may rent machines; get its plan, and send the quote's `max_price` as `agreed_price`".into(),
+            ),
             Self::NotFound(message) => (StatusCode::NOT_FOUND, "not_found", message),
             Self::Conflict(message) => (StatusCode::CONFLICT, "conflict", message),
             Self::Unavailable(message) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable", message),

@@ -10,7 +10,7 @@ use std::{
 use tokio::{sync::watch, task::AbortHandle};
 use towline_core::{
     RunId,
-    board::Board,
+    board::{Board, Changes},
     job::LOCAL_TARGET,
     name::slug,
     node::Node,
@@ -45,8 +45,8 @@ pub struct NodeProgram {
 pub struct Fleet {
     store: Arc<Store>,
     observations: Observations,
-    program: NodeProgram,
-    installation: String,
+    pub program: NodeProgram,
+    pub installation: String,
     pub local_is_on: bool,
     /// Held while targets or nodes are added, changed or removed.
     pub changing: tokio::sync::Mutex<()>,
@@ -56,7 +56,7 @@ pub struct Fleet {
     pub troubles: watch::Sender<HashMap<String, String>>,
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().expect("no holder panics")
 }
 
@@ -71,7 +71,7 @@ impl Fleet {
         let mut targets = store.targets().await?;
         if !targets.iter().any(|target| target.settings.name == LOCAL_TARGET) {
             let node = Node { id: LOCAL_TARGET.into(), target: LOCAL_TARGET.into(), ..Node::default() };
-            store.commit(&[], &[], &[(node.id.clone(), Some(node))]).await?;
+            store.commit(&[], &Changes { nodes: vec![(node.id.clone(), Some(node))], ..Changes::default() }).await?;
             targets.push(new_target(Settings {
                 name: LOCAL_TARGET.into(),
                 kind: TargetType::Local,
@@ -139,6 +139,15 @@ impl Fleet {
         }
     }
 
+    /// A cloud's name stands for a target of its defaults, until there is one of that name.
+    pub fn find_or_imply(&self, reference: &str) -> Result<Settings> {
+        let cloud = reference
+            .parse()
+            .ok()
+            .filter(|kind: &TargetType| kind.cloud().is_some() && self.settings(kind.as_str()).is_none());
+        cloud.map_or_else(|| self.find(reference).map(|target| target.settings), |kind| Ok(implied(kind)))
+    }
+
     pub fn agent(&self, node: &str) -> Option<Arc<Agent>> {
         locked(&self.links).get(node).filter(|(_, task)| !task.is_finished()).map(|(agent, _)| agent.clone())
     }
@@ -156,6 +165,8 @@ impl Fleet {
             _ if target.is_local() => {
                 Arc::new(Local { program: self.program.command, folder: self.store.files.local.0.clone() })
             }
+            // The board says when.
+            _ if target.is_cloud() => return,
             _ if target.has_pods() => Arc::new(Nowhere),
             host if host.is_some() || target.is_cluster() => {
                 let (place, home) = (format!("{}-{}", node.id, self.installation), self.store.files.home().into());
@@ -194,9 +205,16 @@ impl Fleet {
         transport: Arc<dyn Transport>,
         work: impl FnOnce(Arc<Agent>) -> F,
     ) {
+        let agent = self.new_agent(node, target, transport);
+        let mut links = locked(&self.links);
+        links.remove(node).inspect(|(_, earlier)| earlier.abort());
+        links.insert(node.into(), (agent.clone(), tokio::spawn(work(agent)).abort_handle()));
+    }
+
+    pub fn new_agent(&self, node: &str, target: Settings, transport: Arc<dyn Transport>) -> Arc<Agent> {
         let is_guest = |other: &Settings| target.is_local() && other.is_local() && other.name != target.name;
         let guests = locked(&self.targets).values().map(|other| other.settings.clone()).filter(is_guest).collect();
-        let agent = Arc::new(Agent::new(
+        Arc::new(Agent::new(
             node.into(),
             target,
             guests,
@@ -204,19 +222,25 @@ impl Fleet {
             self.store.clone(),
             self.observations.clone(),
             self.program.bytes,
-        ));
-        let mut links = locked(&self.links);
-        links.remove(node).inspect(|(_, earlier)| earlier.abort());
-        links.insert(node.into(), (agent.clone(), tokio::spawn(work(agent)).abort_handle()));
+        ))
     }
 
-    fn disconnect(&self, node: &str) {
+    pub fn disconnect(&self, node: &str) {
         locked(&self.links).remove(node).inspect(|(_, task)| task.abort());
     }
 
     pub fn disconnect_all(&self) {
         locked(&self.links).drain().for_each(|(_, (_, task))| task.abort());
     }
+}
+
+pub fn implied(kind: TargetType) -> Settings {
+    Settings { name: kind.to_string(), kind, ..Settings::default() }
+}
+
+async fn announce_clouds(app: &App) -> Result<()> {
+    app.clouds.changed.notify_one();
+    app.controller.change(Change::Clouds(app.fleet.targets().into_iter().map(|target| target.settings).collect())).await
 }
 
 pub fn new_target(settings: Settings) -> Target {
@@ -253,6 +277,9 @@ pub async fn put_target(app: &App, target: Target) -> Result<()> {
     }
     app.store.put_target(&target).await?;
     locked(&app.fleet.targets).insert(settings.name.clone(), target);
+    if settings.is_cloud() {
+        announce_clouds(app).await?;
+    }
     for host in settings.hosts.iter().filter(|_| !settings.is_cluster()) {
         if !nodes.iter().any(|node| node.host.as_ref() == Some(host)) {
             let name = host.rsplit('@').next().unwrap_or_default();
@@ -308,6 +335,9 @@ pub async fn remove_target(app: &App, target: &Target, force: bool) -> Result<()
     auth::revoke(app, &Holder::Code(target.id.clone())).await?;
     app.store.remove_target(target).await?;
     locked(&app.fleet.targets).remove(&target.settings.name);
+    if target.settings.is_cloud() {
+        announce_clouds(app).await?;
+    }
     if target.settings.is_local() {
         nodes_of(app, LOCAL_TARGET).await?.iter().for_each(|node| app.fleet.reach(node));
     }

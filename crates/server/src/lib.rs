@@ -1,6 +1,7 @@
 //! The server: routes in front, one controller behind them, and the store under both.
 
 mod auth;
+mod clouds;
 mod controller;
 mod error;
 mod fleet;
@@ -57,6 +58,7 @@ struct App {
     store: Arc<Store>,
     controller: controller::Handle,
     fleet: Fleet,
+    clouds: clouds::Clouds,
     undialled: Undialled,
     url: Option<String>,
     fingerprint: Option<String>,
@@ -67,6 +69,11 @@ struct App {
 }
 
 impl App {
+    /// A team's server takes no keys from its callers.
+    fn personal(&self, environment: clouds::credentials::Environment) -> clouds::credentials::Environment {
+        if self.url.is_none() { environment } else { [].into() }
+    }
+
     async fn stopped(&self) {
         let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
     }
@@ -91,7 +98,8 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
     let watches = Arc::new(Watches::default());
     let (observer, observations) = mpsc::unbounded_channel();
     let fleet = Fleet::load(store.clone(), observer, node_program, listen.is_none_or(|listen| listen.local)).await?;
-    let (controller, handle) = Controller::load(store.clone(), watches.clone(), observations).await?;
+    let (errands, to_run) = mpsc::unbounded_channel();
+    let (controller, handle) = Controller::load(store.clone(), watches.clone(), observations, errands).await?;
     store.nodes().await?.iter().for_each(|node| fleet.reach(node));
     let mut controller = tokio::spawn(controller.run());
 
@@ -102,6 +110,7 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
         store,
         controller: handle,
         fleet,
+        clouds: clouds::Clouds::default(),
         undialled: Undialled::default(),
         url: port.as_ref().map(|port| port.url.clone()),
         fingerprint: port.as_ref().and_then(|port| port.fingerprint.clone()),
@@ -110,6 +119,7 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
         stopping: watch::Sender::new(false),
         started_at: now(),
     });
+    let renting = tokio::spawn(clouds::serve(app.clone(), to_run));
     let stopped = |app: Arc<App>| async move { app.stopped().await };
     let (router, address, mut serving) =
         (routes::router(app.clone()), port.as_ref().map(|port| port.address), JoinSet::new());
@@ -142,6 +152,7 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
     }
     let _ = tokio::time::timeout(DRAIN, serving.join_all()).await;
     controller.abort();
+    renting.abort();
     app.fleet.disconnect_all();
     let _ = tokio::time::timeout(DRAIN, app.store.close()).await;
     tracing::info!("stopped");

@@ -130,6 +130,20 @@ impl Artifacts {
         Ok(folders.chain(files.iter().cloned()).collect())
     }
 
+    /// Says whether the bucket has it.
+    pub async fn download(self, path: &str, to: &Path) -> Result<bool> {
+        if self.list().await?.iter().all(|entry| entry.path != path) {
+            return Ok(false);
+        }
+        tokio::fs::create_dir_all(to.parent().unwrap_or(to)).await.map_err(Error::file(to))?;
+        let (mut file, url) = (tokio::fs::File::create(to).await.map_err(Error::file(to))?, self.url.clone());
+        let mut chunks = Box::pin(self.read(path).await?);
+        while let Some(chunk) = chunks.try_next().await.map_err(|error| failed(&url, &error))? {
+            file.write_all(&chunk).await.map_err(Error::file(to))?;
+        }
+        file.flush().await.map(|()| true).map_err(Error::file(to))
+    }
+
     /// In ranges, since a time-out holds for a whole request.
     pub async fn read(self, path: &str) -> Result<impl Stream<Item = object_store::Result<Bytes>> + use<>> {
         let key = self.key(path)?;

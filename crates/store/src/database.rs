@@ -15,8 +15,11 @@ use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 use crate::{Error, Result};
 
 /// A released migration never changes: its checksum is in every user's database.
-const MIGRATIONS: &[(&str, &str)] =
-    &[("runs", include_str!("../migrations/1-runs.sql")), ("fleet", include_str!("../migrations/2-fleet.sql"))];
+const MIGRATIONS: &[(&str, &str)] = &[
+    ("runs", include_str!("../migrations/1-runs.sql")),
+    ("fleet", include_str!("../migrations/2-fleet.sql")),
+    ("clouds", include_str!("../migrations/3-clouds.sql")),
+];
 
 /// The PostgreSQL advisory lock that marks a database's one server: "towline" in ASCII.
 const SERVER_LOCK: &str = "SELECT pg_advisory_lock(32773647720672869)";

@@ -76,7 +76,7 @@ impl Store {
         Ok(query.execute(&mut *self.database.writer().await?).await?.rows_affected() > 0)
     }
 
-    async fn records<T: DeserializeOwned>(&self, sql: &'static str) -> Result<Vec<T>> {
+    pub(crate) async fn records<T: DeserializeOwned>(&self, sql: &'static str) -> Result<Vec<T>> {
         let records: Vec<String> = sqlx::query_scalar(sql).fetch_all(&self.database.readers).await?;
         records.iter().map(|record| Ok(serde_json::from_str(record)?)).collect()
     }

@@ -1,6 +1,7 @@
 //! All that Towline keeps: the database with its migrations, logs, and sealed values. All SQL is here.
 
 mod artifacts;
+mod clouds;
 mod database;
 mod files;
 mod fleet;
@@ -12,6 +13,7 @@ mod usage;
 use std::{io, path::Path};
 
 pub use artifacts::Artifacts;
+pub use clouds::Credential;
 pub use database::redact_url;
 pub use files::Files;
 pub use fleet::{Holder, Token};

@@ -7,9 +7,9 @@ use std::{
 };
 
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
-use towline_core::{Job, Run, RunId, Submission, node::Node, submission::Code};
+use towline_core::{Job, Run, RunId, Submission, board::Changes, submission::Code};
 
-use crate::{Error, Result, Store, fleet::write_node};
+use crate::{Error, Result, Store, clouds::write_machine, fleet::write_node};
 
 /// Rows go in groups of a power of two up to this, so that a few prepared statements serve every commit.
 const MOST_ROWS: usize = 32;
@@ -36,40 +36,37 @@ pub enum Lookup {
 }
 
 impl Store {
-    /// Writes new submissions, and changed runs and nodes: all of them, durably, or none.
-    pub async fn commit(
-        &self,
-        submissions: &[Arc<Submission>],
-        runs: &[Run],
-        nodes: &[(String, Option<Node>)],
-    ) -> Result<()> {
-        match self.try_commit(submissions, runs, nodes).await {
-            Err(Error::DiskFull) if self.files.free_reserve() => self.try_commit(submissions, runs, nodes).await,
+    /// Writes new submissions, and changed runs, nodes and machines: all of them, durably, or none.
+    pub async fn commit(&self, submissions: &[Arc<Submission>], changes: &Changes) -> Result<()> {
+        match self.try_commit(submissions, changes).await {
+            Err(Error::DiskFull) if self.files.free_reserve() => self.try_commit(submissions, changes).await,
             result => result,
         }
     }
 
-    async fn try_commit(
-        &self,
-        submissions: &[Arc<Submission>],
-        mut runs: &[Run],
-        nodes: &[(String, Option<Node>)],
-    ) -> Result<()> {
+    async fn try_commit(&self, submissions: &[Arc<Submission>], changes: &Changes) -> Result<()> {
         let mut writer = self.database.writer().await?;
         let mut transaction = writer.begin().await?;
         for submission in submissions {
             let id = submission.id.as_str();
-            sqlx::query("INSERT INTO submissions (id, job, sealed_environment, code) VALUES ($1, $2, $3, $4)")
-                .bind(id)
-                .bind(serde_json::to_string(&submission.job)?)
-                .bind(self.sealer.seal(id, &serde_json::to_vec(&submission.environment)?))
-                .bind(serde_json::to_string(&submission.code)?)
-                .execute(&mut *transaction)
-                .await?;
+            sqlx::query(
+                "INSERT INTO submissions (id, job, sealed_environment, code, rental) VALUES ($1, $2, $3, $4, $5)",
+            )
+            .bind(id)
+            .bind(serde_json::to_string(&submission.job)?)
+            .bind(self.sealer.seal(id, &serde_json::to_vec(&submission.environment)?))
+            .bind(serde_json::to_string(&submission.code)?)
+            .bind(serde_json::to_string(&submission.rental)?)
+            .execute(&mut *transaction)
+            .await?;
         }
-        for (id, node) in nodes {
+        for (name, machine) in &changes.rentals.machines {
+            write_machine(&mut transaction, name, machine.as_ref()).await?;
+        }
+        for (id, node) in &changes.nodes {
             write_node(&mut transaction, id, node.as_ref()).await?;
         }
+        let mut runs = changes.runs.as_slice();
         while !runs.is_empty() {
             let (group, rest) = runs.split_at(MOST_ROWS.min(1 << runs.len().ilog2()));
             write_runs(&mut transaction, group).await?;
@@ -96,12 +93,18 @@ impl Store {
     }
 
     pub async fn submission(&self, id: RunId) -> Result<Option<Submission>> {
-        let query =
-            sqlx::query_as("SELECT job, sealed_environment, code FROM submissions WHERE id = $1").bind(id.as_str());
-        let row: Option<(String, Vec<u8>, String)> = query.fetch_optional(&self.database.readers).await?;
-        let Some((job, sealed, code)) = row else { return Ok(None) };
+        let query = sqlx::query_as("SELECT job, sealed_environment, code, rental FROM submissions WHERE id = $1")
+            .bind(id.as_str());
+        let row: Option<(String, Vec<u8>, String, String)> = query.fetch_optional(&self.database.readers).await?;
+        let Some((job, sealed, code, rental)) = row else { return Ok(None) };
         let environment = serde_json::from_slice(&self.sealer.unseal(id.as_str(), &sealed)?)?;
-        Ok(Some(Submission { id, job: serde_json::from_str(&job)?, environment, code: serde_json::from_str(&code)? }))
+        Ok(Some(Submission {
+            id,
+            job: serde_json::from_str(&job)?,
+            environment,
+            code: serde_json::from_str(&code)?,
+            rental: serde_json::from_str(&rental)?,
+        }))
     }
 
     pub async fn job(&self, submission: RunId) -> Result<Option<Job>> {

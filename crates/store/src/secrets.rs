@@ -18,6 +18,9 @@ use crate::{Error, Result, Store};
 pub enum Scope {
     Target(String),
     Project(String),
+    Credential(String),
+    /// The server's own.
+    Server,
 }
 
 impl fmt::Display for Scope {
@@ -25,6 +28,8 @@ impl fmt::Display for Scope {
         match self {
             Self::Target(name) => write!(f, "target/{name}"),
             Self::Project(name) => write!(f, "project/{name}"),
+            Self::Credential(name) => write!(f, "credential/{name}"),
+            Self::Server => f.write_str("server"),
         }
     }
 }

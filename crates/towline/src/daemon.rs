@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::{Context, bail};
 use towline_api::{Client, Daemon, Home, VERSION};
-use towline_core::launch::RUN_VARIABLES;
+use towline_core::{cloud::CATALOGUE, launch::RUN_VARIABLES};
 use towline_node::inventory::{SETTINGS, check_settings};
 
 use crate::server_settings::{self, ServerSettings};
@@ -120,6 +120,16 @@ fn start(
     command.envs(settings.map(serde_json::to_string).transpose()?.map(|json| (server_settings::VARIABLE, json)));
     for name in RUN_VARIABLES.iter().chain(&["TOWLINE_TASK"]) {
         command.env_remove(name);
+    }
+    // A personal daemon gets a cloud's key with each command that needs it, and keeps it no longer than that does.
+    if settings
+        .cloned()
+        .or_else(|| ServerSettings::remembered(home).ok())
+        .is_some_and(|settings| settings.listen.is_none())
+    {
+        for name in CATALOGUE.iter().filter_map(towline_core::cloud::Traits::api_key_variable) {
+            command.env_remove(name);
+        }
     }
     if let Some(settings) = inherited {
         command.env_remove("CUDA_VISIBLE_DEVICES").envs(settings);

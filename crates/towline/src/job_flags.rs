@@ -9,6 +9,7 @@ use anyhow::{Context, bail};
 use clap::Args;
 use towline_core::{
     BadValue, Bytes, Cpus, Job, Period,
+    cloud::Usd,
     job::{Command, GpuRequest, Priority, Runtime, StartIn},
     name::slug,
     sweep::{Axis, MAX_SWEEP},
@@ -107,10 +108,18 @@ pub struct JobFlags {
     /// Collect this path of the workdir when the run ends
     #[arg(long, value_name = "PATH")]
     output: Vec<String>,
-    #[arg(long, hide = true)]
-    max_cost: Option<String>,
-    #[arg(long, hide = true)]
-    max_price: Option<String>,
+    /// The most dollars that rented machines may cost, for all attempts and a whole sweep
+    #[arg(long, value_name = "USD")]
+    max_cost: Option<Usd>,
+    /// The most dollars an hour, for all nodes
+    #[arg(long, value_name = "USD")]
+    max_price: Option<Usd>,
+    /// Rent machines that the cloud may take back
+    #[arg(long, num_args = 0, default_missing_value = "true")]
+    spot: Option<bool>,
+    /// How long the earlier targets may have no room before a machine is rented [default: 10m]
+    #[arg(long, value_name = "TIME")]
+    spill_after: Option<Period>,
     #[command(flatten)]
     cluster: ClusterFlags,
 }
@@ -271,10 +280,6 @@ pub fn caller_environment() -> BTreeMap<String, String> {
 impl JobFlags {
     /// Returns the keys that it set, with dots between their parts.
     pub fn apply(&self, job: &mut Job, environment: &mut BTreeMap<String, String>) -> anyhow::Result<Vec<String>> {
-        let unbuilt = [("max-cost", self.max_cost.is_some()), ("max-price", self.max_price.is_some())];
-        if let Some((flag, _)) = unbuilt.iter().find(|(_, given)| *given) {
-            bail!("`--{flag}` is not supported by this version of Towline; leave it out to run without it");
-        }
         let mut keys: Vec<String> = Vec::new();
         macro_rules! set {
             ($($flag:ident => $($key:ident).+),+ $(,)?) => {$(
@@ -290,6 +295,7 @@ impl JobFlags {
             nodes => resources.nodes, cpus => resources.cpus, memory => resources.memory, disk => resources.disk,
             pool => resources.pool, start_in => start_in,
             max_duration => limits.max_duration, idle_timeout => limits.idle_timeout, grace => limits.grace,
+            max_cost => limits.max_cost, max_price => limits.max_price, spot => resources.spot, spill_after => spill_after,
         );
         if let Some(GpuRequest { count, model }) = self.gpus.clone() {
             job.resources.gpus = count;

@@ -108,10 +108,10 @@ pub fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, Option<String>)>) {
 
 pub fn state(state: &str) -> String {
     let style = match state {
-        "succeeded" | "online" | "idle" | "ok" | "passed" => GREEN,
-        "failed" | "offline" => RED,
+        "succeeded" | "online" | "idle" | "ok" | "passed" | "valid" | "on-demand" => GREEN,
+        "failed" | "offline" | "invalid" => RED,
         "running" => AnsiColor::Cyan.on_default(),
-        "cancelled" => DIM,
+        "cancelled" | "terminated" => DIM,
         _ => YELLOW,
     };
     paint(style, state)

@@ -1,5 +1,6 @@
 //! The client: one method for each route.
 
+mod clouds;
 mod fleet;
 mod streams;
 

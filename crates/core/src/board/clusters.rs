@@ -63,7 +63,7 @@ impl Board {
         }
         for (part, stop) in live {
             self.launch(part);
-            if let Some(stop) = stop.filter(|stop| stop.is_cancel()) {
+            if let Some(stop) = stop.filter(|stop| *stop != crate::run::Stop::RankFailed) {
                 self.tell(id, part, stop.verb());
             }
         }

@@ -25,6 +25,7 @@ impl Board {
                 for (_, run) in entry.waiting.iter().take(self.handable(entry, cluster)) {
                     match (!self.is_bound_to(*run, cluster)).then(|| planner.place_now(&entry.request)).flatten() {
                         Some(claims) => placed.push((order.submission, claims)),
+                        None if self.has_rented_room(entry, *run, now) => {}
                         None => handed.push((*run, cluster.id.clone())),
                     }
                 }
@@ -49,12 +50,16 @@ impl Board {
         for (submission, claims) in placed {
             self.open_lane(submission, claims, now);
         }
+        self.rent(now);
         self.tend_lanes(first_blocked, now);
     }
 
     pub(super) fn planner(&self) -> Planner<'_> {
         let held = self.lanes.values().map(|lane| (lane.order, lane.claims.as_slice())).collect();
-        Planner::new(self.nodes().filter(|node| self.takes_work(node)), held)
+        Planner::new(
+            self.nodes().filter(|node| self.takes_work(node) && !self.rentals.machines.contains_key(&node.id)),
+            held,
+        )
     }
 
     /// How many more of its runs could go at once, counting those that wait in a lane.
@@ -93,6 +98,11 @@ impl Board {
             } else if let [claim] = lane.claims.as_slice()
                 && self.entries[&lane.order.submission].quick
                 && self.nodes.get(&claim.node).is_some_and(|node| node.online && !node.is_cluster)
+                && self
+                    .rentals
+                    .machines
+                    .get(&claim.node)
+                    .is_none_or(|machine| self.admits(machine, &self.entries[&lane.order.submission], now))
             {
                 supplied.push(number);
             }
@@ -125,10 +135,14 @@ impl Board {
         }
     }
 
-    fn assign(&mut self, run: RunId, target: String, lane: u64, claims: Vec<Claim>, now: Time) {
+    pub(super) fn assign(&mut self, run: RunId, target: String, lane: u64, claims: Vec<Claim>, now: Time) {
         let attempt = self.runs[&run].attempt_number();
         let ahead = self.lanes.contains_key(&lane);
-        self.update(run, now, |run, _| run.attempts.push(Attempt::new(attempt, target, lane, ahead, claims)));
+        self.hunt_succeeded(self.runs[&run].submission());
+        let rent = self.rent_for(run, &claims, now);
+        self.update(run, now, |run, _| {
+            run.attempts.push(Attempt { rent, ..Attempt::new(attempt, target, lane, ahead, claims) })
+        });
         self.launch(Part { run, attempt, rank: 0 });
     }
 
@@ -151,6 +165,7 @@ impl Board {
                 .unwrap_or_default(),
             port: attempt.port,
             cluster_job: attempt.ticket.as_ref().and_then(|ticket| ticket.job.clone()),
+            rent: attempt.rent.clone(),
         };
         self.tell(&launch.claim.node.clone(), part, Verb::Start(Box::new(launch)));
     }

@@ -18,7 +18,7 @@ impl Board {
         // A target that has not shown its machines yet may have anything.
         let is_known = |target: &String| {
             let mut nodes = self.nodes().filter(|node| node.serves(target)).peekable();
-            nodes.peek().is_some() && nodes.all(|node| node.cpus.0 > 0)
+            !self.is_cloud(target) && nodes.peek().is_some() && nodes.all(|node| node.cpus.0 > 0)
         };
         if request.could_fit(self.nodes()) || !request.targets.iter().all(is_known) {
             return None;
@@ -43,6 +43,12 @@ impl Board {
         let waits_for = &self.runs[&run.submission()].waits_for;
         Some(if !waits_for.is_empty() {
             self.explain_dependencies(waits_for)
+        } else if let Some(wait) = self.runs[&run.submission()]
+            .renting
+            .as_ref()
+            .filter(|_| run.members.is_some() || run.live_attempt().is_none())
+        {
+            self.explain_rental(run, wait, now)
         } else if let Some(explanation) = self.explain_ticket(run, entry, now) {
             explanation
         } else if run.state() == crate::State::Queued
@@ -55,6 +61,20 @@ impl Board {
             explanation.details.extend(self.nodes.get(run.target()).and_then(Node::staleness));
             explanation
         })
+    }
+
+    fn explain_rental(&self, run: &Run, wait: &crate::run::Wait, now: Time) -> Explanation {
+        let own = self.machines().filter(|machine| machine.rented_for == Some(run.submission())).take(LISTED);
+        let details = own.map(|machine| {
+            let said = machine.trouble.as_deref().or(self.ssh_said(&machine.name)).map(|said| format!(": {said}"));
+            let age = now.since(machine.asked_at).rounded();
+            format!("{} was asked for {age} ago, and is {}{}", machine.name, machine.phase, said.unwrap_or_default())
+        });
+        let (cause, summary) = match wait.reason() {
+            None => (Cause::Provisioning, format!("Towline is {}.", wait.meaning)),
+            Some(_) => (Cause::NoCapacity, format!("It waits, since {}.", wait.meaning.trim_end_matches('.'))),
+        };
+        Explanation { details: details.collect(), next: wait.advice.clone(), ..Explanation::new(cause, summary) }
     }
 
     fn explain_dependencies(&self, waits_for: &[RunId]) -> Explanation {
@@ -128,6 +148,12 @@ impl Board {
         let mut explanation = self.explain_obstacle(entry, &planner.reserved_for, now);
         explanation.summary = format!("{place} {}", explanation.summary);
         explanation.position = Some(before as u64 + 1);
+        if let Some(cloud) = entry.request.targets.iter().find(|target| self.is_cloud(target)) {
+            let left = self.spills_at(entry, run).since(now);
+            explanation
+                .details
+                .extend((left.0 > 0).then(|| format!("in {} it rents a machine on `{cloud}`", left.rounded())));
+        }
         explanation
     }
 
@@ -136,7 +162,7 @@ impl Board {
             return Explanation::new(Cause::NeverFits, format!("It cannot start: {why}."))
                 .next("Cancel it and ask for less.");
         }
-        let targets = list(&request.targets, "or");
+        let targets = list(request.targets.iter().filter(|target| !self.is_cloud(target)), "or");
         let nodes: Vec<&Node> =
             self.nodes().filter(|node| request.targets.iter().any(|target| node.serves(target))).collect();
         if nodes.is_empty() {

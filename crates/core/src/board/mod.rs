@@ -7,6 +7,7 @@ mod clusters;
 mod dispatch;
 mod explain;
 mod nodes;
+mod rent;
 mod reports;
 mod requests;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use std::{
 };
 
 use indexmap::IndexSet;
+pub use rent::{Answer, Errand, RentalChanges};
 pub use reports::Report;
 
 use crate::{
@@ -65,6 +67,7 @@ pub struct Launch {
     pub port: Option<u16>,
     /// What a cluster calls it, if it has taken it already.
     pub cluster_job: Option<String>,
+    pub rent: Option<Box<crate::cloud::Rent>>,
 }
 
 #[derive(Debug, Default)]
@@ -73,6 +76,7 @@ pub struct Changes {
     /// By id. None for one that was removed.
     pub nodes: Vec<(String, Option<Node>)>,
     pub actions: Vec<Action>,
+    pub rentals: RentalChanges,
 }
 
 /// A submission with unfinished runs.
@@ -131,6 +135,7 @@ pub struct Board {
     dependents: HashMap<RunId, BTreeSet<RunId>>,
     /// Finished runs whose dependents have not heard yet. A list, since chains can be too long to recurse over.
     unannounced: Vec<RunId>,
+    rentals: rent::Rentals,
     changed: IndexSet<RunId>,
     actions: Vec<Action>,
 }
@@ -141,6 +146,7 @@ impl Board {
         if let Some(top) = runs.first().filter(|top| top.id == submission.id) {
             let order = Order { priority: submission.job.priority, sequence: top.sequence, submission: top.id };
             let request = Request::of(&submission);
+            self.rentals.renters.extend(submission.rental.as_ref().map(|_| order));
             for dependency in &top.waits_for {
                 self.dependents.entry(*dependency).or_default().insert(top.id);
             }
@@ -187,7 +193,7 @@ impl Board {
         let mut runs = Vec::with_capacity(self.changed.len());
         for id in std::mem::take(&mut self.changed) {
             if self.runs[&id].outcome.is_some() {
-                self.entries.remove(&id);
+                self.entries.remove(&id).inspect(|entry| self.rentals.forget(entry.order));
                 runs.extend(self.runs.remove(&id));
             } else {
                 runs.push(self.runs[&id].clone());
@@ -195,7 +201,12 @@ impl Board {
         }
         let nodes =
             std::mem::take(&mut self.changed_nodes).into_iter().map(|id| (id.clone(), self.nodes.get(&id).cloned()));
-        Changes { runs, nodes: nodes.collect(), actions: std::mem::take(&mut self.actions) }
+        Changes {
+            runs,
+            nodes: nodes.collect(),
+            actions: std::mem::take(&mut self.actions),
+            rentals: self.rentals.take_changes(),
+        }
     }
 
     /// Lets go of the room that many runs took, and says whether so few are left.

@@ -40,6 +40,7 @@ impl Board {
     }
 
     pub fn remove_node(&mut self, id: &str, now: Time) {
+        self.end_machine(id, "its node or its target was removed".into(), None, now);
         self.node_disconnected(id, now);
         self.give_up_node(id, "was lost: its node was removed", now);
         self.nodes.remove(id);
@@ -72,7 +73,7 @@ impl Board {
         parts
     }
 
-    fn live_parts(&self) -> Vec<(Part, String)> {
+    pub(super) fn live_parts(&self) -> Vec<(Part, String)> {
         let attempts = self
             .lanes
             .values()

@@ -48,7 +48,8 @@ pub enum Report {
 
 impl Board {
     /// A node has connected, holding these parts. Whatever it should have and has not is settled here.
-    pub fn node_connected(&mut self, node: Node, holding: &HashSet<Part>, now: Time) {
+    pub fn node_connected(&mut self, mut node: Node, holding: &HashSet<Part>, now: Time) {
+        self.machine_connected(&mut node, now);
         let id = node.id.clone();
         self.node_disconnected(&id, now);
         let (host, drained) = self.nodes.get(&id).map(|known| (known.host.clone(), known.drained)).unwrap_or_default();
@@ -182,6 +183,7 @@ impl Board {
         if self.evicted.remove(&part) && end.cause == Some(Cause::Stopped) {
             (end.cause, end.detail) = (Some(Cause::Lost), Some("was killed, since its node was removed".into()));
         }
+        self.rented_part_ended(part, &mut end, now);
         let (failed, mut others_go_on) = (!end.is_success(), true);
         if let Some(started_at) = self.live_rank(part).and_then(|rank| rank.started_at) {
             let entry = self.entries.get_mut(&self.runs[&part.run].submission()).expect("a live run has an entry");

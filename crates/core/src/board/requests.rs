@@ -92,6 +92,8 @@ impl Board {
             );
             let why = match stop {
                 Stop::RankFailed => "a node failed, so the others are being stopped".into(),
+                Stop::Recall => "a rented machine is ready, so it leaves the cluster's queue".into(),
+                Stop::MaxCost => "max_cost reached: SIGTERM sent".into(),
                 Stop::Cancel => format!("cancelled: SIGTERM now, SIGKILL after {}", submission.job.limits.grace()),
                 Stop::Kill => "cancelled: SIGKILL now".into(),
             };

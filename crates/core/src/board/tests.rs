@@ -97,6 +97,7 @@ impl World {
         self.counter += 1000;
         let mut number = self.counter;
         let submission = Arc::new(Submission {
+            rental: None,
             id: RunId::from_random(number << 5),
             job,
             environment: Environment::default(),

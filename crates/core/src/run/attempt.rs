@@ -42,6 +42,9 @@ impl FromStr for Part {
 #[serde(rename_all = "snake_case")]
 pub enum Stop {
     RankFailed,
+    /// It is taken out of a cluster's queue, since a rented machine is ready for it.
+    Recall,
+    MaxCost,
     Cancel,
     /// Cancel without the grace period.
     Kill,
@@ -61,6 +64,7 @@ pub enum Cause {
     Stopped,
     MaxDuration,
     IdleTimeout,
+    MaxCost,
     OutOfMemory,
     NoDisk,
     SetupFailed,
@@ -141,8 +145,12 @@ impl End {
                 Reason::MaxDuration,
                 detail(&format!("reached its max_duration of {}", limit(job.limits.max_duration))),
             ),
-            Some(Cause::IdleTimeout) => {
-                (Reason::IdleTimeout, format!("wrote nothing for {}, its idle_timeout", limit(job.limits.idle_timeout)))
+            Some(Cause::IdleTimeout) => (
+                Reason::IdleTimeout,
+                detail(&format!("wrote nothing for {}, its idle_timeout", limit(job.limits.idle_timeout))),
+            ),
+            Some(Cause::MaxCost) => {
+                (Reason::MaxCost, format!("reached its max_cost of {}", job.limits.max_cost.unwrap_or_default()))
             }
             Some(Cause::OutOfMemory) => (Reason::OutOfMemory, detail("ran out of memory")),
             Some(Cause::NoDisk) => (Reason::NoCapacity, detail("has too little disk space")),
@@ -189,6 +197,7 @@ impl Wait {
     pub const IMAGE_PULL: &str = "ImagePull";
     /// It has its nodes, and nothing is wrong.
     pub const STARTING: &str = "Starting";
+    pub const NO_OFFER: &str = "NoOffer";
 
     pub fn new(code: &str, meaning: String) -> Self {
         Self { code: code.into(), meaning, ..Self::default() }
@@ -246,6 +255,9 @@ pub struct Attempt {
     /// Present on a cluster.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ticket: Option<Box<Ticket>>,
+    /// Present on rented machines.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rent: Option<Box<crate::cloud::Rent>>,
     /// The run's output folder on the target, where its outputs stay there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output_dir: Option<String>,
@@ -274,6 +286,7 @@ impl Attempt {
             port: None,
             ranks: ranks.collect(),
             ticket: None,
+            rent: None,
             output_dir: None,
             stop: None,
             outcome: None,
@@ -343,6 +356,10 @@ impl Attempt {
         };
         let outcome = if self.was_stopped(end) && self.stop.is_some_and(Stop::is_cancel) {
             Outcome::cancelled(at, "on request")
+        } else if self.was_stopped(end) && self.stop == Some(Stop::MaxCost) {
+            Outcome::failed(at, Reason::MaxCost, End::because(Cause::MaxCost, at, None).explain(job).1)
+        } else if self.stop == Some(Stop::Recall) {
+            Outcome::failed(at, Reason::Preempted, "began just as it was moved to a rented machine".into())
         } else if end.cause == Some(Cause::Cancelled) {
             Outcome::cancelled(at, &end.explain(job).1)
         } else {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Job, RunId, Time,
+    cloud::{Meter, Usd},
     job::{Priority, is_default},
     keywords,
     submission::GitState,
@@ -49,6 +50,7 @@ keywords! {
         MissingSecret = "missing_secret",
         MaxDuration = "max_duration",
         IdleTimeout = "idle_timeout",
+        MaxCost = "max_cost",
         NodeLost = "node_lost",
         Preempted = "preempted",
         Evicted = "evicted",
@@ -69,6 +71,7 @@ keywords! {
         Step = "step",
         Held = "held",
         Cluster = "cluster",
+        Rental = "rental",
         Stopping = "stopping",
         Retrying = "retrying",
         Finished = "finished",
@@ -148,6 +151,12 @@ pub struct Run {
     pub attempts: Vec<Attempt>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
+    /// What a run or a sweep waits for on its way to a rented machine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub renting: Option<Box<Wait>>,
+    /// A sweep's counts for its members.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub meter: Option<Box<Meter>>,
     pub events: Vec<Event>,
 }
 
@@ -169,6 +178,8 @@ impl Run {
             retries_used: 0,
             attempts: Vec::new(),
             outcome: None,
+            renting: None,
+            meter: None,
             events: Vec::new(),
         }
     }
@@ -194,8 +205,20 @@ impl Run {
             (Some(outcome), ..) => outcome.state,
             (_, Some(members), _) => members.state(),
             (.., Some(attempt)) => attempt.state(),
+            _ if self.renting.as_ref().is_some_and(|wait| wait.reason().is_none()) => State::Provisioning,
             _ => State::Queued,
         }
+    }
+
+    /// A sweep's member is counted with its part of its machines, while it has that.
+    pub fn cost(&self, now: Time) -> Usd {
+        let cost = |attempt: &Attempt| {
+            let end = attempt.outcome.as_ref().map_or(now, |outcome| outcome.at);
+            Some(attempt.rent.as_ref()?.price.over(end.since(attempt.started_at()?)).0)
+        };
+        self.meter
+            .as_ref()
+            .map_or_else(|| Usd(self.attempts.iter().filter_map(cost).sum::<f64>() + 0.0), |meter| meter.at(now))
     }
 
     pub fn live_attempt(&self) -> Option<&Attempt> {
@@ -259,10 +282,11 @@ impl Run {
         attempt.outcome = Some(outcome.clone());
         let (number, requeued) = (attempt.number, attempt.requeued());
         let was_refused = attempt.culprit().is_some_and(|(_, end)| end.cause == Some(Cause::Refused));
-        let resumes = attempt.culprit().is_some_and(|(_, end)| end.resumes);
-        let could_help = outcome.state == State::Failed
-            && !was_refused
-            && !matches!(outcome.reason, Some(Reason::NoCapacity | Reason::MissingSecret));
+        let resumes = attempt.stop == Some(Stop::Recall) || attempt.culprit().is_some_and(|(_, end)| end.resumes);
+        // Expired work may well have been done, and doing it again on a rented machine costs money.
+        let is_futile = matches!(outcome.reason, Some(Reason::NoCapacity | Reason::MissingSecret | Reason::MaxCost))
+            || attempt.rent.is_some() && outcome.reason == Some(Reason::ResultsExpired);
+        let could_help = outcome.state == State::Failed && !was_refused && !is_futile;
         let goes_on = could_help && !cancelled && (requeued.is_some() || resumes || self.retries_used < job.retries);
         if goes_on && (requeued.is_some() || outcome.reason == Some(Reason::Preempted)) {
             self.attempts.extend(requeued);

@@ -209,6 +209,9 @@ impl Agent {
             }
             Order::Release { key } => {
                 let Some(worth_keeping) = self.ended.remove(&key) else { return };
+                if self.shipper.is_some() {
+                    crate::rented::release(&self.inheritance.folder, &key);
+                }
                 // If this fails the spool stays, and the next agent reports it again.
                 let _ = match self.keep_logs_in.as_ref().filter(|_| worth_keeping) {
                     Some(logs) => fs::rename(self.spool_path(&key), logs.join(&key)),

@@ -270,6 +270,7 @@ impl<'a> Runner<'a> {
         }
         if self.next_lease_check.take_if(|at| *at <= now).is_some() {
             self.check_lease(now);
+            self.keep_machine(now);
         }
         let limits = &self.task.limits;
         let idle_timeout = limits.idle_timeout_ms.filter(|_| !matches!(self.mode, Mode::Helper(_)));
@@ -294,6 +295,19 @@ impl<'a> Runner<'a> {
             .into_iter()
             .flatten()
             .min()
+    }
+
+    /// A shell beside the job counts as activity.
+    fn keep_machine(&mut self, now: Instant) {
+        let (Some(terms), node, key) = (&self.task.rented, &self.inherited.folder, &self.task.key) else { return };
+        crate::rented::hold(node, key, terms, now - self.began);
+        if crate::rented::has_shell(node, key) {
+            self.last_output = now;
+        }
+        if !self.decided && node.taken().exists() {
+            let detail = "was preempted: the cloud gave notice that it takes the machine back";
+            self.stop(Cause::Preempted, Some(detail.into()), Duration::from_millis(self.task.limits.grace_ms));
+        }
     }
 
     /// Once the lease has run out, the server may start the run elsewhere.

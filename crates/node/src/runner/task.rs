@@ -21,7 +21,7 @@ use towline_protocol::{
 };
 
 use super::{DISK_FULL_PAUSE, Inheritance, Runner, folders::Folders, helpers, memory, outputs, spawn, start_failed};
-use crate::{engine, handover::Line, system, workdir};
+use crate::{engine, handover::Line, rented, system, workdir};
 
 /// Shorter tasks are cheaper to run again after a power cut than to sync.
 const WORTH_SYNCING: Duration = Duration::from_secs(1);
@@ -68,6 +68,11 @@ fn run(mut task: Task, started: &Started, spool: File, inherited: &Inheritance) 
     }
     let (node, key, code) = (&inherited.folder, task.key.clone(), task.code.clone());
     let folders = Folders::of(&task, node);
+    let terms = task.rented.clone().inspect(|terms| rented::begin(node, &key, terms));
+    if terms.as_ref().is_some_and(|terms| terms.is_container) {
+        task.env = helpers::host_environment(std::mem::take(&mut task.env));
+        task.env = task.env.iter().filter(|(name, _)| !NODE_VARIABLES.contains(name)).collect();
+    }
     let runner = prepare(&mut task, started, &folders, node).and_then(|()| Runner::new(task, &mut spool, inherited));
     // A shipped workdir gives the file system's own clock, which is what the job's files get their times from.
     let made_at = if code == Code::InPlace { SystemTime::now() } else { workdir::touch(node, &key) };
@@ -87,12 +92,16 @@ fn run(mut task: Task, started: &Started, spool: File, inherited: &Inheritance) 
         let _ = workdir::put_away(node, &key, &code, made_at);
     }
     folders.tidy(began.elapsed() < WORTH_SYNCING);
+    let terms = terms.inspect(|terms| rented::hold(node, &key, terms, began.elapsed()));
     spool.record(&Record::Exit(exit));
     while spool.flush().is_err() {
         std::thread::sleep(DISK_FULL_PAUSE);
     }
     if began.elapsed() > WORTH_SYNCING {
         let _ = spool.sync();
+    }
+    if let Some(terms) = terms {
+        rented::offer_rescue(node, &key, &terms);
     }
 }
 

@@ -45,6 +45,7 @@ impl Write for Stdio {
 
 /// All that the service starts ends with it or with the task.
 pub fn within_task(node: &NodeFolder, key: &str, service: &Service) -> io::Result<()> {
+    let _in_use = File::open(node.shells(key)).inspect(|shells| drop(shells.lock_shared()));
     if node.0.as_os_str() != INSIDE {
         let spool = File::open(node.spools().join(key))?;
         std::thread::spawn(move || {

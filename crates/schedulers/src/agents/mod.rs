@@ -4,6 +4,7 @@ mod folders;
 mod link;
 pub mod local;
 pub(crate) mod render;
+pub mod rented;
 mod results;
 mod spools;
 pub mod ssh;

@@ -15,6 +15,7 @@ use towline_files::Manifest;
 use towline_protocol::{
     batch::blank,
     network::endpoints,
+    rented::Rented,
     task::{self as wire, Code, Container, InPod, Mount, NODE_VARIABLES, OnCluster, Step, Task, Variables},
 };
 
@@ -25,7 +26,7 @@ pub type Secrets = BTreeMap<String, String>;
 const INTERFACE_VARIABLES: [&str; 2] = ["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"];
 
 pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -> Result<Box<Task>, Box<End>> {
-    let job = &launch.submission.job;
+    let (job, rent) = (&launch.submission.job, launch.rent.as_ref());
     let refuse = |why: String| {
         Box::new(End::because(
             Cause::StartFailed,
@@ -36,7 +37,7 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
     job.check_on(target).map_err(|error| refuse(error.0))?;
     let container = job
         .image_on(target)
-        .filter(|_| !target.has_pods())
+        .filter(|_| !target.has_pods() && !target.rents_containers())
         .map(|image| container(image, launch, target, secrets))
         .transpose()
         .map_err(refuse)?;
@@ -68,8 +69,8 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
         setup: Some(expanded + job.setup.as_deref().unwrap_or_default()).filter(|setup| !setup.is_empty()),
         steps: launch::steps(job).map(step).collect(),
         limits: wire::Limits {
-            max_duration_ms: job.limits.max_duration.map(|period| period.0),
-            idle_timeout_ms: job.limits.idle_timeout.map(|period| period.0),
+            max_duration_ms: rent.map(|rent| rent.max_duration).or(job.limits.max_duration).map(|period| period.0),
+            idle_timeout_ms: rent.map(|rent| rent.idle_timeout).or(job.limits.idle_timeout).map(|period| period.0),
             grace_ms: job.limits.grace().0,
             millicpus: job.resources.cpus.map(|cpus| cpus.0),
             memory: job.resources.memory.map(|memory| memory.0),
@@ -96,6 +97,13 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
             .collect(),
         cluster: target.is_batch().then(|| Box::new(OnCluster { late: late(), ..OnCluster::default() })),
         pod: None,
+        rented: rent.map(|rent| {
+            Box::new(Rented {
+                hold_ms: (rent.hold.0.0, rent.hold.1.0),
+                is_container: target.rents_containers(),
+                ..Rented::default()
+            })
+        }),
         infiniband: job.resources.ib.and_then(|ib| match ib {
             InfiniBand::Auto => Some(0),
             InfiniBand::Devices(number) => (number > 0).then_some(number),

@@ -97,7 +97,10 @@ impl Results {
     }
 
     pub fn needs_nothing(&self, part: Part, launch: &Launch) -> bool {
-        part.attempt == 1 && launch.submission.job.declared_secrets().next().is_none() && self.lacks(launch).is_none()
+        part.attempt == 1
+            && launch.submission.job.declared_secrets().next().is_none()
+            && self.lacks(launch).is_none()
+            && (launch.rent.is_none() || self.agent.target.artifact_store.is_none())
     }
 
     pub async fn stage(&self, part: Part, launch: &Launch, target: &Settings) -> Result<Box<Task>, Box<End>> {
@@ -113,7 +116,11 @@ impl Results {
         };
         persist(|| self.send_code(launch)).await.map_err(not_sent("code"))?;
         persist(|| self.send_checkpoint(part)).await.map_err(not_sent("checkpoint"))?;
-        render::task(part, launch, target, &secrets)
+        let mut task = render::task(part, launch, target, &secrets)?;
+        if let Some(rented) = &mut task.rented {
+            rented.rescue = self.agent.rescue_url(part).await.map(|url| ("URL", url)).into_iter().collect();
+        }
+        Ok(task)
     }
 
     async fn send_code(&self, launch: &Launch) -> io::Result<()> {
@@ -219,7 +226,8 @@ impl Results {
         let _copying = lock.lock().await;
         // A claim keeps it.
         let has_checkpoint = has_checkpoint && self.agent.target.kubernetes.pvc.is_none();
-        if has_checkpoint && self.may_go_on(part, &end).await {
+        // A rented machine's disk goes with it.
+        if has_checkpoint && (self.agent.target.is_cloud() || self.may_go_on(part, &end).await) {
             let copied = persist(|| self.copy_checkpoint(part, false)).await;
             troubles.extend(copied.err().map(|error| format!("its last checkpoint is only on {node}: {error}")));
         } else if has_checkpoint {

@@ -21,7 +21,7 @@ use tokio::{
 };
 use towline_core::{job::shell_word, target::Settings};
 use towline_files::Manifest;
-use towline_protocol::service::Service;
+use towline_protocol::{rented, service::Service};
 
 use super::{Stream, Transport};
 
@@ -34,6 +34,17 @@ const LONGEST_CONTROL_PATH: usize = 88;
 const BOOTSTRAP: &str = r#"d=${1:-$HOME/.towline/nodes}/$2; echo; echo "towline-host $(uname -sm)"; read -r name size || exit; p=$d/$name;
  test -x "$p" || { (umask 077; mkdir -p "$d") || exit; echo towline-send; head -c "$size" >"$p.$$" && test $(wc -c <"$p.$$") -eq "$size" &&
  chmod 755 "$p.$$" && mv "$p.$$" "$p" || { rm -f "$p.$$"; exit 1; }; }; echo towline-ready; exec "$p" "$d" "$3""#;
+
+/// Goes before that on a rented machine, whose home is `$h`. A login from before the start-up script's end may lack
+/// groups, so it only waits, and the next one goes on.
+const AWAIT_START_UP: &str = r#"test -e $h/ready || { i=0;
+until test -e $h/ready -o -e $h/failed -o $i = 200; do sleep 0.1; i=$((i + 1)); done; echo;
+test -e $h/failed && echo towline-failed "$(tail -c 180 $h/failed | paste -sd" " -)" || echo towline-starting; exit; }; "#;
+
+/// With the script's last words.
+#[derive(Debug, thiserror::Error)]
+#[error("its start-up script failed: {0}")]
+pub struct StartUpFailed(pub String);
 
 pub struct Ssh {
     host: Option<String>,
@@ -69,7 +80,8 @@ impl Ssh {
             let settings = self.ssh().args(["-G", "--", host]).stdin(Stdio::null()).output().await.ok()?;
             let has_own =
                 String::from_utf8_lossy(&settings.stdout).lines().any(|line| line.starts_with("controlpath "));
-            let path = self.home.join(format!("ssh-{}", &Manifest::id(self.place.as_bytes())[..8]));
+            let path =
+                self.home.join(format!("ssh-{}", &Manifest::id(format!("{}{host}", self.place).as_bytes())[..8]));
             let fits =
                 path.to_str().is_some_and(|path| path.len() <= LONGEST_CONTROL_PATH && !path.contains(['%', '$']));
             (!has_own && fits).then_some(path)
@@ -79,8 +91,13 @@ impl Ssh {
 
     async fn command(&self, service: &Service) -> Command {
         let folder = self.target.folder.as_deref().map(|folder| folder.trim_start_matches("~/"));
-        let (bootstrap, argument, own) =
-            (BOOTSTRAP.replace('\n', ""), service.argument(), self.home.join("nodes").to_string_lossy().into_owned());
+        let first =
+            if self.target.is_cloud() { format!("h={}; {AWAIT_START_UP}", rented::HOME) } else { String::new() };
+        let (bootstrap, argument, own) = (
+            first.replace('\n', " ") + &BOOTSTRAP.replace('\n', ""),
+            service.argument(),
+            self.home.join("nodes").to_string_lossy().into_owned(),
+        );
         let words = [
             &bootstrap,
             "sh",
@@ -140,6 +157,9 @@ impl Ssh {
         }
         let _ = tokio::time::timeout(Duration::from_secs(1), listener).await;
         let said = said.lock().expect("no holder panics").join(" ");
+        if self.target.is_cloud() {
+            return Err(io::Error::other(if said.is_empty() { "ssh ended".into() } else { said }));
+        }
         // ssh itself fails with 255, and otherwise passes on the shell's code.
         let cure = match tokio::time::timeout(Duration::from_secs(1), child.wait()).await {
             Ok(Ok(status)) if status.code() != Some(255) => {
@@ -158,6 +178,13 @@ impl Ssh {
 
     async fn shake_hands(&self, socket: &mut UnixStream) -> io::Result<()> {
         let system = marked_line(socket).await?;
+        if let Some(said) = system.strip_prefix("failed") {
+            return Err(io::Error::other(StartUpFailed(
+                Some(said.trim()).filter(|said| !said.is_empty()).unwrap_or("it printed nothing").into(),
+            )));
+        } else if system == "starting" {
+            return Err(io::Error::other("its start-up script is still running"));
+        }
         let program = self.program_for(system.trim_start_matches("host "))?;
         socket
             .write_all(format!("towline-node-{} {}\n", &Manifest::id(&program)[..16], program.len()).as_bytes())

@@ -43,7 +43,7 @@ pub(crate) fn of(target: &Settings) -> Option<&'static dyn Cluster> {
         TargetType::Slurm | TargetType::Lsf => Some(&crate::batch::BatchSystem),
         TargetType::Kubernetes => Some(&crate::kubernetes::Kubernetes),
         TargetType::RunAi => Some(&crate::runai::RunAi),
-        TargetType::Local | TargetType::Dedicated | TargetType::Ssh => None,
+        _ => None,
     }
 }
 
@@ -88,6 +88,7 @@ pub(crate) fn first_launch(submission: &Arc<Submission>, target: &Settings) -> (
         node_memory: towline_core::Bytes(0),
         port: None,
         cluster_job: None,
+        rent: None,
     };
     (Part { run: submission.id, attempt: 1, rank: 0 }, launch)
 }

@@ -8,9 +8,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::TryStreamExt;
 use http::Method;
-use tokio::io::AsyncWriteExt;
 use towline_core::{Submission, run::Part, target::Settings};
 use towline_files::{Kind, Snapshots, folder};
 use towline_store::Files;
@@ -167,16 +165,8 @@ pub async fn collect(agent: &Arc<Agent>, part: Part, nodes: u32) -> Result<(), S
 async fn collect_one(agent: &Arc<Agent>, part: Part, what: &'static str) -> io::Result<()> {
     let (folder, name) = (agent.store.files.parcels(part.run), format!("{what}-{}", part.rank));
     let (path, bucket) = (folder.join(&name), staged(agent, part.run.as_str()).await?);
-    if let Some(bucket) = bucket.filter(|_| agent.target.server_url.is_none())
-        && bucket.list().await.map_err(io::Error::other)?.iter().any(|entry| entry.path == name)
-    {
-        fs::create_dir_all(&folder)?;
-        let mut file = tokio::fs::File::create(&path).await?;
-        let mut chunks = Box::pin(bucket.read(&name).await.map_err(io::Error::other)?);
-        while let Some(chunk) = chunks.try_next().await.map_err(io::Error::other)? {
-            file.write_all(&chunk).await?;
-        }
-        file.flush().await?;
+    if let Some(bucket) = bucket.filter(|_| agent.target.server_url.is_none()) {
+        bucket.download(&name, &path).await.map_err(io::Error::other)?;
     }
     let copy = agent.store.files.checkpoint_copies(part.run).join(part.rank.to_string());
     let to = if what == "outputs" { output_place(agent, part).1 } else { copy };

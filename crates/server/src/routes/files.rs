@@ -109,8 +109,10 @@ async fn artifacts(app: &App, run: &Run) -> Result<Option<Artifacts>> {
     })
 }
 
-fn had_pods(app: &App, run: &Run) -> bool {
-    app.fleet.settings(run.target()).is_some_and(|target| target.has_pods())
+/// Whether what it ran on goes when it ends.
+fn was_temporary(app: &App, run: &Run) -> bool {
+    run.outcome.is_some() && run.attempts.last().is_some_and(|attempt| attempt.rent.is_some())
+        || app.fleet.settings(run.target()).is_some_and(|target| target.has_pods())
 }
 
 /// The server's own folder of a run's files. A pod's checkpoint is there for as long as a retry could want it.
@@ -124,7 +126,7 @@ fn collected(app: &App, run: &Run, which: Folder) -> PathBuf {
 
 /// The folder and the way to it, if it is not one that the server has collected.
 fn left_on_node(app: &App, run: &Run, which: Folder) -> Result<Option<(Arc<Agent>, String)>> {
-    let Some(attempt) = run.attempts.last().filter(|_| !had_pods(app, run)) else { return Ok(None) };
+    let Some(attempt) = run.attempts.last().filter(|_| !was_temporary(app, run)) else { return Ok(None) };
     let claim = &attempt.ranks[0].claim;
     let node =
         if claim.folder.is_empty() { app.store.files.local.clone() } else { NodeFolder(claim.folder.clone().into()) };
@@ -173,8 +175,10 @@ pub async fn outputs(State(app): Shared, Named(run): Named, Query(which): Query<
         last.filter(|(_, rank)| rank.end.as_ref().is_some_and(|end| end.outputs_left)).collect::<Vec<_>>()
     {
         // The run's warning says that they are missing, if this fails too.
-        if let Some(agent) = app.fleet.agent(&rank.claim.node) {
-            let _ = agent.fetch_outputs(part).await;
+        if let Some(agent) = app.fleet.agent(&rank.claim.node)
+            && agent.fetch_outputs(part).await.is_ok()
+        {
+            app.controller.change(crate::controller::Change::ResultsFetched(agent.node.clone())).await?;
         }
     }
     let mut entries = Vec::new();

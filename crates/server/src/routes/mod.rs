@@ -2,6 +2,8 @@
 
 mod access;
 mod agents;
+mod clouds;
+mod credentials;
 mod files;
 mod nodes;
 mod parcels;
@@ -76,6 +78,15 @@ fn documented() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(files::put_result))
         .routes(routes!(nodes::list))
         .routes(routes!(nodes::change, nodes::remove))
+        .routes(routes!(clouds::offers))
+        .routes(routes!(clouds::images))
+        .routes(routes!(clouds::instances))
+        .routes(routes!(clouds::terminate))
+        .routes(routes!(clouds::reconcile))
+        .routes(routes!(clouds::cost))
+        .routes(routes!(credentials::list_all))
+        .routes(routes!(credentials::put, credentials::remove))
+        .routes(routes!(credentials::test))
         .routes(routes!(access::create_code))
         .routes(routes!(access::secrets, access::set_secrets))
         .routes(routes!(access::delete_secret))

@@ -191,7 +191,11 @@ pub async fn remove(State(app): Shared, Named(run): Named) -> Result<Json<api::R
     runs.push(run.clone());
     app.controller.change(Change::Remove(run.id)).await?;
     let mut on_nodes: BTreeMap<&str, Vec<RunId>> = BTreeMap::new();
-    for (part, rank) in runs.iter().flat_map(Run::parts) {
+    // A rented machine's files go with it.
+    let own = runs.iter().flat_map(|run| {
+        run.attempts.iter().filter(|attempt| attempt.rent.is_none()).flat_map(|attempt| attempt.parts(run.id))
+    });
+    for (part, rank) in own {
         on_nodes.entry(&rank.claim.node).or_default().push(part.run);
     }
     let mut removed = shown(&app, &run);

@@ -6,6 +6,7 @@ use axum::{Extension, Json, extract::State, http::StatusCode};
 use towline_api::{Failure, Plan, PlannedCommand, Submit, Submitted};
 use towline_core::{
     Job, RunId, Submission,
+    cloud::Usd,
     job::{Command, LOCAL_TARGET, StartIn},
     launch,
     placement::Request,
@@ -19,6 +20,10 @@ use super::{Shared, find};
 use crate::{
     App,
     auth::Caller,
+    clouds::{
+        credentials::{self, Grant},
+        quote::quote,
+    },
     controller::Change,
     error::{Error, Result},
     fleet, view,
@@ -31,7 +36,16 @@ pub async fn submit(
     caller: Option<Extension<Caller>>,
     Json(request): Json<Submit>,
 ) -> Result<(StatusCode, Json<Submitted>)> {
-    let Accepted { submission, git, after, notices } = accept(&app, request, caller.is_none()).await?;
+    let agreed = request.agreed_price.map(|price| price.to_string().parse::<Usd>()).transpose()?;
+    let Accepted { mut submission, git, after, notices, targets, environment } =
+        accept(&app, request, caller.is_none()).await?;
+    let mut grants = Vec::new();
+    if targets.iter().any(Settings::is_cloud) {
+        let agreed = agreed.ok_or(Error::Unconfirmed)?;
+        let quoted = quote(&app, &submission.job, &targets, &environment).await?;
+        Arc::make_mut(&mut submission).rental = Some(quoted.rental(&submission.job, agreed));
+        grants = quoted.grants;
+    }
     if submission.code.snapshot.as_ref().is_some_and(|id| !app.store.files.snapshots.has(id)) {
         return Err(Error::MissingSnapshot);
     }
@@ -40,9 +54,30 @@ pub async fn submit(
     }
     let id = submission.id;
     let missing_secret = missing_secret(&app, &submission).await?;
-    app.controller.change(Change::Submit { submission, git, after, missing_secret }).await?;
+    let change = Change::Submit { submission, git, after, missing_secret };
+    if grants.is_empty() {
+        app.controller.change(change).await?;
+    } else {
+        let submitted = submit_renting(&app, change, targets, &grants).await;
+        submitted.and(credentials::drop_unused(&app).await)?;
+    }
     let run = find(&app, id.as_str(), None).await?;
     Ok((StatusCode::CREATED, Json(Submitted { run: view::run(&run, &app), notices })))
+}
+
+/// Makes the targets that were only implied, and keeps the caller's keys for as long as the run needs them.
+async fn submit_renting(app: &App, change: Change, targets: Vec<Settings>, grants: &[(String, Grant)]) -> Result<()> {
+    for target in targets {
+        let _changing = app.fleet.changing.lock().await;
+        if app.fleet.settings(&target.name).is_none() {
+            fleet::put_target(app, fleet::new_target(target)).await?;
+        }
+    }
+    let _sealing = app.clouds.sealing.lock().await;
+    for (_, grant) in grants {
+        grant.seal(app).await?;
+    }
+    app.controller.change(change).await
 }
 
 /// Says what submitting a job would do, and submits nothing.
@@ -52,7 +87,7 @@ pub async fn plan(
     caller: Option<Extension<Caller>>,
     Json(request): Json<Submit>,
 ) -> Result<Json<Plan>> {
-    let Accepted { submission, notices, .. } = accept(&app, request, caller.is_none()).await?;
+    let Accepted { submission, notices, targets, environment, .. } = accept(&app, request, caller.is_none()).await?;
     let (job, need) = (&submission.job, Request::of(&submission));
     let setup = job.setup.clone().map(|script| PlannedCommand { name: "setup".into(), script });
     let steps = launch::steps(job).map(|(name, command)| PlannedCommand {
@@ -63,13 +98,16 @@ pub async fn plan(
         name: "run".into(),
         script: format!("<the image's ENTRYPOINT> {}", job.run.as_ref().map_or("<its CMD>".into(), Command::to_shell)),
     });
-    let first = app.fleet.find(&job.target[0])?.settings;
+    let first = targets[0].clone();
+    let rents = targets.iter().any(Settings::is_cloud);
+    let quote = if rents { Some(quote(&app, job, &targets, &environment).await?.quote) } else { None };
     let script = match fleet::cluster(&app, &first).await {
         Some(cluster) => Some(cluster.script(&submission).await?),
         None => None,
     };
     Ok(Json(Plan {
         script,
+        quote,
         name: job.name(),
         targets: need.targets.clone(),
         runs: job.sweep.size(),
@@ -90,6 +128,9 @@ struct Accepted {
     git: Option<GitState>,
     after: Vec<RunId>,
     notices: Vec<String>,
+    targets: Vec<Settings>,
+    /// The caller's, where cloud keys may come from it.
+    environment: credentials::Environment,
 }
 
 /// Has each cluster check the job and choose its nodes. Only the first target may change what the job asks for.
@@ -121,14 +162,17 @@ async fn accept(app: &App, request: Submit, is_here: bool) -> Result<Accepted> {
         Some(std::mem::take(&mut job.target)).filter(|named| !named.is_empty()).unwrap_or(vec![LOCAL_TARGET.into()]);
     let mut targets = Vec::new();
     for reference in named {
-        let target = app.fleet.find(&reference).map_err(Error::into_invalid)?.settings;
+        let target = app.fleet.find_or_imply(&reference).map_err(Error::into_invalid)?;
         job.check_on(&target)?;
         if !job.target.contains(&target.name) {
             job.target.push(target.name.clone());
             targets.push(target);
         }
     }
+    job.take_runtime_of(&targets[0]);
     let mut notices = settle(app, &mut job, &targets).await?;
+    let keys =
+        if targets.iter().any(Settings::is_cloud) { app.personal(request.environment.clone()) } else { [].into() };
     let in_place =
         is_here && job.git.is_none() && job.start_in == StartIn::Workdir && targets.iter().any(Settings::is_local);
     let workdir = job.workdir.as_deref().unwrap_or_default();
@@ -155,6 +199,7 @@ async fn accept(app: &App, request: Submit, is_here: bool) -> Result<Accepted> {
         job,
         environment: Environment(environment),
         code: Code { in_place, snapshot: request.snapshot, commit },
+        rental: None,
     };
     let job = &submission.job;
     let mut after = Vec::new();
@@ -165,7 +210,7 @@ async fn accept(app: &App, request: Submit, is_here: bool) -> Result<Accepted> {
     after.dedup();
     app.controller.knows_nodes().await?;
     notices.extend(unasked_gpus(app, &submission).await?);
-    Ok(Accepted { submission: Arc::new(submission), git, after, notices })
+    Ok(Accepted { submission: Arc::new(submission), git, after, notices, targets, environment: keys })
 }
 
 /// Why one of its clusters would not take it.
@@ -183,7 +228,7 @@ async fn refusal(app: &App, submission: &Arc<Submission>) -> Option<String> {
 /// Why the run would fail on any of its targets, told now and not after its wait in the queue.
 async fn missing_secret(app: &App, submission: &Submission) -> Result<Option<String>> {
     let mut first = None;
-    for target in submission.targets().filter_map(|name| app.fleet.settings(name)) {
+    for target in submission.targets().filter_map(|name| app.fleet.find_or_imply(name).ok()) {
         match app.store.secrets_for(&submission.job, &target).await {
             Ok(_) => return Ok(None),
             Err(towline_store::Error::Refused(why)) => first = first.or(Some(why)),

@@ -43,13 +43,21 @@ fn shown(app: &App, target: &Target, Survey { nodes, queues, trouble }: Survey) 
         id: target.id.clone(),
         name: target.settings.name.clone(),
         kind: target.settings.kind.to_string(),
-        state: if online.clone().count() > 0 { "online" } else { "offline" }.into(),
+        state: if online.clone().count() > 0 {
+            "online"
+        } else if target.settings.is_cloud() {
+            "on-demand"
+        } else {
+            "offline"
+        }
+        .into(),
         nodes: nodes.count(),
         online_nodes: online.clone().count(),
         gpus: online.clone().map(|node| node.gpus.len()).sum(),
         free_gpus: online.map(|node| node.free_gpus).sum(),
         queues,
         trouble,
+        catalogue: target.settings.is_cloud().then(|| crate::view::clouds::catalogue(&target.settings)),
         created_at: target.created_at,
         settings,
     }

@@ -100,7 +100,7 @@ pub struct ClusterFlags {
     /// How long a pod waits for the server [default: 6h]
     #[arg(long, help_heading = PODS, value_name = "TIME")]
     collect_within: Option<Period>,
-    /// How long a pod may keep failing to start [default: 3m]
+    /// How long a pod may keep failing to start [default: 3m], or a rented machine may take [default: 20m]
     #[arg(long, help_heading = PODS, value_name = "TIME")]
     start_timeout: Option<Period>,
 }

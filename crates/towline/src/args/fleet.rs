@@ -18,9 +18,13 @@ pub enum TargetsCommand {
     Create {
         #[arg(long)]
         name: String,
-        /// dedicated (machines that dial in), ssh, slurm, lsf, kubernetes, runai or local
-        #[arg(long = "type", alias = "kind", value_name = "TYPE")]
-        kind: Option<TargetType>,
+        /// dedicated (machines that dial in), ssh, slurm, lsf, kubernetes, runai, aws, gcp, azure, runpod, lambda,
+        /// vast or local
+        #[arg(long = "type", value_name = "TYPE")]
+        named: Option<TargetType>,
+        /// dedicated, or on-demand for a cloud
+        #[arg(long)]
+        kind: Option<super::TargetKind>,
         #[command(flatten)]
         settings: Box<TargetFlags>,
     },
@@ -54,8 +58,10 @@ pub enum TargetsCommand {
         #[arg(long)]
         force: bool,
     },
-    /// Reach each of a target's nodes, or run a small job on its cluster, and say what is wrong
+    /// Reach each of a target's nodes, run a small job on its cluster, or ask its cloud, and say what is wrong
     Test { target: String },
+    /// List a cloud target's launches, with their cost and why each ended
+    Instances { target: String },
     /// Let a machine join a dedicated target
     #[command(subcommand)]
     RegistrationCode(CodeCommand),
@@ -151,6 +157,8 @@ pub struct TargetFlags {
     pub server_url: Option<String>,
     #[command(flatten)]
     pub cluster: super::ClusterFlags,
+    #[command(flatten)]
+    pub cloud: super::CloudFlags,
 }
 
 #[derive(Subcommand)]

@@ -1,11 +1,13 @@
 //! The commands and their flags. The doc comments are the help.
 
+mod clouds;
 mod cluster;
 mod fleet;
 
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
+pub use clouds::*;
 pub use cluster::ClusterFlags;
 pub use fleet::*;
 use towline_core::Period;
@@ -172,6 +174,24 @@ pub enum Command {
     },
     /// Manage the secrets of a target or a project
     Secrets(SecretsArgs),
+    /// Compare the clouds' prices
+    Offers(OffersArgs),
+    /// List the rented machines, or terminate them
+    Instances(InstancesArgs),
+    /// Report what rented machines have cost
+    Cost {
+        /// [default: all four]
+        #[arg(long, value_delimiter = ',')]
+        by: Vec<Grouping>,
+        /// A day, or a time back [default: 30d]
+        #[arg(long, value_name = "WHEN")]
+        since: Option<String>,
+    },
+    /// Find and terminate machines that no run accounts for; exits with 1 if one may be left
+    Reconcile,
+    /// Manage the keys and roles that machines are rented with
+    #[command(subcommand)]
+    Credentials(CredentialsCommand),
     /// Make this machine a node of a dedicated target
     Agent(AgentArgs),
     /// Send later commands to a team's server
@@ -263,7 +283,7 @@ pub struct RunArgs {
     /// Print what would run, and submit nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Ask nothing
+    /// Rent without asking
     #[arg(short, long)]
     pub yes: bool,
     #[command(flatten)]

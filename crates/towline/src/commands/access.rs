@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Asked for without an echo at a terminal; otherwise all of stdin.
-fn read_hidden(what: &str) -> anyhow::Result<String> {
+pub fn read_hidden(what: &str) -> anyhow::Result<String> {
     if io::stdin().is_terminal() {
         output::stderr(format!("{what}: "));
         return Ok(console::Term::stderr().read_secure_line()?);

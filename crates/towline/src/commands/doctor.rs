@@ -51,6 +51,9 @@ impl Checks {
         } else {
             self.add("server", Status::Warning, format!("{about}, but this program is {VERSION}; upgrade the older"));
         }
+        for alarm in super::instances::live(&connection).await.into_iter().filter_map(|machine| machine.alarm) {
+            self.add("rented machine", Status::Failed, plain(&alarm));
+        }
         let theirs = connection
             .home
             .daemon()

@@ -30,6 +30,18 @@ impl Interrupts {
         Ok(Self { runtime: Some(runtime), signals: Some(signals) })
     }
 
+    /// For a wait in which there is no job yet. A signal that was caught once no longer ends the process by itself.
+    pub async fn first(self) {
+        if let (Ok(mut interrupt), Ok(mut terminate)) =
+            (signal(SignalKind::interrupt()), signal(SignalKind::terminate()))
+        {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+        }
+    }
+
     /// Returns a lock that is held while a question is on the screen.
     pub fn handle(mut self, project: Option<String>, run: &Run) -> Arc<Mutex<()>> {
         let turn = Arc::new(Mutex::new(()));

@@ -4,12 +4,16 @@ mod access;
 mod agent;
 mod apply;
 mod change;
+mod cost;
+mod credentials;
 mod doctor;
 mod exec;
 mod files;
+mod instances;
 mod interrupts;
 mod logs;
 mod nodes;
+mod offers;
 mod ps;
 mod run;
 mod scenario;
@@ -94,6 +98,11 @@ async fn with_server(command: Command, global: &Global) -> Exit {
         Command::Targets(command) => targets::targets(&connect().await?, command, global).await,
         Command::Secrets(args) => access::secrets(&connect().await?, args, global).await,
         Command::Tokens(command) => access::tokens(&connect().await?, command, json).await,
+        Command::Offers(args) => offers::offers(&connect().await?, args, json).await,
+        Command::Instances(args) => instances::instances(&connect().await?, args, json).await,
+        Command::Cost { by, since } => cost::cost(&connect().await?, &by, since, global).await,
+        Command::Reconcile => instances::reconcile(&connect().await?, json).await,
+        Command::Credentials(command) => credentials::credentials(&connect().await?, command, json).await,
         Command::Gc => transfers::gc(&connect().await?, json).await,
         Command::Agent(args) => agent::agent(args).await,
         Command::Login(args) => access::login(args).await,

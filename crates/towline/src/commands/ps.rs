@@ -44,6 +44,7 @@ pub async fn ps(connection: &Connection, sweep: Option<String>, all: bool, globa
         header.splice(2..2, projects.then_some("PROJECT"));
         output::table(&header, runs.iter().map(|run| row(run, projects)).collect());
     }
+    super::instances::raise_alarms(connection).await;
     Ok(0)
 }
 

@@ -3,16 +3,17 @@
 use std::{io::IsTerminal, path::Path};
 
 use anyhow::bail;
+use futures_util::future::OptionFuture;
 use indicatif::{ProgressBar, ProgressStyle};
 use towline_api::{
-    Plan, Run, Submit,
+    ClientError, Plan, Run, Submit, UNCONFIRMED,
     log::{Kind, LogQuery},
 };
 use towline_core::{Bytes, RunId, job::LOCAL_TARGET, words::count};
 
 use towline_formats::Document;
 
-use super::{Exit, interrupts::Interrupts, wait::exit_code};
+use super::{Exit, interrupts::Interrupts, offers, wait::exit_code};
 use crate::{
     args::{Global, RunArgs},
     connection::Connection,
@@ -41,7 +42,8 @@ pub async fn run(args: &RunArgs, global: &Global) -> Exit {
         None => job.workdir.as_deref().and_then(|workdir| git::state(Path::new(workdir))),
     };
     let snapshot_id = snapshot.as_ref().map(|snapshot| snapshot.id.clone());
-    let submit = Submit {
+    let mut submit = Submit {
+        agreed_price: None,
         id: Some(id.clone()),
         job: serde_json::value::to_raw_value(&job)?,
         environment,
@@ -60,9 +62,26 @@ pub async fn run(args: &RunArgs, global: &Global) -> Exit {
         };
         snapshot.upload(&connection, check).await?;
     }
-    // Caught from before the submission, so that no signal leaves a job behind that nobody was told of.
-    let interrupts = (!args.detach).then(Interrupts::catch).transpose()?;
-    let submitted = connection.call(async |client| client.submit(&submit).await).await?;
+    let (interrupts, submitted) = loop {
+        // Caught from before the submission, so that no signal leaves a job behind that nobody was told of.
+        let interrupts = (!args.detach).then(Interrupts::catch).transpose()?;
+        match connection.call(async |client| client.submit(&submit).await).await {
+            Err(error) if submit.agreed_price.is_none() && is_unconfirmed(&error) => {
+                let asking = async {
+                    let quote =
+                        connection.call(async |client| client.plan(&submit).await).await?.quote.unwrap_or_default();
+                    let yes = args.yes;
+                    tokio::task::spawn_blocking(move || offers::confirm(&quote, yes)).await?
+                };
+                let agreed = tokio::select! {
+                    agreed = asking => agreed?,
+                    Some(()) = OptionFuture::from(interrupts.map(Interrupts::first)) => bail!("nothing was rented"),
+                };
+                submit.agreed_price = Some(agreed);
+            }
+            result => break (interrupts, result?),
+        }
+    };
     submitted.notices.iter().for_each(output::warn);
     let Some(interrupts) = interrupts else {
         if global.json {
@@ -78,6 +97,10 @@ pub async fn run(args: &RunArgs, global: &Global) -> Exit {
             .await?;
     screen.conclude(&run).await;
     Ok(exit_code(&run))
+}
+
+fn is_unconfirmed(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(ClientError::Refused(failure)) if failure.error == UNCONFIRMED)
 }
 
 /// Of the workdir, if the job may run where that is not.
@@ -136,6 +159,12 @@ pub fn show_plan(plan: &Plan, snapshot: Option<&Snapshot>, json: bool) {
     for command in &plan.commands {
         output::print(format!("\n{}\n{}", paint(DIM, format!("# {}", command.name)), command.script.trim_end()));
     }
+    if let Some(quote) = &plan.quote {
+        output::print("");
+        output::facts(quote.terms.iter().map(|(name, words)| (name.as_str(), Some(plain(words)))));
+        quote.warnings.iter().for_each(output::warn);
+        output::print(format!("\n{}\n{:#}", paint(DIM, "# the request to the cloud"), quote.request));
+    }
 }
 
 /// Puts Towline's own words between the job's output.
@@ -180,6 +209,12 @@ impl<'a> Screen<'a> {
     async fn conclude(&mut self, run: &Run) {
         self.bar.take().inspect(ProgressBar::finish_and_clear);
         self.say(&output::standing(run));
+        if run.cost_usd > 0.0 {
+            self.say(&format!(
+                "it cost about {}; `towline instances` shows what is still rented",
+                towline_core::cloud::Usd(run.cost_usd)
+            ));
+        }
         run.warnings.iter().map(|warning| plain(warning)).for_each(output::warn);
         if run.state == "failed"
             && let Ok(why) = self.connection.client.why(&run.id).await
@@ -217,7 +252,10 @@ impl Viewer for Screen<'_> {
             bar.set_message(output::counts(&counts));
             bar.set_position(counts.finished());
         }
-        if run.state == "queued" && run.reason.is_some() && self.explained_wait != run.message {
+        if run.state == "provisioning" && self.explained_wait != run.message {
+            self.explained_wait.clone_from(&run.message);
+            self.say(&plain(run.message.as_deref().unwrap_or_default()));
+        } else if run.state == "queued" && run.reason.is_some() && self.explained_wait != run.message {
             self.explained_wait.clone_from(&run.message);
             if let Some(why) = self
                 .connection

@@ -12,6 +12,7 @@ use serde_json::json;
 use towline_api::{ClientError, Home, Server};
 use towline_core::words::count;
 use towline_server::{ADMIN_TOKEN, Config, NodeProgram, redact_url};
+use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 use super::Exit;
 use crate::{
@@ -53,7 +54,16 @@ pub async fn manage(command: ServerCommand, global: &Global) -> Exit {
         }
         ServerCommand::Stop if daemon::lives(home)? => {
             let unfinished = connection.client.server().await.map_or(0, |server| server.unfinished_runs);
+            let rented = super::instances::live(&connection).await;
             daemon::stop(home).await?;
+            if !rented.is_empty() {
+                let price = towline_core::cloud::Usd(rented.iter().map(|machine| machine.offer.usd_per_hour).sum());
+                output::warn(format!(
+                    "{} still rented, for {price} an hour. Those that can will end their own bill; to be sure, run \
+                     `towline instances terminate --all`",
+                    count(rented.len(), "machine") + if rented.len() == 1 { " is" } else { " are" }
+                ));
+            }
             let left = format!(
                 "; of its {}, those that have started go on and the others wait",
                 count(unfinished, "unfinished run")
@@ -70,7 +80,10 @@ pub async fn manage(command: ServerCommand, global: &Global) -> Exit {
                     connection.remote.inspect(|server| output::say(format!("cannot reach {server}: {why}")));
                     Ok(show(None, json))
                 }
-                server => Ok(show(Some(&server?), json)),
+                server => {
+                    super::instances::raise_alarms(&connection).await;
+                    Ok(show(Some(&server?), json))
+                }
             };
         }
     }
@@ -109,7 +122,10 @@ pub fn serve(start: &StartArgs) -> Exit {
     }
     towline_node::name_process(c"towline-server");
     let level = variable("TOWLINE_LOG").and_then(|level| level.parse().ok()).unwrap_or(tracing::Level::INFO);
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false).init();
+    // The clouds' libraries tell of every key that they load.
+    let wanted = Targets::new().with_target("towline", level).with_default(level.min(tracing::Level::WARN));
+    let lines = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false);
+    lines.finish().with(wanted).init();
     run_server(start).map(|()| 0).inspect_err(|error| {
         if start.detached {
             let _ = writeln!(std::io::stdout(), "{error:#}");

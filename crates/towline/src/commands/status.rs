@@ -58,11 +58,15 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
         ("started", run.started_at.map(moment)),
         ("finished", run.finished_at.map(moment)),
         ("ran", output::duration(&run)),
+        ("cost", (run.cost_usd > 0.0).then(|| towline_core::cloud::Usd(run.cost_usd).to_string())),
         ("checkpoints", on_node(&run.checkpoint_dir).or(in_use(&run.checkpoint_dir))),
         ("outputs", on_cluster(&run.output_dir).or(in_use(&run.output_dir))),
     ]);
-    run.warnings.iter().map(|warning| plain(warning)).for_each(output::warn);
-    if ["queued", "failed"].contains(&run.state.as_str()) {
+    let machines = super::instances::live(connection).await;
+    let is_alarm = |warning: &&String| machines.iter().any(|machine| machine.alarm.as_ref() == Some(warning));
+    run.warnings.iter().filter(|warning| !is_alarm(warning)).map(|warning| plain(warning)).for_each(output::warn);
+    super::instances::raise(&machines);
+    if ["queued", "provisioning", "failed"].contains(&run.state.as_str()) {
         output::say(format!("`towline why {}` says more", run.id));
     }
     Ok(0)

@@ -1,18 +1,19 @@
 //! `targets`: the groups of machines that work is sent to.
 
-use std::path::PathBuf;
+use std::{io::IsTerminal, path::PathBuf};
 
 use anyhow::Context;
 use serde_json::{Map, Value, json};
-use towline_api::{NewToken, Node, Target, TargetSettings};
+use towline_api::{InstanceListing, NewToken, Node, Target, TargetSettings};
 use towline_core::{
+    cloud::Cloud,
     target::{Settings, TargetType},
     words::count,
 };
 
-use super::{Exit, apply, nodes, trial};
+use super::{Exit, apply, instances, nodes, offers, trial};
 use crate::{
-    args::{CodeCommand, Global, TargetFlags, TargetsCommand, variable},
+    args::{CodeCommand, Global, TargetFlags, TargetKind, TargetsCommand, variable},
     connection::Connection,
     output::{self, plain},
 };
@@ -20,11 +21,16 @@ use crate::{
 pub async fn targets(connection: &Connection, command: TargetsCommand, global: &Global) -> Exit {
     let json = global.json;
     match command {
-        TargetsCommand::Create { name, kind, settings } => {
-            let kind = kind.unwrap_or(if settings.host.is_empty() { TargetType::Dedicated } else { TargetType::Ssh });
+        TargetsCommand::Create { name, named, kind, settings } => {
+            let kind = type_of(named, kind)?.unwrap_or(if settings.host.is_empty() {
+                TargetType::Dedicated
+            } else {
+                TargetType::Ssh
+            });
             let mut settings = changes(&settings, kind, connection, global)?;
             settings.0.extend([("name".into(), name.into()), ("type".into(), kind.as_str().into())]);
             add_defaults(&mut settings, connection);
+            choose_image(&mut settings, connection).await?;
             let target = connection.call_once(async |client| client.create_target(&settings).await).await?;
             output::say(format!("made the target `{}` ({})", target.name, target.id));
             if kind == TargetType::Dedicated {
@@ -44,8 +50,11 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
             for key in unset {
                 match key.split_once('.') {
                     Some(("env", name)) => settings.0.entry("env").or_insert(json!({}))[name] = Value::Null,
-                    Some((system @ ("slurm" | "lsf" | "kubernetes" | "runai"), key)) => {
+                    Some((system @ ("slurm" | "lsf" | "kubernetes" | "runai" | "cloud"), key)) => {
                         settings.0.entry(system).or_insert(json!({}))[key.replace('-', "_")] = Value::Null
+                    }
+                    None if Cloud::KEYS.contains(&key.replace('-', "_").as_str()) => {
+                        settings.0.entry("cloud").or_insert(json!({}))[key.replace('-', "_")] = Value::Null
                     }
                     _ => drop(settings.0.insert(key.replace('-', "_"), Value::Null)),
                 }
@@ -73,10 +82,15 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
             let target = connection.call_once(async |client| client.delete_target(&target, force).await).await?;
             output::json_or(json, &target, || output::say(format!("deleted `{}`", target.name)));
         }
+        TargetsCommand::Instances { target } => {
+            return instances::show(connection, InstanceListing { all: Some(true), target: Some(target) }, json).await;
+        }
         TargetsCommand::Test { target } => {
             let nodes = connection.call(async |client| client.test_target(&target).await).await?;
             let known = connection.call(async |client| client.target(&target).await).await?;
-            if settings_of(&known)?.is_cluster() {
+            if settings_of(&known)?.is_cloud() {
+                return offers::test_cloud(connection, &known, json).await;
+            } else if settings_of(&known)?.is_cluster() {
                 return trial::test_cluster(connection, &known, &nodes, json).await;
             }
             anyhow::ensure!(
@@ -103,6 +117,45 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
         }
     }
     Ok(0)
+}
+
+fn type_of(named: Option<TargetType>, kind: Option<TargetKind>) -> anyhow::Result<Option<TargetType>> {
+    match (kind, named) {
+        (Some(TargetKind::OnDemand), _) if named.is_none_or(|named| named.cloud().is_none()) => {
+            anyhow::bail!(
+                "an on-demand target is on a cloud; add `--type` with aws, gcp, azure, runpod, lambda or vast"
+            )
+        }
+        (Some(TargetKind::Of(kind)), Some(named)) if kind != named => {
+            anyhow::bail!("`--kind {kind}` and `--type {named}` disagree; leave `--kind` out")
+        }
+        (Some(TargetKind::Of(kind)), None) => Ok(Some(kind)),
+        _ => Ok(named),
+    }
+}
+
+/// At a terminal, where the cloud lists images for the target's region.
+async fn choose_image(settings: &mut TargetSettings, connection: &Connection) -> anyhow::Result<()> {
+    let is_open =
+        settings.0.get("cloud").is_some_and(|cloud| cloud["region"].is_string() && cloud["machine_image"].is_null());
+    if !is_open || !std::io::stdin().is_terminal() || !std::io::stderr().is_terminal() {
+        return Ok(());
+    }
+    let images = connection.client.images(settings).await.unwrap_or_default();
+    for (number, image) in (1..).zip(&images) {
+        output::stderr(format!("{number:3}  {}  {}\n", plain(&image.id), plain(&image.name)));
+    }
+    while !images.is_empty() {
+        output::stderr("Which image? A number, or Enter for whichever GPU image is current at each launch: ");
+        let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+        match answer.trim().parse::<usize>().ok().and_then(|number| images.get(number.checked_sub(1)?)) {
+            Some(image) => settings.0["cloud"]["machine_image"] = image.id.clone().into(),
+            None if !answer.trim().is_empty() => continue,
+            None => {}
+        }
+        break;
+    }
+    Ok(())
 }
 
 /// For a new target: what the caller's variables say, which the server may have been started without.
@@ -164,6 +217,8 @@ pub fn changes(
     let cluster = &flags.cluster;
     let (slurm, mut lsf) = (cluster.slurm(!matches!(kind, Lsf | Kubernetes | RunAi)), cluster.lsf(kind == Lsf));
     lsf.project = lsf.project.or(global.project.clone().filter(|_| kind == Lsf));
+    let mut kubernetes = cluster.kubernetes(kind == Kubernetes);
+    let start_timeout = kubernetes.start_timeout.take_if(|_| kind.cloud().is_some());
     let mut all: Map<String, Value> = serde_json::from_value(json!({
         "description": flags.description,
         "hosts": Some(&flags.host).filter(|hosts| !hosts.is_empty()),
@@ -193,7 +248,8 @@ pub fn changes(
         "hf_home": flags.hf_home,
         "slurm": slurm,
         "lsf": lsf,
-        "kubernetes": cluster.kubernetes(kind == Kubernetes),
+        "cloud": flags.cloud.cloud(start_timeout),
+        "kubernetes": kubernetes,
         "runai": (kind != Kubernetes).then(|| cluster.runai(kind == RunAi)),
     }))?;
     all.retain(|_, value| !value.is_null() && *value != json!({}));
@@ -224,6 +280,7 @@ fn show(target: &Target, nodes: &[Node]) {
         own.into_iter()
             .chain(target.settings.iter().map(|(key, value)| (key.as_str(), text(value))))
             .map(|(key, value)| (key, Some(value)))
+            .chain(target.catalogue.iter().flatten().map(|(key, value)| (key.as_str(), Some(plain(value)))))
             .chain([("queues", Some(trial::queues(target)).filter(|queues| !queues.is_empty()))]),
     );
     if !nodes.is_empty() {

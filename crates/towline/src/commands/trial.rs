@@ -66,6 +66,7 @@ pub async fn test_cluster(connection: &Connection, target: &Target, nodes: &[Nod
     let mut job = json!({"name": "targets-test", "target": [target.name], "run": "echo ok >\"$TOWLINE_OUTPUT_DIR/ok\"", "limits": {"max_duration": "2m", "grace": "1s"}});
     let request = |job: &serde_json::Value| {
         serde_json::value::to_raw_value(job).map(|job| Submit {
+            agreed_price: None,
             id: None,
             job,
             environment: [].into(),

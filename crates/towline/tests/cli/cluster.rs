@@ -54,9 +54,13 @@ pub fn lsf_login_node() -> Option<Sandbox> {
         skip("the stand-in for LSF needs python3");
         return None;
     }
+    add_lsf(&client);
+    Some(client)
+}
+
+pub fn add_lsf(client: &Sandbox) {
     client.shell(&format!("mkdir -p ../lsf/bin; for name in bsub bjobs bkill bhosts bqueues blaunch; do ln -s {STAND_INS}/lsf.py ../lsf/bin/$name; done"));
     client.write("../.bash_profile", "echo Welcome\nexport LSF_ENVDIR=$HOME/lsf PATH=$HOME/lsf/bin:$PATH\n");
-    Some(client)
 }
 
 pub fn lsf(flags: &str) -> Option<Sandbox> {

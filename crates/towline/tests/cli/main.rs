@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod cloudai;
+mod clouds;
 mod cluster;
 mod conformance;
 mod containers;

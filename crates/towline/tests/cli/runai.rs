@@ -22,7 +22,7 @@ impl Service {
             return None;
         }
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand-ins/runai.py");
-        let process = Running::start(place.program("python3").arg(script).arg(contract).arg(place.path("")));
+        let process = Running::start(place.program("python3").args(["-B", script]).arg(contract).arg(place.path("")));
         process.stdout.shows("\n");
         Some(Self { url: process.stdout.text().trim().into(), process, place })
     }

@@ -23,6 +23,8 @@ pub const GATE: &str = "until [ -e gate ]; do sleep 0.02; done";
 pub struct Sandbox {
     root: tempfile::TempDir,
     pub env: BTreeMap<String, String>,
+    /// The process whose network namespace its programs run in.
+    pub network: Option<u32>,
 }
 
 pub struct Done {
@@ -60,7 +62,7 @@ impl Sandbox {
             ("TOWLINE_CPUS", "8".into()),
             ("TOWLINE_GPUS", "A100:4".into()),
         ];
-        Self { root, env: env.map(|(name, value)| (name.into(), value)).into() }
+        Self { root, network: None, env: env.map(|(name, value)| (name.into(), value)).into() }
     }
 
     pub fn with(mut self, name: &str, value: &str) -> Self {
@@ -101,7 +103,10 @@ impl Sandbox {
     }
 
     pub fn program(&self, program: impl AsRef<Path>) -> Command {
-        let mut command = Command::new(program.as_ref());
+        let mut command = Command::new(if self.network.is_some() { "nsenter".as_ref() } else { program.as_ref() });
+        if let Some(holder) = self.network {
+            command.arg(format!("--net=/proc/{holder}/ns/net")).arg(program.as_ref());
+        }
         command.env_clear().envs(&self.env).current_dir(self.path("")).stdin(Stdio::null());
         command
     }

@@ -18,81 +18,23 @@ import threading
 import time
 import uuid
 from contextlib import suppress
-from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
+from schema import Contract, now
+
 SPEC, FOLDER = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
 CLUSTER, PROJECT, GPUS = "71f69d83-ba66-4822-adf5-55ce55efd210", {"id": "4500001", "name": "vision"}, 4
 SECRETS = {("hub", "token"): "from-the-cluster"}
-TYPES = {"string": str, "integer": int, "number": (int, float), "boolean": bool, "array": list, "object": dict}
+CONTRACT = Contract(SPEC, CLUSTER)
+resolve, flaws, complete = CONTRACT.resolve, CONTRACT.flaws, CONTRACT.complete
 lock, workloads, tokens = threading.RLock(), {}, {}
 settings = {"secret": "the-app-secret", "token_life": 3600, "old": False, "down": False, "lose_replies": 0}
 
 
 class Refusal(Exception):
     pass
-
-
-def now():
-    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
-def resolve(schema):
-    while "$ref" in schema:
-        *_, section, name = schema["$ref"].split("/")
-        schema = SPEC["components"][section][name]
-    whole = {key: value for key, value in schema.items() if key != "allOf"}
-    for part in map(resolve, schema.get("allOf", [])):
-        properties = whole.get("properties", {})
-        for name, inner in part.get("properties", {}).items():
-            properties = properties | {name: {"allOf": [properties[name], inner]} if name in properties else inner}
-        required = whole.get("required", []) + part.get("required", [])
-        whole = part | whole | {"required": required} | ({"properties": properties} if properties else {})
-    return whole
-
-
-def flaws(value, schema, place):
-    schema = resolve(schema)
-    if value is None:
-        yield from [] if schema.get("nullable") else [f"{place} is null"]
-    elif not isinstance(value, TYPES.get(schema.get("type"), object)):
-        yield f"{place} is not of type {schema['type']}"
-    elif value not in schema.get("enum", [value]):
-        yield f"{place} cannot be {value}"
-    elif isinstance(value, str):
-        if not re.search(schema.get("pattern", ""), value):
-            yield f"{place} does not match {schema['pattern']}"
-        if not schema.get("minLength", 0) <= len(value) <= schema.get("maxLength", len(value)):
-            yield f"{place} has the wrong length"
-        if schema.get("format") == "uuid" and not re.fullmatch(r"[0-9a-f-]{36}", value):
-            yield f"{place} is not a UUID"
-    elif isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from flaws(item, schema.get("items", {}), f"{place}[{index}]")
-    elif isinstance(value, dict):
-        yield from (f"{place} lacks {name}" for name in schema.get("required", []) if name not in value)
-        for name, inner in value.items() if "properties" in schema else []:
-            known = schema["properties"].get(name)
-            yield from [f"{place} has no field {name}"] if known is None else flaws(inner, known, f"{place}.{name}")
-    elif not schema.get("minimum", value) <= value <= schema.get("maximum", value):
-        yield f"{place} is out of range"
-
-
-def complete(value, schema):
-    """Adds the fields that an answer must have and that say nothing here."""
-    schema = resolve(schema)
-    if isinstance(value, list):
-        return [complete(item, schema["items"]) for item in value]
-    if not isinstance(value, dict) or "properties" not in schema:
-        return value
-    for name in schema.get("required", []):
-        inner = resolve(schema["properties"].get(name, {}))
-        blank = {"string": now(), "integer": 1, "number": 1, "boolean": False, "array": []}.get(inner.get("type"), {})
-        blank = CLUSTER if inner.get("format") == "uuid" else blank
-        value = {name: None if inner.get("nullable") else inner.get("enum", [blank])[0]} | value
-    return {name: complete(inner, schema["properties"].get(name, {})) for name, inner in value.items()}
 
 
 def violate(found):

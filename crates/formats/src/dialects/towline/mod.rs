@@ -1,6 +1,7 @@
 //! Towline's own files.
 
 mod batch;
+mod cloud;
 mod kubernetes;
 mod target;
 
@@ -25,6 +26,7 @@ static JOB: Section = Section {
         "description",
         "project",
         "target",
+        "spill_after",
         "image",
         "image_pull_secret",
         "image_pull",
@@ -55,7 +57,7 @@ static JOB: Section = Section {
         "kubernetes",
         "runai",
     ],
-    unbuilt: &["spill_after", "service", "stages"],
+    unbuilt: &["service", "stages"],
     synonyms: &[
         ("command", "run"),
         ("commands", "run"),
@@ -74,16 +76,16 @@ static JOB: Section = Section {
 
 static RESOURCES: Section = Section {
     name: "`resources`",
-    keys: &["nodes", "gpus", "gpu_type", "cpus", "memory", "disk", "shm", "ib", "pool"],
-    unbuilt: &["spot"],
+    keys: &["nodes", "gpus", "gpu_type", "cpus", "memory", "disk", "shm", "ib", "pool", "spot"],
+    unbuilt: &[],
     synonyms: &[("accelerators", "gpus"), ("ram", "memory"), ("cores", "cpus"), ("gpu", "gpus"), ("cpu", "cpus")],
     related: &[&JOB, &LIMITS],
 };
 
 static LIMITS: Section = Section {
     name: "`limits`",
-    keys: &["max_duration", "idle_timeout", "grace"],
-    unbuilt: &["max_cost", "max_price"],
+    keys: &["max_duration", "idle_timeout", "max_cost", "max_price", "grace"],
+    unbuilt: &[],
     synonyms: &[("timeout", "max_duration"), ("time", "max_duration")],
     related: &[&JOB, &RESOURCES],
 };
@@ -128,6 +130,7 @@ fn job(document: &Node, reader: &mut Reader) -> Job {
             "description" => job.description = reader.text(node),
             "project" => job.project = reader.text(node),
             "target" => job.target = reader.texts(node),
+            "spill_after" => job.spill_after = reader.parsed(node),
             "image" => job.image = reader.text(node),
             "image_pull_secret" => job.image_pull_secret = reader.text(node),
             "unique" => job.unique = reader.yes_or_no(node).unwrap_or_default(),
@@ -236,6 +239,7 @@ fn resources(node: &Node, reader: &mut Reader) -> Resources {
             "memory" => resources.memory = reader.parsed(node),
             "shm" => resources.shm = reader.parsed(node),
             "pool" => resources.pool = reader.text(node),
+            "spot" => resources.spot = reader.yes_or_no(node).unwrap_or_default(),
             "ib" => resources.ib = reader.parsed(node),
             "disk" => resources.disk = reader.parsed(node),
             _ => unreachable!("`{key}` is listed but not read"),
@@ -257,6 +261,8 @@ fn limits(node: &Node, reader: &mut Reader) -> Limits {
             "max_duration" => limits.max_duration = reader.parsed(node),
             "idle_timeout" => limits.idle_timeout = reader.parsed(node),
             "grace" => limits.grace = reader.parsed(node),
+            "max_cost" => limits.max_cost = reader.parsed(node),
+            "max_price" => limits.max_price = reader.parsed(node),
             _ => unreachable!("`{key}` is listed but not read"),
         }
     }

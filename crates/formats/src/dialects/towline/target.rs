@@ -6,7 +6,7 @@ use towline_core::{
     words::quoted,
 };
 
-use super::{batch, kubernetes};
+use super::{batch, cloud, kubernetes};
 use crate::{
     TargetFile,
     dialects::cloudai::system,
@@ -21,7 +21,7 @@ static TARGET: Section = Section {
         ("scheduler", "type"),
         ("poll_interval", "monitor_interval"),
     ],
-    related: &[&batch::SLURM, &batch::LSF, &kubernetes::KUBERNETES, &kubernetes::RUNAI],
+    related: &[&batch::SLURM, &batch::LSF, &kubernetes::KUBERNETES, &kubernetes::RUNAI, &cloud::CLOUD],
     ..Section::plain(
         "a target",
         &[
@@ -61,6 +61,7 @@ static TARGET: Section = Section {
             "lsf",
             "kubernetes",
             "runai",
+            "cloud",
         ],
     )
 };
@@ -127,6 +128,7 @@ pub fn read(document: &Node, reader: &mut Reader) -> TargetFile {
             "lsf" => target.lsf = batch::lsf(node, reader),
             "kubernetes" => target.kubernetes = kubernetes::read(node, reader),
             "runai" => target.runai = kubernetes::runai(node, reader),
+            "cloud" => *target.cloud = cloud::read(node, reader),
             _ => unreachable!("`{key}` is listed but not read"),
         }
     }

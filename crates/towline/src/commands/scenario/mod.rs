@@ -39,7 +39,14 @@ impl Launcher<'_> {
         environment.retain(|name, _| self.connection.remote.is_none() || job.env.get(name) == Some(&None));
         (job.project, job.workdir) = (self.project.clone(), self.start_in.clone().filter(|_| self.target.is_local()));
         let id = Some(RunId::from_random(fastrand::u64(..)).to_string());
-        Ok(Submit { id, job: serde_json::value::to_raw_value(&job)?, environment, git: None, snapshot: None })
+        Ok(Submit {
+            id,
+            agreed_price: None,
+            job: serde_json::value::to_raw_value(&job)?,
+            environment,
+            git: None,
+            snapshot: None,
+        })
     }
 
     async fn plan(&self, job: &Job) -> anyhow::Result<Plan> {

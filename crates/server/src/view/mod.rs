@@ -1,5 +1,7 @@
 //! The model as the API shows it.
 
+pub mod clouds;
+
 use std::collections::HashMap;
 
 use towline_api as api;
@@ -29,8 +31,11 @@ pub fn run(run: &Run, app: &App) -> api::Run {
     if let Some(why) = &stale {
         message = Some(format!("{}stale, since {why}", message.map(|message| message + "; ").unwrap_or_default()));
     }
-    let remote =
-        |rank: &Rank| Some(NodeFolder(rank.claim.folder.clone().into())).filter(|_| !rank.claim.folder.is_empty());
+    // What a rented machine has left is on the server.
+    let is_gone = outcome.is_some() && run.attempts.last().is_some_and(|attempt| attempt.rent.is_some());
+    let remote = |rank: &Rank| {
+        Some(NodeFolder(rank.claim.folder.clone().into())).filter(|_| !rank.claim.folder.is_empty() && !is_gone)
+    };
     let attempt = run.attempts.last().filter(|attempt| run.state() != State::Queued || attempt.ticket.is_some());
     let is_placed = |attempt: &&Attempt| attempt.ticket.is_none() || attempt.started_at().is_some();
     let placement =
@@ -59,7 +64,7 @@ pub fn run(run: &Run, app: &App) -> api::Run {
         submitted_at: run.submitted_at,
         started_at: run.started_at(),
         finished_at: outcome.map(|outcome| outcome.at),
-        cost_usd: 0.0,
+        cost_usd: run.cost(crate::now()).0,
         endpoint: None,
         description: run.description.clone(),
         priority: run.summary.priority.to_string(),
@@ -78,17 +83,21 @@ pub fn run(run: &Run, app: &App) -> api::Run {
             failed: counts.failed,
             cancelled: counts.cancelled,
         }),
-        checkpoint_dir: own(attempt
-            .and_then(|attempt| remote(&attempt.ranks[0]))
-            .unwrap_or(app.store.files.local.clone())
-            .checkpoint(run.id.as_str())),
+        checkpoint_dir: own(if is_gone {
+            app.store.files.checkpoint_copies(run.id).join("0")
+        } else {
+            attempt
+                .and_then(|attempt| remote(&attempt.ranks[0]))
+                .unwrap_or(app.store.files.local.clone())
+                .checkpoint(run.id.as_str())
+        }),
         output_dir: attempt
             .and_then(|attempt| attempt.output_dir.clone().or_else(|| attempt.ranks[0].end.as_ref()?.artifacts.clone()))
             .or(own(app.store.files.local.output(run.id.as_str()))),
         scheduler_job: attempt.and_then(|attempt| attempt.ticket.as_ref()?.job.clone()),
         stale: stale.is_some(),
         out_of_contact,
-        warnings: warnings(run),
+        warnings: warnings(run).into_iter().chain(app.controller.rented.borrow().alarms_of(run)).collect(),
         sequence: run.sequence,
     }
 }
@@ -105,11 +114,12 @@ pub fn warnings(run: &Run) -> Vec<String> {
 
 fn standing(run: &Run) -> (Option<Reason>, Option<String>) {
     let ticket = run.live_attempt().and_then(|attempt| attempt.ticket.as_ref());
+    let renting = run.renting.as_deref().filter(|_| matches!(run.state(), State::Queued | State::Provisioning));
     match (&run.outcome, run.waits_for.first()) {
         (Some(outcome), _) if outcome.state == State::Cancelled => (outcome.reason, Some(outcome.summary())),
         (Some(outcome), _) => (outcome.reason, Some(outcome.message.clone())),
         (None, Some(first)) => (Some(Reason::Dependency), Some(format!("waits for {first}"))),
-        _ if let Some(wait) = ticket.and_then(|ticket| ticket.wait.as_ref()) => {
+        _ if let Some(wait) = ticket.and_then(|ticket| ticket.wait.as_ref()).or(renting) => {
             (wait.reason(), Some(wait.meaning.clone()))
         }
         _ if ticket.is_some() && run.state() == State::Queued => (None, Some("handed to the cluster".into())),

@@ -1,0 +1,94 @@
+//! One kind of machine in one place, with its price.
+
+use serde::{Deserialize, Serialize};
+
+use super::Usd;
+use crate::{Bytes, Cpus, gpu::Gpu, job::Resources, node::Node, target::TargetType};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Offer {
+    pub target: String,
+    pub provider: TargetType,
+    pub instance_type: String,
+    /// Empty where the provider chooses.
+    pub region: String,
+    /// A zone or a subnet. Empty where the provider chooses.
+    pub zone: String,
+    /// The provider's id of an offer that is one machine, and can be taken once.
+    pub id: Option<String>,
+    pub gpus: u32,
+    pub gpu_model: String,
+    pub gpu_memory: Option<Bytes>,
+    /// At least. Zero where the provider does not say.
+    pub cpus: Cpus,
+    pub memory: Bytes,
+    pub disk: Bytes,
+    pub spot: bool,
+    /// For one machine.
+    pub price: Usd,
+    /// The part of the price that is bid for a spot machine, where there is an auction.
+    pub bid: Option<Usd>,
+    pub sold_out: bool,
+}
+
+impl Offer {
+    pub fn gpu(&self, id: String) -> Gpu {
+        Gpu { id, model: self.gpu_model.clone(), memory: self.gpu_memory }
+    }
+
+    pub fn fits(&self, wanted: &Resources) -> bool {
+        self.gpus >= wanted.gpus
+            && self.gpu(String::new()).is_any_of(&wanted.gpu_type)
+            && wanted.cpus.is_none_or(|cpus| cpus <= self.cpus)
+            && wanted.memory.is_none_or(|memory| memory <= self.memory)
+            && wanted.disk.is_none_or(|disk| disk < self.disk)
+            && (wanted.spot || !self.spot)
+    }
+
+    /// What the machine is going to be.
+    pub fn node(&self, name: &str) -> Node {
+        Node {
+            id: name.into(),
+            target: self.target.clone(),
+            cpus: self.cpus.max(Cpus::ONE),
+            memory: self.memory,
+            gpus: (0..self.gpus).map(|index| self.gpu(index.to_string())).collect(),
+            ..Node::default()
+        }
+    }
+
+    /// Prices move, and it is still the same offer.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.is_beside(other)
+            && (&self.instance_type, &self.id, self.gpus) == (&other.instance_type, &other.id, other.gpus)
+    }
+
+    /// Whether the two would share a private network.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        (&self.target, &self.region, &self.zone) == (&other.target, &other.region, &other.zone)
+    }
+
+    /// `8×H100 80GB`, or nothing.
+    pub fn describe_gpus(&self) -> String {
+        let memory = self.gpu_memory.filter(|_| !self.gpu_model.contains("GB"));
+        let memory = memory.map(|memory| format!(" {}GB", (memory.0 + (1 << 29)) >> 30)).unwrap_or_default();
+        if self.gpus == 0 { String::new() } else { format!("{}×{}{memory}", self.gpus, self.gpu_model) }
+    }
+
+    pub fn place(&self) -> String {
+        match self.zone.as_str() {
+            zone if zone.starts_with(&self.region) => zone.into(),
+            "" => self.region.clone(),
+            zone => format!("{} ({})", self.region, zone.rsplit('/').next().unwrap_or(zone)),
+        }
+    }
+
+    /// `spot p5.48xlarge (8×H100 80GB) on AWS in us-east-1`
+    pub fn describe(&self) -> String {
+        let gpus = if self.gpus == 0 { String::new() } else { format!(" ({})", self.describe_gpus()) };
+        let place = if self.region.is_empty() { String::new() } else { format!(" in {}", self.place()) };
+        let spot = if self.spot { "spot " } else { "" };
+        format!("{spot}{}{gpus} on {}{place}", self.instance_type, self.provider.title())
+    }
+}

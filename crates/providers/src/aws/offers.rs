@@ -1,0 +1,189 @@
+//! EC2's instance types, with prices from the price list or the spot market.
+
+use std::{collections::HashMap, time::SystemTime};
+
+use futures_util::{StreamExt, TryStreamExt, future::join_all, stream};
+use serde_json::{Value, json};
+use towline_core::{
+    Time,
+    cloud::{Fault, Offer, Usd},
+    job::Resources,
+    target::Settings,
+};
+
+use super::api::{Aws, HOME, filters, form, numbered, where_allowed};
+use crate::{
+    Result,
+    http::pages,
+    json::{Read, cpus, mib},
+};
+
+const WITH_GPUS: &[&str] = &["g*", "p*"];
+const WITHOUT_GPUS: &[&str] = &["c6i.*", "m6i.*", "r6i.*"];
+/// Each type costs a call to the price list, and within a family the larger ones cost more.
+const SIZES_OF_A_FAMILY: usize = 2;
+
+/// By region.
+type Prices = HashMap<String, Usd>;
+
+fn shape(kind: &Value) -> Offer {
+    let gpu = &kind["gpuInfo"]["gpus"][0];
+    Offer {
+        instance_type: kind["instanceType"].text().into(),
+        gpus: gpu["count"].number() as u32,
+        gpu_model: gpu["name"].text().into(),
+        gpu_memory: gpu.is_object().then(|| mib(gpu["memoryInfo"]["sizeInMiB"].number())),
+        cpus: cpus(kind["vCpuInfo"]["defaultVCpus"].number()),
+        memory: mib(kind["memoryInfo"]["sizeInMiB"].number()),
+        ..Offer::default()
+    }
+}
+
+impl Aws {
+    pub async fn all_offers(&self, target: &Settings, wanted: &Resources) -> Result<Vec<Offer>> {
+        let (shapes, regions) = (self.shapes(target, wanted).await?, self.regions(target.cloud.region()).await?);
+        let names: Vec<String> = shapes.iter().map(|shape| shape.instance_type.clone()).collect();
+        if names.is_empty() {
+            return Ok(Vec::new());
+        }
+        let listed: Vec<Prices> = match target.cloud.price {
+            None if !wanted.spot => {
+                stream::iter(names)
+                    .map(|name| self.list_prices(name, target.cloud.region()))
+                    .buffered(4)
+                    .try_collect()
+                    .await?
+            }
+            price => {
+                vec![regions.iter().map(|region| (region.clone(), price.unwrap_or_default())).collect(); names.len()]
+            }
+        };
+        let priced: Vec<(Offer, Prices)> = shapes.into_iter().zip(listed).collect();
+        where_allowed(join_all(regions.into_iter().map(|region| self.in_region(region, &priced, target, wanted))).await)
+    }
+
+    async fn in_region(
+        &self,
+        region: String,
+        priced: &[(Offer, Prices)],
+        target: &Settings,
+        wanted: &Resources,
+    ) -> Result<Vec<Offer>> {
+        let names: Vec<&str> = priced.iter().map(|(shape, _)| shape.instance_type.as_str()).collect();
+        let (zones, mut offers) = (self.zones(&region, &names, target, wanted).await?, Vec::new());
+        for (shape, prices) in priced {
+            let Some(&listed) = prices.get(&region) else { continue };
+            let own = zones.iter().filter(|(name, ..)| *name == shape.instance_type);
+            let mut places: Vec<(String, Usd)> =
+                own.map(|(_, zone, price)| (zone.clone(), price.unwrap_or(listed))).collect();
+            if !target.cloud.subnets.is_empty() {
+                // One price for all, so that they are tried in the order that they were given in.
+                let dearest = places.iter().map(|(_, price)| price.0).fold(listed.0, f64::max);
+                places = target.cloud.subnets.iter().map(|subnet| (subnet.clone(), Usd(dearest))).collect();
+            }
+            let offer =
+                |(zone, price)| Offer { region: region.clone(), zone, price, spot: wanted.spot, ..shape.clone() };
+            offers.extend(places.into_iter().map(offer));
+        }
+        Ok(offers)
+    }
+
+    async fn shapes(&self, target: &Settings, wanted: &Resources) -> Result<Vec<Offer>> {
+        let asked = match &target.cloud.instance_type {
+            Some(name) => numbered("InstanceType", [name.to_lowercase()]),
+            None => filters(&[("instance-type", if wanted.gpus > 0 { WITH_GPUS } else { WITHOUT_GPUS })]),
+        };
+        let region = target.cloud.region().unwrap_or(HOME).to_lowercase();
+        let kinds = self.describe(&region, "DescribeInstanceTypes", asked, "instanceTypeSet").await?;
+        let is_usable = |kind: &&Value| {
+            let maker = &kind["gpuInfo"]["gpus"][0]["manufacturer"];
+            kind["processorInfo"]["supportedArchitectures"].items().contains(&"x86_64".into())
+                && (maker.is_null() || maker == "NVIDIA")
+        };
+        let mut shapes: Vec<Offer> = kinds.iter().filter(is_usable).map(shape).collect();
+        shapes.retain(|shape| shape.fits(&Resources { disk: None, ..wanted.clone() }));
+        shapes.sort_by_key(|shape| (shape.gpus, shape.cpus));
+        let mut sizes: HashMap<String, usize> = HashMap::new();
+        shapes.retain(|shape| {
+            let taken = sizes.entry(shape.instance_type.split('.').next().unwrap_or_default().into()).or_default();
+            *taken += 1;
+            *taken <= SIZES_OF_A_FAMILY
+        });
+        Ok(shapes)
+    }
+
+    /// Each type's zones, with the spot price. One node on demand is left to AWS to place.
+    async fn zones(
+        &self,
+        region: &str,
+        names: &[&str],
+        target: &Settings,
+        wanted: &Resources,
+    ) -> Result<Vec<(String, String, Option<Usd>)>> {
+        let (found, zone) = if wanted.spot {
+            let now = Time::from(SystemTime::now()).to_string();
+            let asked = [
+                numbered("InstanceType", names.to_vec()),
+                form([("ProductDescription.1", "Linux/UNIX"), ("StartTime", &now)]),
+            ];
+            (
+                self.describe(region, "DescribeSpotPriceHistory", asked.concat(), "spotPriceHistorySet").await?,
+                "availabilityZone",
+            )
+        } else if wanted.nodes > 1 && target.cloud.subnets.is_empty() {
+            let asked = [filters(&[("instance-type", names)]), form([("LocationType", "availability-zone")])];
+            (
+                self.describe(region, "DescribeInstanceTypeOfferings", asked.concat(), "instanceTypeOfferingSet")
+                    .await?,
+                "location",
+            )
+        } else {
+            return Ok(names.iter().map(|name| ((*name).into(), String::new(), None)).collect());
+        };
+        let entry = |item: &Value| {
+            (
+                item["instanceType"].text().into(),
+                item[zone].text().into(),
+                wanted.spot.then(|| Usd(item["spotPrice"].number())),
+            )
+        };
+        Ok(found.iter().map(entry).collect())
+    }
+
+    async fn list_prices(&self, name: String, region: Option<&str>) -> Result<Prices> {
+        let term = |field: &str, value: &str| json!({"Type": "TERM_MATCH", "Field": field, "Value": value});
+        let mut terms = vec![
+            term("instanceType", &name),
+            term("operatingSystem", "Linux"),
+            term("tenancy", "Shared"),
+            term("preInstalledSw", "NA"),
+            term("capacitystatus", "Used"),
+            term("marketoption", "OnDemand"),
+        ];
+        terms.extend(region.map(|region| term("regionCode", &region.to_lowercase())));
+        let terms = &terms;
+        let found = pages(|token| async move {
+            let mut asked = json!({"ServiceCode": "AmazonEC2", "Filters": terms});
+            if let Some(token) = token {
+                asked["NextToken"] = token.into();
+            }
+            let page = self.json(("api.pricing", HOME), "AWSPriceListService.GetProducts", &asked).await?;
+            Ok((page.list("PriceList")?.iter().filter_map(price).collect(), page["NextToken"].owned()))
+        });
+        let unpriced = |fault: Fault| Fault {
+            message: format!(
+                "AWS's price list cannot be read ({fault}); allow pricing:GetProducts, or give the target `--instance-type` and `--price`"
+            ),
+            ..fault
+        };
+        Ok(found.await.map_err(unpriced)?.into_iter().collect())
+    }
+}
+
+/// A product is JSON inside a string.
+fn price(product: &Value) -> Option<(String, Usd)> {
+    let product: Value = serde_json::from_str(product.as_str()?).ok()?;
+    let term = product["terms"]["OnDemand"].as_object()?.values().next()?;
+    let dimension = term["priceDimensions"].as_object()?.values().next()?;
+    Some((product["product"]["attributes"]["regionCode"].owned()?, Usd(dimension["pricePerUnit"]["USD"].number())))
+}

@@ -1,0 +1,174 @@
+//! Who Towline is on GCP, and requests with its token.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use google_cloud_auth::credentials::{
+    self, AccessTokenCredentials, external_account, impersonated, service_account, user_account,
+};
+use reqwest::{Method, RequestBuilder};
+use serde_json::{Value, json};
+use tokio::sync::OnceCell;
+use towline_core::cloud::{Fault, FaultKind};
+
+use crate::{
+    Access, Result, denied,
+    http::{Api, Call, Kept, Reply, pages},
+    json::Read,
+    variable,
+};
+
+pub const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
+/// Away from Google's machines, the default chain ends by asking a metadata server that is not there.
+const CHAIN_PATIENCE: Duration = Duration::from_secs(5);
+
+/// By what is sold, region, and whether it is spot.
+pub type Prices = HashMap<(String, String, bool), f64>;
+
+pub struct Gcp {
+    pub access: Access,
+    api: Api,
+    source: OnceCell<AccessTokenCredentials>,
+    impersonated: Kept<String>,
+    pub prices: Kept<Arc<Prices>>,
+}
+
+/// For a reason in a reply, or a code in an operation.
+pub fn kind_of(code: &str) -> Option<FaultKind> {
+    Some(match code {
+        "ZONE_RESOURCE_POOL_EXHAUSTED" | "ZONE_RESOURCE_POOL_EXHAUSTED_WITH_DETAILS" | "UNSUPPORTED_OPERATION" => {
+            FaultKind::NoCapacity
+        }
+        "QUOTA_EXCEEDED" | "quotaExceeded" => FaultKind::Quota,
+        // The first two come with HTTP 403.
+        "rateLimitExceeded"
+        | "userRateLimitExceeded"
+        | "RESOURCE_OPERATION_RATE_EXCEEDED"
+        | "RESOURCE_NOT_READY"
+        | "resourceNotReady" => FaultKind::Busy,
+        "notFound" => FaultKind::NotFound,
+        // Names are never used twice, so it is an earlier try of the same launch.
+        "alreadyExists" | "RESOURCE_ALREADY_EXISTS" => FaultKind::Unknown,
+        "accessNotConfigured" | "IAM_PERMISSION_DENIED" => FaultKind::Denied,
+        _ => return None,
+    })
+}
+
+fn judge(reply: Reply) -> Result<Value> {
+    if reply.is_success() {
+        return Ok(reply.json);
+    }
+    let error = &reply.json["error"];
+    let kind =
+        error["errors"].items().iter().chain(error["details"].items()).find_map(|one| kind_of(one["reason"].text()));
+    Err(kind.map_or_else(|| reply.fault(error["message"].text()), |kind| reply.fault_of(kind, error["message"].text())))
+}
+
+impl Gcp {
+    pub fn new(access: Access) -> Self {
+        Self {
+            access,
+            api: Api::new("GCP", judge, [100, 100]),
+            source: OnceCell::new(),
+            impersonated: Kept::default(),
+            prices: Kept::default(),
+        }
+    }
+
+    /// The credential's, or the one that the server's default chain begins with.
+    pub fn key_file(&self) -> Value {
+        let text = self
+            .access
+            .key
+            .clone()
+            .or_else(|| std::fs::read_to_string(variable("GOOGLE_APPLICATION_CREDENTIALS")?).ok());
+        text.and_then(|text| serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()).unwrap_or_default()
+    }
+
+    pub fn project(&self) -> Result<String> {
+        let named = self.access.fields.get("gcp_project").cloned().or_else(|| self.key_file()["project_id"].owned());
+        named.or(variable("GOOGLE_CLOUD_PROJECT")).ok_or_else(|| {
+            denied(
+                "GCP needs a project; set GOOGLE_CLOUD_PROJECT, or run `towline credentials add gcp --gcp-project ID`",
+            )
+        })
+    }
+
+    fn source(&self) -> Result<AccessTokenCredentials> {
+        let file = self.key_file();
+        let built = match file["type"].text() {
+            _ if self.access.key.is_none() => {
+                credentials::Builder::default().with_scopes([SCOPE]).build_access_token_credentials()
+            }
+            "service_account" => service_account::Builder::new(file).build_access_token_credentials(),
+            "authorized_user" => user_account::Builder::new(file).build_access_token_credentials(),
+            "external_account" => external_account::Builder::new(file).build_access_token_credentials(),
+            "impersonated_service_account" => impersonated::Builder::new(file).build_access_token_credentials(),
+            _ => return Err(denied("the key is not one of Google's JSON credential files; download it again")),
+        };
+        built.map_err(|error| denied(format!("the GCP credential cannot be read: {error}")))
+    }
+
+    async fn own_token(&self) -> Result<String> {
+        // A source that has failed for good stays failed, so one is kept only once it has worked.
+        let source = self.source.get().cloned().map_or_else(|| self.source(), Ok)?;
+        let none = "GCP's default chain finds no credential on the server; set GOOGLE_APPLICATION_CREDENTIALS, or run `towline credentials add gcp`";
+        match tokio::time::timeout(CHAIN_PATIENCE, source.access_token()).await {
+            Ok(Ok(token)) => {
+                let _ = self.source.set(source);
+                Ok(token.token)
+            }
+            Ok(Err(error)) if !error.is_transient() => Err(denied(format!("Google gives no token: {error}"))),
+            _ if self.access.key.is_none() && self.source.get().is_none() => Err(denied(none)),
+            _ => Err(Fault::new(FaultKind::Busy, "Google's token service did not answer")),
+        }
+    }
+
+    pub async fn token(&self) -> Result<String> {
+        let Some(account) = self.access.fields.get("impersonate") else { return self.own_token().await };
+        let mint = async {
+            let url = self.access.url(
+                "iamcredentials.googleapis.com",
+                &format!("/v1/projects/-/serviceAccounts/{account}:generateAccessToken"),
+            );
+            let request = self.api.request(Method::POST, &url).bearer_auth(self.own_token().await?);
+            let reply = self.api.send(Call::Read, request.json(&json!({"scope": [SCOPE], "lifetime": "3600s"}))).await;
+            let late = |fault: Fault| {
+                if fault.may_pass() { fault } else { denied(format!("{fault}; a new grant takes up to seven minutes")) }
+            };
+            Ok((reply.map_err(late)?["accessToken"].text().into(), Duration::from_hours(1)))
+        };
+        self.impersonated.get(mint).await
+    }
+
+    pub fn url(&self, path: &str) -> Result<String> {
+        Ok(self.access.url("compute.googleapis.com", &format!("/compute/v1/projects/{}/{path}", self.project()?)))
+    }
+
+    pub async fn call(
+        &self,
+        method: Method,
+        url: &str,
+        rest: impl FnOnce(RequestBuilder) -> RequestBuilder + Send,
+    ) -> Result<Value> {
+        let call = if method == Method::GET { Call::Read } else { Call::Idempotent };
+        let request = rest(self.api.request(method, url).bearer_auth(self.token().await?));
+        self.impersonated.drop_if_denied(self.api.send(call, request).await).await
+    }
+
+    /// Across all zones. `must_be_whole` makes it a fault that one could not be read.
+    pub async fn aggregated(&self, kind: &str, filter: &str, must_be_whole: bool) -> Result<Vec<Value>> {
+        pages(|token| async move {
+            let query =
+                [("filter", Some(filter.into())), ("returnPartialSuccess", Some("true".into())), ("pageToken", token)];
+            let page = self
+                .call(Method::GET, &self.url(&format!("aggregated/{kind}"))?, |request| request.query(&query))
+                .await?;
+            if let Some(zone) = page["unreachables"].items().first().filter(|_| must_be_whole) {
+                return Err(Fault::new(FaultKind::Unknown, format!("GCP cannot reach {}", zone.text())));
+            }
+            let zones = page["items"].as_object().into_iter().flat_map(serde_json::Map::values);
+            Ok((zones.flat_map(|zone| zone[kind].items()).cloned().collect(), page["nextPageToken"].owned()))
+        })
+        .await
+    }
+}

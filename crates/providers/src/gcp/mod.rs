@@ -1,0 +1,250 @@
+//! Google Compute Engine. Google deletes a machine at its deadline, and one with an identity deletes itself earlier.
+
+mod api;
+mod offers;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use reqwest::Method;
+use serde_json::{Value, json};
+use towline_core::{
+    cloud::{Address, Condition, Fault, FaultKind, Machine, Offer, Seen},
+    job::{Resources, shell_word},
+    target::{Settings, TargetType},
+};
+
+use self::api::{Gcp, SCOPE, kind_of};
+use crate::{
+    Maker, Order, Provider, Result, TAG, denied, if_found,
+    json::{Read, last},
+    metadata_url,
+    startup::{self, Guard},
+};
+
+pub const MAKER: Maker = Maker {
+    kind: TargetType::Gcp,
+    fields: &["gcp_project", "zone", "impersonate"],
+    make: |access| Arc::new(Gcp::new(access)),
+};
+
+const PERMISSIONS: [&str; 16] = [
+    "compute.acceleratorTypes.list",
+    "compute.disks.create",
+    "compute.disks.delete",
+    "compute.disks.list",
+    "compute.disks.setLabels",
+    "compute.instances.create",
+    "compute.instances.delete",
+    "compute.instances.get",
+    "compute.instances.list",
+    "compute.instances.setLabels",
+    "compute.instances.setMetadata",
+    "compute.instances.setServiceAccount",
+    "compute.machineTypes.list",
+    "compute.subnetworks.use",
+    "compute.subnetworks.useExternalIp",
+    "compute.zoneOperations.get",
+];
+/// Each may take two minutes, or come back at once.
+const MOST_WAITS: usize = 20;
+const FLAVOUR: &str = "Metadata-Flavor: Google";
+
+/// A disk has its machine's name, and no network.
+fn seen(resource: &Value) -> Seen {
+    let (interface, zone) = (&resource["networkInterfaces"][0], last(resource["zone"].text()));
+    let private = interface["networkIP"].owned();
+    Seen {
+        name: resource["name"].text().into(),
+        id: resource["name"].text().into(),
+        condition: match resource["status"].text() {
+            "PENDING" | "PROVISIONING" | "STAGING" | "RUNNING" | "REPAIRING" | "PENDING_STOP" => Condition::Alive,
+            // TERMINATED too, whose disk still bills.
+            _ => Condition::Down("it is stopped".into(), None),
+        },
+        address: interface["accessConfigs"][0]["natIP"].owned().map(|host| Address { host, port: 22, private }),
+        offer: Offer {
+            instance_type: last(resource["machineType"].as_str().unwrap_or("disk")).into(),
+            zone: zone.into(),
+            region: zone.rsplit_once('-').unwrap_or_default().0.into(),
+            ..Offer::default()
+        },
+    }
+}
+
+/// A UUID that is the same for every try of one launch.
+fn request_id(name: &str) -> String {
+    let hex = blake3::hash(name.as_bytes()).to_hex();
+    format!("{}-{}-4{}-8{}-{}", &hex[..8], &hex[8..12], &hex[12..15], &hex[15..18], &hex[18..30])
+}
+
+impl Gcp {
+    fn url_of(&self, kind: &str, machine: &Machine) -> Result<String> {
+        self.url(&format!("zones/{}/{kind}/{}", machine.offer.zone, machine.name))
+    }
+
+    fn guard(&self, order: &Order<'_>) -> Guard {
+        let metadata = metadata_url("http://metadata.google.internal") + "/computeMetadata/v1/instance";
+        let url = shell_word(&self.url_of("instances", order.machine).unwrap_or_default());
+        let token = startup::token_at(FLAVOUR, &format!("{metadata}/service-accounts/default/token"));
+        let delete = format!("{token}\n{} && return\n", startup::call("$t", &format!("--retry 5 -X DELETE {url}")));
+        // Stopping clears the deadline and leaves the disk, which costs far less than waiting for the deadline would.
+        let end = order.target.cloud.identity.as_ref().map(|_| delete).unwrap_or_default() + "poweroff";
+        Guard {
+            end,
+            taken: Some(format!("curl -fsS -m 2 -H '{FLAVOUR}' {}/preempted | grep TRUE", shell_word(&metadata))),
+        }
+    }
+}
+
+#[async_trait]
+impl Provider for Gcp {
+    async fn check(&self) -> Result<String> {
+        let project = self.project()?;
+        self.token().await?;
+        let url = self
+            .access
+            .url("cloudresourcemanager.googleapis.com", &format!("/v3/projects/{project}:testIamPermissions"));
+        match self.call(Method::POST, &url, |request| request.json(&json!({"permissions": PERMISSIONS}))).await {
+            Ok(reply) => {
+                let lacking: Vec<&str> = PERMISSIONS
+                    .into_iter()
+                    .filter(|name| !reply["permissions"].items().contains(&(*name).into()))
+                    .collect();
+                if !lacking.is_empty() {
+                    return Err(denied(format!("in {project} it lacks {}", lacking.join(", "))));
+                }
+            }
+            Err(fault) if fault.may_pass() => return Err(fault),
+            // That API may be switched off.
+            Err(_) => drop(self.aggregated("instances", &format!("labels.{TAG}:*"), false).await?),
+        }
+        let who = self.access.fields.get("impersonate").cloned().or(self.key_file()["client_email"].owned());
+        Ok(format!("{} in {project}", who.unwrap_or("the default credential".into())))
+    }
+
+    async fn instructions(&self) -> String {
+        let (project, own) = (self.project().unwrap_or("PROJECT".into()), self.key_file()["client_email"].owned());
+        let own = own.map_or("user:$(gcloud config get account)".into(), |email| format!("serviceAccount:{email}"));
+        let account = self.access.fields.get("impersonate");
+        let trust = account.map(|account| {
+            format!("Let Towline act as the service account:\n  gcloud iam service-accounts add-iam-policy-binding {account} --member {own} --role roles/iam.serviceAccountTokenCreator\n")
+        });
+        let (member, machine) = (
+            account.map_or(own, |account| format!("serviceAccount:{account}")),
+            format!("towline-machine@{project}.iam.gserviceaccount.com"),
+        );
+        format!(
+            "{}Grant it these rights:\n  gcloud services enable compute.googleapis.com cloudbilling.googleapis.com --project {project}\n  \
+             gcloud iam roles create towline --project {project} --permissions {}\n  \
+             gcloud projects add-iam-policy-binding {project} --member {member} --role projects/{project}/roles/towline\n\
+             So that a machine can delete itself, make it an identity, and give the target `--identity {machine}`:\n  \
+             gcloud iam service-accounts create towline-machine --project {project}\n  \
+             gcloud iam roles create towlineMachine --project {project} --permissions compute.instances.delete\n  \
+             gcloud projects add-iam-policy-binding {project} --member serviceAccount:{machine} --role projects/{project}/roles/towlineMachine \
+             --condition 'title=towline,expression=resource.name.extract(\"/instances/{{name}}\").startsWith(\"tl-\")'\n  \
+             gcloud iam service-accounts add-iam-policy-binding {machine} --member {member} --role roles/iam.serviceAccountUser",
+            trust.unwrap_or_default(),
+            PERMISSIONS.join(","),
+        )
+    }
+
+    async fn catalogue(&self, target: &Settings, wanted: &Resources) -> Result<Vec<Offer>> {
+        self.all_offers(target, wanted).await
+    }
+
+    async fn prepare(&self, _: &Order<'_>) -> Result<Value> {
+        self.token().await.map(|_| Value::Null)
+    }
+
+    fn request(&self, order: &Order<'_>, _: &Value) -> Value {
+        let (machine, offer, cloud) = (order.machine, &order.machine.offer, &order.target.cloud);
+        let (zone, labels) = (format!("zones/{}", offer.zone), json!({TAG: order.installation}));
+        let is_hyper = ["a3-ultra", "a4", "g4", "c4", "n4"].iter().any(|start| offer.instance_type.starts_with(start));
+        let mut interface = json!({"accessConfigs": [{"type": "ONE_TO_ONE_NAT"}]});
+        match cloud.subnets.first() {
+            Some(subnet) if subnet.contains('/') => interface["subnetwork"] = subnet.as_str().into(),
+            Some(subnet) => interface["subnetwork"] = format!("regions/{}/subnetworks/{subnet}", offer.region).into(),
+            None => interface["network"] = "global/networks/default".into(),
+        }
+        let mut body = json!({
+            "name": machine.name,
+            "machineType": format!("{zone}/machineTypes/{}", offer.instance_type),
+            "labels": labels,
+            "disks": [{"boot": true, "autoDelete": true, "initializeParams": {
+                "sourceImage": machine.image,
+                "diskSizeGb": (offer.disk.0 >> 30).to_string(),
+                "diskType": format!("{zone}/diskTypes/{}", if is_hyper { "hyperdisk-balanced" } else { "pd-balanced" }),
+                "labels": labels,
+            }}],
+            "networkInterfaces": [interface],
+            "metadata": {"items": [{"key": "startup-script", "value": startup::script(order, self.guard(order))}]},
+            "scheduling": {
+                // A standard E2 machine cannot be set to stop for maintenance.
+                "onHostMaintenance": if offer.gpus > 0 || offer.spot { "TERMINATE" } else { "MIGRATE" },
+                "automaticRestart": false,
+                "provisioningModel": if offer.spot { "SPOT" } else { "STANDARD" },
+                "maxRunDuration": {"seconds": (machine.deadline.unwrap_or_default().since(machine.asked_at).0 / 1000).max(30).to_string()},
+                "instanceTerminationAction": "DELETE",
+            },
+        });
+        if let Some(gpu) =
+            offers::GPUS.iter().find(|gpu| offer.instance_type.starts_with("n1-") && gpu.1 == offer.gpu_model)
+        {
+            body["guestAccelerators"] = json!([{"acceleratorType": format!("{zone}/acceleratorTypes/{}", gpu.0), "acceleratorCount": offer.gpus}]);
+        }
+        if let Some(email) = &cloud.identity {
+            body["serviceAccounts"] = json!([{"email": email, "scopes": [SCOPE]}]);
+        }
+        body
+    }
+
+    async fn send(&self, machine: &Machine, request: &Value) -> Result<String> {
+        let url =
+            self.url(&format!("zones/{}/instances?requestId={}", machine.offer.zone, request_id(&machine.name)))?;
+        let mut operation = self.call(Method::POST, &url, |builder| builder.json(request)).await?;
+        let wait = self.url(&format!("zones/{}/operations/{}/wait", machine.offer.zone, operation["name"].text()))?;
+        for _ in 0..MOST_WAITS {
+            if operation["status"] == "DONE" {
+                let Some(error) = operation["error"]["errors"].items().first() else { break };
+                return Err(Fault::new(
+                    kind_of(error["code"].text()).unwrap_or(FaultKind::Refused),
+                    error["message"].text().trim_end_matches('.'),
+                ));
+            }
+            let waited = self.call(Method::POST, &wait, |builder| builder.header("content-length", 0)).await;
+            operation = waited.map_err(|fault| Fault { kind: FaultKind::Unknown, ..fault })?;
+        }
+        Ok(machine.name.clone())
+    }
+
+    async fn list(&self, installation: &str, _: Option<&str>) -> Result<Vec<Seen>> {
+        let filter = format!("labels.{TAG} = \"{installation}\"");
+        let (instances, disks) =
+            (self.aggregated("instances", &filter, true).await?, self.aggregated("disks", &filter, true).await?);
+        Ok(instances.iter().chain(disks.iter().filter(|disk| disk["users"].items().is_empty())).map(seen).collect())
+    }
+
+    async fn find(&self, machine: &Machine) -> Result<Option<Seen>> {
+        Ok(if_found(self.call(Method::GET, &self.url_of("instances", machine)?, |request| request).await)?
+            .as_ref()
+            .map(seen))
+    }
+
+    async fn terminate(&self, machine: &Machine) -> Result<bool> {
+        for kind in ["instances", "disks"] {
+            if if_found(self.call(Method::DELETE, &self.url_of(kind, machine)?, |request| request).await)?.is_some() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn caveat(&self, target: &Settings) -> Option<String> {
+        target.cloud.identity.is_none().then(|| {
+            "a GCP machine without an `--identity` can only stop itself. Its disk then bills until the server is back \
+             or `towline reconcile` runs. `towline credentials test gcp --policy` says how to make one"
+                .into()
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! Compute Engine's machine types. None has a price of its own: it is the sum of cores, memory, GPUs and local disks.
+
+use std::{sync::Arc, time::Duration};
+
+use reqwest::Method;
+use serde_json::Value;
+use towline_core::{
+    cloud::{Fault, Offer, Usd},
+    job::Resources,
+    target::Settings,
+};
+
+use super::api::{Gcp, Prices};
+use crate::{
+    Result,
+    http::pages,
+    json::{Read, cpus, gib, last, mib},
+};
+
+const SKUS: &str = "/v1/services/6F81-5844-456A/skus";
+const LOCAL_DISK: &str = "ssd backed local storage";
+const LOCAL_DISK_GIB: f64 = 375.0;
+const HOURS_IN_A_MONTH: f64 = 730.0;
+
+/// Each accelerator's type, model, GiB of memory, and name in the price list.
+pub const GPUS: [(&str, &str, f64, &str); 10] = [
+    ("nvidia-tesla-t4", "T4", 16.0, "nvidia tesla t4 gpu"),
+    ("nvidia-tesla-v100", "V100", 16.0, "nvidia tesla v100 gpu"),
+    ("nvidia-l4", "L4", 24.0, "nvidia l4 gpu"),
+    ("nvidia-tesla-a100", "A100", 40.0, "nvidia tesla a100 gpu"),
+    ("nvidia-a100-80gb", "A100", 80.0, "nvidia tesla a100 80gb gpu"),
+    ("nvidia-h100-80gb", "H100", 80.0, "nvidia h100 80gb gpu"),
+    ("nvidia-h100-mega-80gb", "H100", 80.0, "nvidia h100 80gb mega gpu"),
+    ("nvidia-h200-141gb", "H200", 141.0, "h200 141gb gpu"),
+    ("nvidia-b200", "B200", 180.0, "a4 nvidia b200 (1 gpu slice)"),
+    ("nvidia-rtx-pro-6000", "RTX Pro 6000", 96.0, "rtx 6000 96gb"),
+];
+/// These are attached to N1 machines, which have none of their own. Each with the most that one machine takes.
+const ATTACHED: [(&str, u32); 2] = [("nvidia-tesla-t4", 4), ("nvidia-tesla-v100", 8)];
+const ONLY_SPOT: [&str; 5] = ["a3-highgpu-1g", "a3-highgpu-2g", "a3-highgpu-4g", "a3-ultragpu", "a4"];
+
+/// What a SKU's English description says is sold.
+fn product(description: &str) -> Option<String> {
+    let text = description.to_lowercase();
+    let is_special =
+        ["reserved", "sole tenancy", "custom", "premium", "dws", "commitment"].iter().any(|word| text.contains(word));
+    let text =
+        text.trim_start_matches("spot preemptible ").replace(" predefined", "").replace("80gb plus", "80gb mega");
+    let end = [" attached to ", " running in ", " in "].iter().find_map(|mark| text.find(mark)).unwrap_or(text.len());
+    (!is_special).then(|| text[..end].into())
+}
+
+fn price(prices: &Prices, kind: &Value, offer: &Offer, gpu: Option<&str>) -> Option<Usd> {
+    let of = |product: &str| prices.get(&(product.into(), offer.region.clone(), offer.spot)).copied();
+    let family = match offer.instance_type.split('-').take(2).collect::<Vec<_>>()[..] {
+        ["a3", "megagpu"] => "a3plus",
+        ["a3", "ultragpu"] => "a3ultra",
+        [family, ..] => family,
+        [] => return None,
+    };
+    let gpus = gpu.map_or(Some(0.0), of)? * f64::from(offer.gpus);
+    if family == "a4" {
+        return Some(Usd(gpus));
+    }
+    let cores = of(&format!("{family} instance core"))? * offer.cpus.as_f64();
+    let memory = of(&format!("{family} instance ram"))? * kind["memoryMb"].number() / 1024.0;
+    let disks = kind["bundledLocalSsds"]["partitionCount"].number() * LOCAL_DISK_GIB * of(LOCAL_DISK).unwrap_or(0.0)
+        / HOURS_IN_A_MONTH;
+    Some(Usd(gpus + cores + memory + disks))
+}
+
+impl Gcp {
+    pub async fn all_offers(&self, target: &Settings, wanted: &Resources) -> Result<Vec<Offer>> {
+        let usual = if wanted.gpus > 0 { "((a2|a3|a4|g2|g4)-.*|n1-standard-(4|8|16|32))" } else { "e2-standard-.*" };
+        let names = target.cloud.instance_type.as_deref().unwrap_or(usual).to_lowercase();
+        let kinds = self.aggregated("machineTypes", &format!("name eq '{names}'"), false).await?;
+        let attachable = if wanted.gpus > 0 {
+            self.aggregated("acceleratorTypes", "name eq 'nvidia-tesla-(t4|v100)'", false).await?
+        } else {
+            Vec::new()
+        };
+        let prices =
+            if target.cloud.price.is_some() { Arc::default() } else { self.prices.get(self.fetch_prices()).await? };
+        let place = target.cloud.region().map(str::to_lowercase).or_else(|| self.access.fields.get("zone").cloned());
+        let mut offers = Vec::new();
+        for kind in &kinds {
+            let (name, zone, own) = (kind["name"].text(), last(kind["zone"].text()), &kind["accelerators"][0]);
+            let region = zone.rsplit_once('-').map_or(zone, |(region, _)| region);
+            if place.as_ref().is_some_and(|place| place != zone && place != region)
+                || !wanted.spot && ONLY_SPOT.iter().any(|start| name.starts_with(start))
+                || kind["architecture"] == "ARM64"
+            {
+                continue;
+            }
+            let count = wanted.gpus.next_power_of_two();
+            let is_there =
+                |gpu: &str| attachable.iter().any(|one| one["name"] == gpu && last(one["zone"].text()) == zone);
+            let attached =
+                ATTACHED.into_iter().filter(|(gpu, most)| name.starts_with("n1-") && count <= *most && is_there(gpu));
+            for (gpu, gpus) in attached
+                .map(|(gpu, _)| (gpu, count))
+                .chain([(own["guestAcceleratorType"].text(), own["guestAcceleratorCount"].number() as u32)])
+            {
+                let known = GPUS.iter().find(|known| known.0 == gpu);
+                let offer = Offer {
+                    instance_type: name.into(),
+                    region: region.into(),
+                    zone: zone.into(),
+                    gpus,
+                    gpu_model: known.map_or(gpu, |known| known.1).into(),
+                    gpu_memory: known.map(|known| gib(known.2)),
+                    cpus: cpus(kind["guestCpus"].number()),
+                    memory: mib(kind["memoryMb"].number()),
+                    spot: wanted.spot,
+                    ..Offer::default()
+                };
+                let sold_as = (gpus > 0).then(|| known.map_or(gpu, |known| known.3));
+                offers.extend(
+                    target.cloud.price.or(price(&prices, kind, &offer, sold_as)).map(|price| Offer { price, ..offer }),
+                );
+            }
+        }
+        Ok(offers)
+    }
+
+    async fn fetch_prices(&self) -> Result<(Arc<Prices>, Duration)> {
+        let url = &self.access.url("cloudbilling.googleapis.com", SKUS);
+        let all = pages(|token| async move {
+            let page = self.call(Method::GET, url, |request| request.query(&[("pageToken", token)])).await?;
+            let mut prices = Vec::new();
+            for sku in page.list("skus")? {
+                let usage = sku["category"]["usageType"].text();
+                let is_used = |name: &String| {
+                    name.contains(" instance ") || name == LOCAL_DISK || GPUS.iter().any(|gpu| gpu.3 == name)
+                };
+                let product = product(sku["description"].text())
+                    .filter(|name| is_used(name) && matches!(usage, "OnDemand" | "Preemptible"));
+                let unit = &sku["pricingInfo"][0]["pricingExpression"]["tieredRates"][0]["unitPrice"];
+                let entry = |region: &Value| {
+                    Some((
+                        (product.clone()?, region.text().into(), usage == "Preemptible"),
+                        unit["units"].number() + unit["nanos"].number() / 1e9,
+                    ))
+                };
+                prices.extend(sku["serviceRegions"].items().iter().filter_map(entry));
+            }
+            Ok((prices, page["nextPageToken"].owned()))
+        });
+        let unpriced = |fault: Fault| Fault {
+            message: format!(
+                "GCP's price list cannot be read ({fault}); enable cloudbilling.googleapis.com, or give the target `--instance-type` and `--price`"
+            ),
+            ..fault
+        };
+        Ok((Arc::new(all.await.map_err(unpriced)?.into_iter().collect()), Duration::from_hours(2)))
+    }
+}

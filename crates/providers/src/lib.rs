@@ -1,0 +1,212 @@
+//! The clouds. A provider only makes and deletes machines, which then join as agents over SSH.
+
+mod aws;
+mod azure;
+mod gcp;
+mod http;
+mod json;
+mod lambda;
+mod runpod;
+mod startup;
+mod vast;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use async_trait::async_trait;
+use serde_json::Value;
+use towline_core::{
+    cloud::{Condition, Fault, FaultKind, Machine, Offer, Seen},
+    job::Resources,
+    target::{Settings, TargetType},
+};
+
+pub type Result<T> = std::result::Result<T, Fault>;
+
+/// Every machine and disk has this tag, with the installation's id, where the cloud has tags.
+const TAG: &str = "towline-installation";
+
+/// A credential with its reference resolved.
+#[derive(Clone, Default, PartialEq)]
+pub struct Access {
+    /// An API key, a secret access key, a service account's JSON or a client secret.
+    pub key: Option<String>,
+    pub fields: BTreeMap<String, String>,
+    /// In place of all of the cloud's hosts.
+    pub endpoint: Option<String>,
+}
+
+pub struct Order<'a> {
+    pub machine: &'a Machine,
+    pub target: &'a Settings,
+    pub installation: &'a str,
+    pub public_key: &'a str,
+}
+
+#[async_trait]
+pub trait Provider: Send + Sync {
+    /// Says who Towline is there.
+    async fn check(&self) -> Result<String>;
+
+    /// Whom to trust, and the least to grant.
+    async fn instructions(&self) -> String;
+
+    /// It may give more than fits.
+    async fn catalogue(&self, target: &Settings, wanted: &Resources) -> Result<Vec<Offer>>;
+
+    /// Finds or makes what a launch refers to. None of that bills.
+    async fn prepare(&self, _order: &Order<'_>) -> Result<Value> {
+        Ok(Value::Null)
+    }
+
+    /// It holds no secret. `prepared` is null for a dry run.
+    fn request(&self, order: &Order<'_>, prepared: &Value) -> Value;
+
+    /// Returns the machine's id. Any fault but an unknown one means that no machine runs.
+    async fn send(&self, machine: &Machine, request: &Value) -> Result<String>;
+
+    /// The installation's machines, and what is left of any.
+    async fn list(&self, installation: &str, region: Option<&str>) -> Result<Vec<Seen>>;
+
+    async fn find(&self, machine: &Machine) -> Result<Option<Seen>>;
+
+    /// Takes the next step, and says whether nothing is left. False also says that the cloud knows the machine.
+    async fn terminate(&self, machine: &Machine) -> Result<bool>;
+
+    /// Why a machine might not end its own bill, and what to do about that.
+    fn caveat(&self, _target: &Settings) -> Option<String> {
+        None
+    }
+
+    /// A curl config with the account's key that terminates the machine, for a target that opts in.
+    fn own_termination(&self, _machine: &Machine) -> Option<String> {
+        None
+    }
+
+    /// Ids and names, newest first.
+    async fn images(&self, _region: &str) -> Result<Vec<(String, String)>> {
+        Ok(Vec::new())
+    }
+}
+
+struct Maker {
+    kind: TargetType,
+    /// What its credentials may say besides a key.
+    fields: &'static [&'static str],
+    make: fn(Access) -> Arc<dyn Provider>,
+}
+
+static MAKERS: [Maker; 6] = [aws::MAKER, gcp::MAKER, azure::MAKER, runpod::MAKER, lambda::MAKER, vast::MAKER];
+
+fn maker(kind: TargetType) -> &'static Maker {
+    MAKERS.iter().find(|maker| maker.kind == kind).expect("every cloud has a maker")
+}
+
+pub fn connect(kind: TargetType, mut access: Access) -> Arc<dyn Provider> {
+    let named = variable(&format!("TOWLINE_{}_ENDPOINT", kind.as_str().to_uppercase()));
+    access.endpoint = access.endpoint.or(named).map(|url| url.trim_end_matches('/').into());
+    (maker(kind).make)(access)
+}
+
+pub fn fields(kind: TargetType) -> &'static [&'static str] {
+    maker(kind).fields
+}
+
+impl dyn Provider {
+    /// Those that fit: what is in stock first, and the cheapest first.
+    pub async fn offers(&self, target: &Settings, wanted: &Resources) -> Result<Vec<Offer>> {
+        let mut offers = self.catalogue(target, wanted).await?;
+        for offer in &mut offers {
+            (offer.target, offer.provider) = (target.name.clone(), target.kind);
+            offer.price = target.cloud.price.unwrap_or(offer.price);
+            if offer.disk.0 == 0 {
+                offer.disk = target.disk_for(wanted);
+            }
+        }
+        let is_named = |offer: &Offer| {
+            target.cloud.instance_type.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(&offer.instance_type))
+        };
+        offers
+            .retain(|offer| offer.fits(wanted) && offer.spot == wanted.spot && is_named(offer) && offer.price.0 > 0.0);
+        offers.sort_by(|one, other| one.sold_out.cmp(&other.sold_out).then(one.price.0.total_cmp(&other.price.0)));
+        Ok(offers)
+    }
+
+    pub async fn launch(&self, order: &Order<'_>) -> Result<String> {
+        let prepared = self.prepare(order).await.map_err(|fault| match fault.kind {
+            FaultKind::Unknown => Fault { kind: FaultKind::Busy, ..fault },
+            _ => fault,
+        })?;
+        self.send(order.machine, &self.request(order, &prepared)).await
+    }
+}
+
+impl Access {
+    /// The credential's own, or else the variable that the cloud's tools read.
+    fn field(&self, name: &str, usual: &str) -> Option<String> {
+        self.fields.get(name).cloned().or_else(|| variable(usual))
+    }
+
+    fn url(&self, host: &str, path: &str) -> String {
+        self.endpoint.as_ref().map_or_else(|| format!("https://{host}{path}"), |endpoint| format!("{endpoint}{path}"))
+    }
+
+    fn api_key(&self, kind: TargetType) -> Result<&str> {
+        self.key.as_deref().ok_or_else(|| {
+            let variable = kind.cloud().and_then(|traits| traits.key_variable).unwrap_or_default();
+            denied(format!(
+                "there is no key for {}; set {variable}, or run `towline credentials add {kind}`",
+                kind.title()
+            ))
+        })
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn denied(message: impl Into<String>) -> Fault {
+    Fault::new(FaultKind::Denied, message)
+}
+
+fn refused(message: impl Into<String>) -> Fault {
+    Fault::new(FaultKind::Refused, message)
+}
+
+/// None where the cloud says, in so many words, that there is no such thing.
+fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
+    result.map(Some).or_else(|fault| if fault.kind == FaultKind::NotFound { Ok(None) } else { Err(fault) })
+}
+
+/// The one that its launch gave, or else that of the machine with its name.
+async fn id_of(provider: &dyn Provider, machine: &Machine) -> Result<Option<String>> {
+    match &machine.id {
+        Some(id) => Ok(Some(id.clone())),
+        None => Ok(provider.find(machine).await?.map(|seen| seen.id)),
+    }
+}
+
+/// After a deletion that the cloud has accepted.
+async fn has_gone(provider: &dyn Provider, machine: &Machine) -> Result<bool> {
+    Ok(machine.was_seen
+        && provider.find(machine).await?.is_none_or(|seen| matches!(seen.condition, Condition::Gone(..))))
+}
+
+/// Where a machine finds its cloud's metadata service.
+fn metadata_url(usual: &str) -> String {
+    variable("TOWLINE_METADATA_URL").unwrap_or(usual.into())
+}
+
+/// A curl config. JSON's quoting is also curl's.
+fn curl_config(url: &str, method: &str, key: &str, body: Option<&Value>) -> String {
+    let lines = [("url", url.into()), ("request", method.into()), ("header", format!("Authorization: Bearer {key}"))];
+    let body = body
+        .into_iter()
+        .flat_map(|body| [("header", "Content-Type: application/json".into()), ("data", body.to_string())]);
+    lines
+        .into_iter()
+        .chain(body)
+        .map(|(name, value): (_, String)| format!("{name} = {}\n", Value::from(value)))
+        .collect::<Vec<_>>()
+        .concat()
+}

@@ -1,0 +1,13 @@
+# shellcheck shell=sh disable=SC2154
+sh "$D/guard" &
+let_in
+# The job needs the image's variables, which no login has.
+env | grep '^[A-Za-z_][A-Za-z0-9_]*=' | grep -v -e '^[A-Z_]*API_KEY=' -e '^HOME=' -e '^PWD=' >"$H/.ssh/environment"
+command -v curl || add curl ca-certificates
+command -v sshd || add openssh-server
+mkdir -p /run/sshd
+ssh-keygen -A
+"$(command -v sshd)" -o PermitRootLogin=prohibit-password -o PasswordAuthentication=no -o PermitUserEnvironment=yes -o StrictModes=no
+finish
+# A container that ends is started again, and bills on.
+wait

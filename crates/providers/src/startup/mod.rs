@@ -1,0 +1,71 @@
+//! The script that a machine starts with. It arms the guard before anything is installed.
+
+use towline_core::job::shell_word;
+use towline_protocol::rented::HOME;
+
+use crate::Order;
+
+/// Shell text for the guard.
+pub struct Guard {
+    /// Ends the machine's bill.
+    pub end: String,
+    /// Succeeds once the cloud has given notice.
+    pub taken: Option<String>,
+}
+
+/// Clouds limit its size.
+fn lean(script: &str) -> String {
+    let lines = script.lines().map(str::trim_start).filter(|line| !line.starts_with('#'));
+    lines.flat_map(|line| [line, "\n"]).collect()
+}
+
+pub fn script(order: &Order<'_>, Guard { end, taken }: Guard) -> String {
+    let (machine, cloud) = (order.machine, &order.target.cloud);
+    let (start, abandon) =
+        (machine.patience.start_timeout.0.div_ceil(1000), machine.patience.abandon_after.0.div_ceil(1000));
+    let guard = format!(
+        "D={HOME} START={start} ABANDON={abandon} LATEST={} TICK={}\nend() {{\n{end}\n}}\ntaken() {{\n{}\n}}\n{}",
+        // A container that is started again may have lost its files.
+        machine.asked_at.0 as u64 / 1000 + 2 * start,
+        (abandon / 10).clamp(1, 5),
+        taken.filter(|_| machine.offer.spot).unwrap_or("false".into()),
+        lean(include_str!("guard.sh")),
+    );
+    let is_container = order.target.rents_containers();
+    let engine =
+        (machine.has_engine && !is_container && order.target.engine.is_none()).then(|| lean(include_str!("engine.sh")));
+    let roar = (cloud.install_roar == Some(true)).then(|| {
+        let package = cloud
+            .roar_ref
+            .as_ref()
+            .map_or("roar-cli".into(), |name| format!("git+https://github.com/treqs/roar@{name}"));
+        format!(
+            "python3 -m venv /opt/roar || {{ add python3-venv; python3 -m venv /opt/roar; }}\n\
+             /opt/roar/bin/pip install -q {}\nln -sf /opt/roar/bin/roar /usr/local/bin/\n",
+            shell_word(&package)
+        )
+    });
+    let own = cloud.userdata_script.as_ref().map(|script| {
+        let script = script.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let first = if script.starts_with("#!") { "" } else { "#!/usr/bin/env bash\nset -e\n" };
+        format!("printf %s {} >$D/own\nchmod +x $D/own\n$D/own\n", shell_word(&format!("{first}{script}")))
+    });
+    format!(
+        "#!/bin/sh\nD={HOME} U={} KEY={}\nGUARD=$(cat <<'TOWLINE'\n{guard}TOWLINE\n)\n{}prepare() {{\n{}:\n}}\n{}",
+        shell_word(&machine.ssh_user),
+        shell_word(order.public_key),
+        lean(include_str!("common.sh")),
+        [engine, roar, own].into_iter().flatten().collect::<String>(),
+        lean(if is_container { include_str!("container.sh") } else { include_str!("vm.sh") }),
+    )
+}
+
+/// Shell text that calls an API. The token goes by a pipe, since arguments can be read by all.
+pub fn call(token: &str, arguments: &str) -> String {
+    format!("echo \"Authorization: Bearer {token}\" | curl -fsS -m 30 -H @- {arguments}")
+}
+
+/// Shell text that sets `t` to the `access_token` at a metadata service's URL.
+pub fn token_at(header: &str, url: &str) -> String {
+    format!("t=$(curl -fsS -m 10 -H '{header}' {} | sed 's/.*\"access_token\": *\"//; s/\".*//')", shell_word(url))
+}

@@ -1,0 +1,238 @@
+//! Vast.ai: a market of single machines, each a container on a third party's host. Its label is its only tag.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use reqwest::{Method, RequestBuilder};
+use serde_json::{Value, json};
+use towline_core::{
+    Bytes,
+    cloud::{Address, Condition, Fault, FaultKind, Machine, Offer, Seen, Usd},
+    gpu::Gpu,
+    job::{Resources, shell_word},
+    run::Cause,
+    target::{Settings, TargetType},
+};
+
+use crate::{
+    Access, Maker, Order, Provider, Result,
+    http::{Api, Call, Reply, pages},
+    if_found,
+    json::{Read, cpus, gib, lacks, mib},
+    startup::{self, Guard},
+};
+
+pub const MAKER: Maker = Maker {
+    kind: TargetType::Vast,
+    fields: &[],
+    make: |access| Arc::new(Vast { access, api: Api::new("Vast.ai", judge, [3000, 4500]) }),
+};
+
+/// Its search takes whole names only. One that is not here is passed on as the job writes it.
+const MODELS: &str = "A10,A40,A100 PCIE,A100 SXM4,A100X,B200,H100 NVL,H100 PCIE,H100 SXM,H200,H200 NVL,L4,L40,L40S,\
+    RTX 3060,RTX 3070,RTX 3080,RTX 3090,RTX 4060,RTX 4070,RTX 4080,RTX 4090,RTX 5070,RTX 5080,RTX 5090,RTX 6000Ada,\
+    RTX A4000,RTX A5000,RTX A6000,RTX PRO 6000 S,RTX PRO 6000 WS,Tesla T4,Tesla V100";
+/// The least bid would be outbid at once.
+const OVERBID: f64 = 1.2;
+const HOURS_IN_A_MONTH: f64 = 720.0;
+/// The others hold keys.
+const COLUMNS: &str =
+    r#"["id","label","actual_status","status_msg","public_ipaddr","ports","gpu_name","dph_total","is_bid"]"#;
+
+struct Vast {
+    access: Access,
+    api: Api,
+}
+
+fn judge(reply: Reply) -> Result<Value> {
+    let said = format!("{}: {}", reply.json["error"].text(), reply.json["msg"].text());
+    let kind = match reply.json["error"].text() {
+        _ if reply.is_success() && reply.json["success"] != false => return Ok(reply.json),
+        _ if !reply.json["new_contract"].is_null() => {
+            return Err(Fault { leaves_remains: true, ..Fault::new(FaultKind::NoCapacity, "the bid was too low") });
+        }
+        // A wrong key is HTTP 404 too, so no bare 404 means that a machine is gone.
+        "auth_error" | "insufficient_credit" => FaultKind::Denied,
+        "no_such_instance" | "not_found" => FaultKind::NotFound,
+        _ if said.contains("no_such_ask") => FaultKind::NoCapacity,
+        _ if reply.text.contains("search_quota_exceeded") => FaultKind::Quota,
+        _ if reply.status == 404 => FaultKind::Unknown,
+        _ => return Err(reply.fault(&said)),
+    };
+    Err(reply.fault_of(kind, &said))
+}
+
+fn seen(instance: &Value) -> Seen {
+    let (port, message) =
+        (instance["ports"]["22/tcp"][0]["HostPort"].number() as u16, instance["status_msg"].text().trim());
+    let status = instance["actual_status"].text();
+    let down = |cause| {
+        Condition::Down(
+            format!("it is {status} {}", message.chars().take(300).collect::<String>()).trim().into(),
+            cause,
+        )
+    };
+    Seen {
+        name: instance["label"].text().into(),
+        id: instance["id"].owned().unwrap_or_default(),
+        condition: match status {
+            "stopped" | "exited" => down((instance["is_bid"] == true).then_some(Cause::Preempted)),
+            "loading" if message.contains("Error response from daemon") => down(None),
+            "offline" | "unknown" if port == 0 => down(None),
+            // A host that has had its ports and is offline may come back with the job still running.
+            _ => Condition::Alive,
+        },
+        address: instance["public_ipaddr"].owned().filter(|_| port > 0).map(|host| Address {
+            host: host.trim().into(),
+            port,
+            private: None,
+        }),
+        offer: Offer {
+            instance_type: instance["gpu_name"].text().into(),
+            price: Usd(instance["dph_total"].number()),
+            ..Offer::default()
+        },
+    }
+}
+
+fn search(target: &Settings, wanted: &Resources) -> Value {
+    let disk = target.disk_for(wanted).0 >> 30;
+    let mut query = json!({
+        "verified": {"eq": true},
+        "external": {"eq": false},
+        "rentable": {"eq": true},
+        "rented": {"eq": false},
+        "cpu_arch": {"eq": "amd64"},
+        "direct_port_count": {"gte": 1},
+        "num_gpus": {"eq": wanted.gpus.max(1)},
+        "disk_space": {"gte": disk},
+        "cpu_cores_effective": {"gte": wanted.cpus.unwrap_or_default().as_f64()},
+        "cpu_ram": {"gte": wanted.memory.unwrap_or_default().0 >> 20},
+        "type": if wanted.spot { "bid" } else { "on-demand" },
+        "order": [[if wanted.spot { "min_bid" } else { "dph_total" }, "asc"]],
+        "limit": 64,
+        "allocated_storage": disk,
+    });
+    let size =
+        |name: &String| name.rsplit(['-', ' ']).next().filter(|word| word.ends_with(['B', 'b']))?.parse::<Bytes>().ok();
+    let is_meant = |model: &&str| {
+        let gpu = |name| Gpu { id: String::new(), model: (*model).into(), memory: size(name) };
+        wanted.gpu_type.iter().any(|name| gpu(name).is_any_of(std::slice::from_ref(name)))
+    };
+    let names: Vec<&str> = match &target.cloud.instance_type {
+        Some(name) => vec![name],
+        None => MODELS.split(',').filter(is_meant).chain(wanted.gpu_type.iter().map(String::as_str)).collect(),
+    };
+    if !names.is_empty() {
+        query["gpu_name"] = json!({"in": names});
+    }
+    if let Some(least) = wanted.gpu_type.iter().map(size).min().flatten() {
+        query["gpu_ram"] = json!({"gte": (least.0 >> 20) * 9 / 10});
+    }
+    if let Some(country) = target.cloud.region() {
+        query["geolocation"] = json!({"in": [country.to_uppercase()]});
+    }
+    query
+}
+
+impl Vast {
+    fn url(&self, path: &str) -> String {
+        self.access.url("console.vast.ai", path)
+    }
+
+    fn to(&self, method: Method, path: &str) -> Result<RequestBuilder> {
+        Ok(self.api.request(method, &self.url(path)).bearer_auth(self.access.api_key(MAKER.kind)?))
+    }
+
+    async fn instances(&self, filter: &Value) -> Result<Vec<Seen>> {
+        pages(|after| async move {
+            let request = self.to(Method::GET, "/api/v1/instances/?limit=25")?.query(&[("after_token", after)]);
+            let request = request.query(&[("select_filters", filter.to_string()), ("select_cols", COLUMNS.into())]);
+            let page = self.api.send(Call::Read, request).await?;
+            Ok((page.list("instances")?.iter().map(seen).collect(), page["next_token"].owned()))
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Provider for Vast {
+    async fn check(&self) -> Result<String> {
+        self.api.send(Call::Read, self.to(Method::GET, "/api/v1/instances/?limit=1")?).await?.list("instances")?;
+        Ok("the key can list instances".into())
+    }
+
+    async fn instructions(&self) -> String {
+        "Vast.ai has no keyless way. Make a scoped key with instance_read, instance_write and misc.".into()
+    }
+
+    async fn catalogue(&self, target: &Settings, wanted: &Resources) -> Result<Vec<Offer>> {
+        // Offers need no key.
+        let path = "/api/v0/bundles/";
+        let request = self.to(Method::POST, path).unwrap_or_else(|_| self.api.request(Method::POST, &self.url(path)));
+        let reply = self.api.send(Call::Read, request.json(&search(target, wanted))).await?;
+        let disk = (target.disk_for(wanted).0 >> 30) as f64;
+        let offer = |ask: &Value| {
+            let rate = if wanted.spot { ask["min_bid"].as_f64()? * OVERBID } else { ask["dph_base"].as_f64()? };
+            Some(Offer {
+                instance_type: ask["gpu_name"].text().into(),
+                region: ask["geolocation"].text().rsplit(", ").next().unwrap_or_default().into(),
+                id: Some(ask["id"].owned()?),
+                gpus: ask["num_gpus"].number() as u32,
+                gpu_model: ask["gpu_name"].text().into(),
+                gpu_memory: Some(mib(ask["gpu_ram"].number())),
+                cpus: cpus(ask["cpu_cores_effective"].number()),
+                memory: mib(ask["cpu_ram"].number()),
+                disk: gib(disk),
+                spot: wanted.spot,
+                price: Usd(rate + disk * ask["storage_cost"].number() / HOURS_IN_A_MONTH),
+                bid: wanted.spot.then_some(Usd(rate)),
+                ..Offer::default()
+            })
+        };
+        Ok(reply.list("offers")?.iter().filter_map(offer).collect())
+    }
+
+    fn request(&self, order: &Order<'_>, _: &Value) -> Value {
+        let (machine, url) = (order.machine, shell_word(&self.url("/api/v0/instances")));
+        let end = startup::call("$CONTAINER_API_KEY", &format!("-X DELETE {url}/$CONTAINER_ID/"));
+        json!({
+            "client_id": "me",
+            "image": machine.image,
+            "disk": machine.offer.disk.0 >> 30,
+            "label": machine.name,
+            "env": {"-p 22:22": "1"},
+            "runtype": "args",
+            "onstart": "/bin/sh",
+            "args": ["-c", startup::script(order, Guard { end, taken: None })],
+            "price": machine.offer.bid,
+            "cancel_unavail": true,
+        })
+    }
+
+    async fn send(&self, machine: &Machine, request: &Value) -> Result<String> {
+        let path = format!("/api/v0/asks/{}/", machine.offer.id.as_deref().unwrap_or_default());
+        let reply = self.api.send(Call::Once, self.to(Method::PUT, &path)?.json(request)).await?;
+        reply["new_contract"].owned().ok_or_else(|| lacks("new_contract"))
+    }
+
+    async fn list(&self, installation: &str, _: Option<&str>) -> Result<Vec<Seen>> {
+        let (all, prefix) = (self.instances(&json!({})).await?, Machine::prefix(installation));
+        Ok(all.into_iter().filter(|seen| seen.name.starts_with(&prefix)).collect())
+    }
+
+    async fn find(&self, machine: &Machine) -> Result<Option<Seen>> {
+        Ok(self
+            .instances(&json!({"label": {"eq": machine.name}}))
+            .await?
+            .into_iter()
+            .find(|seen| seen.name == machine.name))
+    }
+
+    async fn terminate(&self, machine: &Machine) -> Result<bool> {
+        let Some(id) = crate::id_of(self, machine).await? else { return Ok(true) };
+        let request = self.to(Method::DELETE, &format!("/api/v0/instances/{id}/"))?;
+        Ok(if_found(self.api.send(Call::Idempotent, request).await)?.is_none()
+            || crate::has_gone(self, machine).await?)
+    }
+}

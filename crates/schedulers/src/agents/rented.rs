@@ -1,0 +1,139 @@
+//! A rented machine: connecting as soon as it lets one in, and fetching what it saved while the server was away.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufReader},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep, timeout},
+};
+use towline_core::{
+    cloud::Address,
+    run::{End, Part},
+};
+use towline_files::{folder, remove};
+use towline_protocol::{folder::NodeFolder, spool::Reader};
+use towline_store::Artifacts;
+
+use super::{Agent, Results, output_place, ssh::StartUpFailed, translate};
+
+/// A machine that is booting drops packets, and TCP would wait ever longer between its tries.
+const KNOCK: Duration = Duration::from_secs(1);
+/// The pause between two tries grows with the time that they have failed for.
+const PAUSE: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(10));
+const SLOWING: u32 = 300;
+
+pub enum Trouble {
+    Unreachable(String),
+    StartUpFailed(String),
+}
+
+impl Agent {
+    /// Without an address, only `ssh` knows the way.
+    pub async fn keep_rented(self: Arc<Self>, address: Option<Address>, tell: impl Fn(Trouble)) {
+        let (mut failing_since, mut told) = (Instant::now(), String::new());
+        let mut is_distant = false;
+        loop {
+            let began = Instant::now();
+            let knocked = match &address {
+                // Every other knock is patient, for a link that takes over a second.
+                Some(address) => timeout(
+                    KNOCK * if is_distant { 2 } else { 1 },
+                    TcpStream::connect((address.host.as_str(), address.port)),
+                )
+                .await
+                .map(|socket| socket.map(drop)),
+                None => Ok(Ok(())),
+            };
+            is_distant = knocked.is_err() && !is_distant && failing_since.elapsed() > PAUSE.1 * 30;
+            let why = match knocked {
+                Ok(Ok(())) => match self.converse().await.map_err(io::Error::downcast::<StartUpFailed>) {
+                    Err(Ok(failed)) => return tell(Trouble::StartUpFailed(failed.0)),
+                    Err(Err(error)) => error.to_string(),
+                    Ok(()) => "its agent ended".into(),
+                },
+                _ => "its SSH port does not answer".into(),
+            };
+            if began.elapsed() > PAUSE.1 {
+                failing_since = Instant::now();
+            }
+            if std::mem::replace(&mut told, why.clone()) != why {
+                tell(Trouble::Unreachable(why));
+            }
+            sleep((failing_since.elapsed() / SLOWING).clamp(PAUSE.0, PAUSE.1)).await;
+        }
+    }
+
+    /// The machine's own place in the target's bucket.
+    async fn held(&self) -> io::Result<Option<Artifacts>> {
+        let Some(store) = &self.target.artifact_store else { return Ok(None) };
+        let url = format!("{}/.held/{}", store.trim_end_matches('/'), self.node);
+        self.store.artifacts(&url, &self.target.name).await.map(Some).map_err(io::Error::other)
+    }
+
+    /// Without one, the machine holds the results.
+    pub(super) async fn rescue_url(&self, part: Part) -> Option<String> {
+        let signed = self.held().await.ok()??.signed_url(http::Method::PUT, &format!("{part}.tar")).await;
+        signed
+            .inspect_err(|error| tracing::warn!("{} will not be able to save results by itself: {error}", self.node))
+            .ok()
+    }
+
+    /// None if the machine has saved nothing of the part.
+    pub async fn salvage(self: &Arc<Self>, part: Part) -> io::Result<Option<End>> {
+        let Some(bucket) = self.held().await? else { return Ok(None) };
+        let name = format!("{part}.tar");
+        let archive = self.store.files.parcels(part.run).join(&name);
+        if !bucket.download(&name, &archive).await.map_err(io::Error::other)? {
+            return Ok(None);
+        }
+        let agent = self.clone();
+        let Some(end) = tokio::task::spawn_blocking(move || agent.unpack(part, &archive)).await?? else {
+            return Ok(None);
+        };
+        let troubles = Vec::from_iter(end.warning.clone());
+        Ok(Some(Results::new(self.clone()).deliver(part, end, troubles).await))
+    }
+
+    fn unpack(&self, part: Part, archive: &Path) -> io::Result<Option<End>> {
+        let (saved, files, run) =
+            (NodeFolder(archive.with_extension("unpacked")), &self.store.files, part.run.as_str());
+        remove(&saved.0)?;
+        tar::Archive::new(BufReader::new(File::open(archive)?)).unpack(&saved.0)?;
+        // A job could have put a link to one of the server's files there.
+        let root = saved.0.canonicalize()?;
+        let is_inside = |path: &Path| path.canonicalize().is_ok_and(|path| path.starts_with(&root));
+        let spool =
+            Some(saved.spools().join(part.to_string())).filter(|spool| is_inside(spool)).map(File::open).transpose()?;
+        let Some((mut spool, exit)) =
+            spool.and_then(|spool| Reader(&spool).exit().ok().flatten().map(|exit| (spool, exit)))
+        else {
+            return Ok(None);
+        };
+        // In place, since a follower may have its beginning open.
+        let mut log =
+            File::options().write(true).create(true).truncate(false).open(files.logs.join(part.to_string()))?;
+        io::copy(&mut spool, &mut log)?;
+        log.sync_data()?;
+        let checkpoint = files.checkpoint_copies(part.run).join(part.rank.to_string());
+        for (from, to) in [(saved.output(run), output_place(self, part).1), (saved.checkpoint(run), checkpoint)] {
+            if is_inside(&from) {
+                fs::create_dir_all(to.parent().unwrap_or(&to))?;
+                folder::move_into(&from, &to)?;
+            }
+        }
+        remove(&saved.0).and(remove(archive)).map(|()| Some(translate::end(exit)))
+    }
+
+    /// Once its end is recorded.
+    pub async fn clear_held(&self) {
+        if let Ok(Some(bucket)) = self.held().await {
+            let _ = bucket.clear().await;
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! Which key a target rents with, and where that is read from.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use serde_json::Value;
+use towline_api::tls::sha256;
+use towline_core::{
+    cloud::{Account, Fault, FaultKind},
+    job::DEFAULT_PROJECT,
+    target::{Settings, TargetType},
+    words::{list, quoted},
+};
+use towline_providers::{Access, Provider};
+use towline_store::{Credential, Scope};
+
+use crate::{App, fleet::locked, now};
+
+/// A personal daemon's caller's. Empty on a team's server.
+pub type Environment = BTreeMap<String, String>;
+
+const LARGEST_KEY: u64 = 64 << 10;
+
+/// The way into one account.
+pub struct Grant {
+    pub account: Account,
+    pub provider: Arc<dyn Provider>,
+    /// With its key. It is stored only if it comes to be needed.
+    callers: Option<(Credential, String)>,
+}
+
+fn denied(message: String) -> Fault {
+    Fault::new(FaultKind::Denied, message)
+}
+
+#[expect(clippy::needless_pass_by_value, reason = "it is for `map_err`")]
+fn unstored(error: towline_store::Error) -> Fault {
+    Fault::new(FaultKind::Busy, error.to_string())
+}
+
+fn read_file(path: &Path) -> Result<String, Fault> {
+    let is_key = std::fs::metadata(path).map(|file| file.is_file() && file.len() <= LARGEST_KEY);
+    let text = is_key.and_then(|is_key| {
+        if is_key { std::fs::read_to_string(path) } else { Err(std::io::Error::other("it is no small file")) }
+    });
+    let text =
+        text.map_err(|error| denied(format!("the key in {} cannot be read on the server: {error}", path.display())))?;
+    Ok(text.trim_start_matches('\u{feff}').trim().into())
+}
+
+/// `NAME`, `project/P/NAME` or `target/T/NAME` among Towline's secrets, or a path in gpu-train's credentials.json.
+async fn from_store(app: &App, path: &str) -> Result<Option<String>, Fault> {
+    let (scope, name) = match path.split('/').collect::<Vec<_>>()[..] {
+        [name] => (Scope::Project(DEFAULT_PROJECT.into()), name),
+        ["project", project, name] => (Scope::Project(project.into()), name),
+        ["target", target, name] => (Scope::Target(target.into()), name),
+        _ => {
+            let home = std::env::var_os("GPU_TRAIN_HOME")
+                .map(PathBuf::from)
+                .or(std::env::home_dir().map(|home| home.join(".gpu-train")));
+            let file: Value = serde_json::from_str(&read_file(&home.unwrap_or_default().join("credentials.json"))?)
+                .unwrap_or_default();
+            return Ok(file.pointer(&format!("/{path}")).and_then(Value::as_str).map(Into::into));
+        }
+    };
+    Ok(app.store.secrets(&scope).await.map_err(unstored)?.remove(name))
+}
+
+/// A reference is followed at each use, so that a rotated key takes effect.
+async fn key_of(app: &App, credential: &Credential) -> Result<Option<String>, Fault> {
+    let sealed = app.store.sealed_key(&credential.name).await.map_err(unstored)?;
+    let Some(reference) = &credential.reference else { return Ok(sealed) };
+    let key = match reference.split_once("://").unwrap_or_default() {
+        ("env", name) => sealed.or(std::env::var(name).ok()),
+        ("file", path) => Some(read_file(path.as_ref())?),
+        (_, path) => from_store(app, path).await?,
+    };
+    let key = key.map(|key| key.trim().to_owned()).filter(|key| !key.is_empty());
+    key.map(Some)
+        .ok_or_else(|| denied(format!("{reference}, the key of `{}`, is not set on the server", credential.name)))
+}
+
+fn access(account: &Account, credential: &Credential, key: Option<String>) -> Access {
+    Access {
+        key,
+        fields: credential.fields.clone(),
+        endpoint: account.endpoint.clone().or(credential.endpoint.clone()),
+    }
+}
+
+pub async fn provider(app: &App, account: &Account) -> Result<Arc<dyn Provider>, Fault> {
+    let Some(name) = &account.credential else {
+        // The clouds with an API key have no chain of their own but that one variable.
+        let key =
+            api_key_variable(account.provider).and_then(|name| std::env::var(name).ok()).filter(|key| !key.is_empty());
+        return Ok(app.clouds.provider(account, access(account, &Credential::default(), key)));
+    };
+    let all = app.store.credentials().await.map_err(unstored)?;
+    let found = all.iter().find(|credential| credential.name == *name && credential.provider == account.provider);
+    let credential = found.ok_or_else(|| {
+        denied(if name.starts_with("caller.") {
+            "the key that came with this run was dropped when it ended; submit it again".into()
+        } else {
+            format!(
+                "there is no credential {} for {}; add it with `towline credentials add`",
+                quoted(name),
+                account.provider.title()
+            )
+        })
+    })?;
+    Ok(app.clouds.provider(account, access(account, credential, key_of(app, credential).await?)))
+}
+
+fn api_key_variable(kind: TargetType) -> Option<&'static str> {
+    kind.cloud()?.api_key_variable()
+}
+
+fn callers(kind: TargetType, environment: &Environment) -> Result<Option<(Credential, String)>, Fault> {
+    let variable =
+        |name: &str| environment.get(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
+    let Some(value) = kind.cloud().and_then(|traits| variable(traits.key_variable?)) else { return Ok(None) };
+    let (key, fields) = if api_key_variable(kind).is_some() {
+        (value, BTreeMap::new())
+    } else {
+        let fields = [("gcp_project", "GOOGLE_CLOUD_PROJECT"), ("zone", "CLOUDSDK_COMPUTE_ZONE")];
+        let fields = fields.into_iter().filter_map(|(field, name)| Some((field.into(), variable(name)?)));
+        (read_file(&Path::new(&variable("PWD").unwrap_or_default()).join(value))?, fields.collect())
+    };
+    // No name that a user gives has a dot.
+    let name = format!("caller.{}", &sha256(format!("{kind}{key}{fields:?}").as_bytes())[..10]);
+    Ok(Some((Credential { name, provider: kind, fields, is_callers: true, ..Credential::default() }, key)))
+}
+
+/// A personal daemon may be restarted from any shell, so it remembers what an `env://` reference last stood for.
+pub async fn remember_variable(app: &App, credential: &Credential, environment: &Environment) -> Result<(), Fault> {
+    let value = credential.reference.as_ref().and_then(|reference| environment.get(reference.strip_prefix("env://")?));
+    match value.filter(|value| !value.is_empty()) {
+        Some(value) => app.store.seal_key(&credential.name, Some(value), now()).await.map_err(unstored),
+        None => Ok(()),
+    }
+}
+
+/// The target's own, or else the one that is named like the cloud, or else the cloud's only one.
+pub async fn stored_for(app: &App, target: &Settings) -> Result<Option<Credential>, Fault> {
+    let mut all = app.store.credentials().await.map_err(unstored)?;
+    all.retain(|credential| credential.provider == target.kind && !credential.is_callers);
+    let wanted = target.cloud.credential.as_deref().unwrap_or(target.kind.as_str());
+    match all.iter().find(|credential| credential.name == wanted) {
+        Some(found) => Ok(Some(found.clone())),
+        None if target.cloud.credential.is_some() => {
+            Ok(Some(Credential { name: wanted.into(), ..Credential::default() }))
+        }
+        None if all.len() < 2 => Ok(all.pop()),
+        None => Err(denied(format!(
+            "{} has the credentials {}; choose one with the target's `--credential`",
+            target.kind.title(),
+            list(all.iter().map(|credential| &credential.name), "and")
+        ))),
+    }
+}
+
+/// The caller's key wins over a stored one.
+pub async fn grant(app: &App, target: &Settings, environment: &Environment) -> Result<Grant, Fault> {
+    if let Some((credential, key)) = callers(target.kind, environment)? {
+        let account = target.account(Some(credential.name.clone()));
+        let provider = app.clouds.provider(&account, access(&account, &credential, Some(key.clone())));
+        return Ok(Grant { account, provider, callers: Some((credential, key)) });
+    }
+    let stored = stored_for(app, target).await?;
+    if let Some(stored) = &stored {
+        remember_variable(app, stored, environment).await?;
+    }
+    let account = target.account(stored.map(|credential| credential.name));
+    Ok(Grant { provider: provider(app, &account).await?, account, callers: None })
+}
+
+impl Grant {
+    pub fn is_callers(&self) -> bool {
+        self.callers.is_some()
+    }
+
+    /// The caller must hold `sealing` until the board knows the account.
+    pub async fn seal(&self, app: &App) -> towline_store::Result<()> {
+        let Some((credential, key)) = &self.callers else { return Ok(()) };
+        app.store.put_credential(credential).await?;
+        app.store.seal_key(&credential.name, Some(key), now()).await
+    }
+}
+
+pub async fn drop_unused(app: &App) -> crate::error::Result<()> {
+    let _sealing = app.clouds.sealing.lock().await;
+    let (in_use, stored) =
+        (app.controller.look(towline_core::board::Board::credentials_in_use).await?, app.store.credentials().await?);
+    for credential in stored.iter().filter(|credential| credential.is_callers && !in_use.contains(&credential.name)) {
+        app.store.remove_credential(&credential.name).await?;
+    }
+    let is_kept = |name: &String| in_use.contains(name) || !name.starts_with("caller.");
+    locked(&app.clouds.providers).retain(|account, _| account.credential.as_ref().is_none_or(is_kept));
+    Ok(())
+}
+
+pub async fn drop_when_unused(app: &App) {
+    let mut rented = app.controller.rented.clone();
+    let mut before = None;
+    loop {
+        let in_use = Some(rented.borrow_and_update().credentials.clone());
+        if in_use != before && drop_unused(app).await.is_ok() {
+            before = in_use;
+        }
+        if rented.changed().await.is_err() {
+            return;
+        }
+    }
+}

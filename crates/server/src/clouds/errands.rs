@@ -1,0 +1,90 @@
+//! Runs the board's errands, each by itself, and gives it the answers.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use tokio::{sync::mpsc, task::JoinSet};
+use towline_core::{
+    board::{Answer, Errand},
+    cloud::{Account, Fault, FaultKind, Machine, Offer},
+    job::Resources,
+    run::{End, Part},
+    target::Settings,
+};
+use towline_providers::Order;
+
+use super::{credentials::provider, reach};
+use crate::{App, controller::Change};
+
+pub async fn run_all(app: &Arc<App>, mut errands: mpsc::UnboundedReceiver<Errand>) {
+    let mut running = JoinSet::new();
+    loop {
+        let errand = tokio::select! {
+            Some(errand) = errands.recv() => errand,
+            Some(_) = running.join_next() => continue,
+            else => return,
+        };
+        // In their order, so that no connection outlives its machine.
+        match &errand {
+            Errand::Reach(machine) => reach::connect(app, machine),
+            Errand::Forget(machine) => reach::disconnect(app, machine),
+            _ => {}
+        }
+        let app = app.clone();
+        running.spawn(async move {
+            if let Some(answer) = run(&app, errand).await {
+                let _ = app.controller.change(Change::Answer(Box::new(answer))).await;
+            }
+        });
+    }
+}
+
+async fn run(app: &App, errand: Errand) -> Option<Answer> {
+    Some(match errand {
+        Errand::Offers { submission, wanted, targets } => Answer::Offers(
+            submission,
+            join_all(targets.into_iter().map(|(target, account)| offers(app, target, account, &wanted))).await,
+        ),
+        Errand::Launch(machine, target) => Answer::Launched(machine.name.clone(), launch(app, &machine, &target).await),
+        Errand::Look(machine) => Answer::Seen(
+            machine.name.clone(),
+            async { provider(app, &machine.account).await?.find(&machine).await }.await.map(|seen| seen.map(Box::new)),
+        ),
+        Errand::Terminate(machine, parts) => {
+            Answer::Terminated(machine.name.clone(), terminate(app, &machine, parts).await)
+        }
+        Errand::Forget(machine) if machine.ready_at.is_some() => {
+            reach::absent_agent(app, &machine).clear_held().await;
+            return None;
+        }
+        Errand::Reach(_) | Errand::Forget(_) => return None,
+    })
+}
+
+async fn offers(app: &App, target: Settings, account: Account, wanted: &Resources) -> Result<Vec<Offer>, Fault> {
+    app.clouds.offers(&*provider(app, &account).await?, &account, &target, wanted).await
+}
+
+async fn launch(app: &App, machine: &Machine, target: &Settings) -> Result<String, Fault> {
+    let public_key =
+        reach::public_key(app).await.map_err(|error| Fault::new(FaultKind::Denied, format!("{error:#}")))?;
+    let order = Order { machine, target, installation: &app.fleet.installation, public_key };
+    let result = provider(app, &machine.account).await?.launch(&order).await;
+    tracing::info!("launch of {} as {}: {result:?}", machine.offer.describe(), machine.name);
+    result
+}
+
+async fn terminate(app: &App, machine: &Machine, parts: Vec<Part>) -> Result<Option<Vec<(Part, End)>>, Fault> {
+    let is_gone = async { provider(app, &machine.account).await?.terminate(machine).await }.await;
+    if !is_gone.inspect_err(|fault| tracing::warn!("{} cannot be terminated yet: {fault}", machine.name))? {
+        return Ok(None);
+    }
+    let (agent, mut saved) = (reach::absent_agent(app, machine), Vec::new());
+    for part in parts {
+        let unfetched = |error| {
+            Fault::new(FaultKind::Busy, format!("it is gone, but what it may have saved cannot be fetched: {error}"))
+        };
+        saved.extend(agent.salvage(part).await.map_err(unfetched)?.map(|end| (part, end)));
+    }
+    Ok(Some(saved))
+}

@@ -1,0 +1,104 @@
+//! The server's dealings with clouds. The board decides; this carries out, and answers.
+
+pub mod credentials;
+mod errands;
+pub mod quote;
+mod reach;
+pub mod sweep;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use tokio::sync::{Notify, OnceCell, mpsc};
+use towline_core::{
+    Run, RunId,
+    board::{Board, Errand},
+    cloud::{Account, Fault, Offer},
+    job::Resources,
+    target::Settings,
+};
+use towline_providers::{Access, Provider};
+
+use crate::{App, fleet::locked};
+
+/// A quote, the submission that follows it and the first launch all want the same offers.
+const OFFERS_KEPT: Duration = Duration::from_mins(1);
+
+type Search = (Account, Settings, Resources);
+type Connected = (Access, Arc<dyn Provider>);
+
+/// What the controller publishes, so that nobody need ask the board for it.
+#[derive(Default, PartialEq)]
+pub struct Rented {
+    pub credentials: BTreeSet<String>,
+    /// By machine, each with what it was rented for.
+    alarms: Vec<(String, Option<RunId>, String)>,
+}
+
+impl Rented {
+    pub fn of(board: &Board) -> Self {
+        let alarms =
+            board.machines().filter_map(|machine| Some((machine.name.clone(), machine.rented_for, machine.alarm()?)));
+        Self { credentials: board.credentials_in_use(), alarms: alarms.collect() }
+    }
+
+    pub fn alarms_of(&self, run: &Run) -> Vec<String> {
+        let is_its = |name: &String, rented_for| {
+            rented_for == Some(run.id) || run.parts().any(|(_, rank)| rank.claim.node == *name)
+        };
+        self.alarms
+            .iter()
+            .filter(|(name, rented_for, _)| is_its(name, *rented_for))
+            .map(|(.., alarm)| alarm.clone())
+            .collect()
+    }
+}
+
+#[derive(Default)]
+pub struct Clouds {
+    /// Each keeps its tokens, and its pace.
+    providers: Mutex<HashMap<Account, Connected>>,
+    offers: Mutex<Vec<(Search, Instant, Vec<Offer>)>>,
+    public_key: OnceCell<String>,
+    /// Held from the sealing of a caller's key until its run is on the board, and while such keys are dropped.
+    pub sealing: tokio::sync::Mutex<()>,
+    /// There are other accounts to sweep than before.
+    pub changed: Notify,
+}
+
+impl Clouds {
+    fn provider(&self, account: &Account, access: Access) -> Arc<dyn Provider> {
+        let mut providers = locked(&self.providers);
+        if providers.get(account).is_none_or(|(known, _)| *known != access) {
+            providers.insert(account.clone(), (access.clone(), towline_providers::connect(account.provider, access)));
+        }
+        providers[account].1.clone()
+    }
+
+    pub async fn offers(
+        &self,
+        provider: &(dyn Provider + 'static),
+        account: &Account,
+        target: &Settings,
+        wanted: &Resources,
+    ) -> Result<Vec<Offer>, Fault> {
+        let search = (account.clone(), target.clone(), wanted.clone());
+        let life = |(_, target, _): &Search| OFFERS_KEPT.min(Duration::from(target.monitor_interval()) * 3);
+        locked(&self.offers).retain(|(search, at, _)| at.elapsed() < life(search));
+        let kept = locked(&self.offers).iter().find(|(other, ..)| *other == search).map(|(.., offers)| offers.clone());
+        if let Some(offers) = kept {
+            return Ok(offers);
+        }
+        let (began, offers) = (Instant::now(), provider.offers(target, wanted).await?);
+        locked(&self.offers).push((search, began, offers.clone()));
+        Ok(offers)
+    }
+}
+
+/// Runs until the server stops.
+pub async fn serve(app: Arc<App>, errands: mpsc::UnboundedReceiver<Errand>) {
+    tokio::join!(errands::run_all(&app, errands), sweep::now_and_then(&app), credentials::drop_when_unused(&app));
+}

@@ -1,0 +1,209 @@
+//! What a job would rent, at which price and on which terms.
+
+use futures_util::future::join_all;
+use serde_json::Value;
+use towline_api::Quote;
+use towline_core::{
+    Job, Period,
+    cloud::{DEFAULT_SPILL_AFTER, Fault, FaultKind, Machine, Offer, Rent, Rental, Usd},
+    target::Settings,
+    words::{count, list},
+};
+use towline_providers::Order;
+
+use super::credentials::{self, Environment, Grant};
+use crate::{
+    App,
+    error::{Error, Result},
+    now, view,
+};
+
+/// Without `max_price`, an offer that is sold out gives way to those that cost up to this many times as much.
+const LEEWAY: u32 = 2;
+/// The catalogue's images are all for it.
+const ARCHITECTURE: &str = "x86_64";
+
+pub struct Quoted {
+    pub quote: Quote,
+    /// By target.
+    pub grants: Vec<(String, Grant)>,
+}
+
+impl Quoted {
+    pub fn rental(&self, job: &Job, agreed: Usd) -> Rental {
+        let named =
+            self.grants.iter().filter_map(|(target, grant)| Some((target.clone(), grant.account.credential.clone()?)));
+        Rental {
+            max_price: job.limits.max_price.filter(|own| *own < agreed).unwrap_or(agreed),
+            credentials: named.collect(),
+        }
+    }
+}
+
+struct Asked<'a> {
+    target: &'a Settings,
+    grant: Grant,
+    offers: std::result::Result<Vec<Offer>, Fault>,
+}
+
+/// A credential that is invalid stops the submission. One that is unknown does not.
+async fn ask<'a>(app: &App, job: &Job, target: &'a Settings, environment: &Environment) -> Result<Asked<'a>> {
+    let invalid = |fault: Fault| {
+        Error::Invalid(format!("`{}` cannot rent, since its credential is invalid: {fault}", target.name))
+    };
+    let grant = credentials::grant(app, target, environment).await.map_err(invalid)?;
+    if let Err(fault) = grant.provider.check().await
+        && fault.kind == FaultKind::Denied
+    {
+        return Err(invalid(fault));
+    }
+    let offers = app.clouds.offers(&*grant.provider, &grant.account, target, &job.resources).await;
+    Ok(Asked { target, grant, offers })
+}
+
+pub async fn quote(app: &App, job: &Job, targets: &[Settings], environment: &Environment) -> Result<Quoted> {
+    let program = app.home.path().join(format!("towline-node-{ARCHITECTURE}"));
+    if std::env::consts::ARCH != ARCHITECTURE && !program.exists() {
+        return Err(Error::Invalid(format!(
+            "rented machines are {ARCHITECTURE}; run `towline node-program >FILE` on such a machine, and copy FILE to {}",
+            program.display()
+        )));
+    }
+    let clouds: Vec<&Settings> = targets.iter().filter(|target| target.is_cloud()).collect();
+    let asked = join_all(clouds.iter().map(|target| ask(app, job, target, environment)))
+        .await
+        .into_iter()
+        .collect::<Result<Vec<_>>>()?;
+    let total = |offer: &Offer| offer.price.times(job.resources.nodes);
+    let is_allowed = |offer: &&Offer| job.limits.max_price.is_none_or(|most| total(offer) <= most);
+    let best: Vec<(&Asked<'_>, &Offer)> =
+        asked.iter().filter_map(|one| Some((one, one.offers.iter().flatten().find(is_allowed)?))).collect();
+    let choice = best.iter().find(|(_, offer)| !offer.sold_out).or(best.first()).copied();
+    let dearest = best.iter().map(|(_, offer)| total(offer).0).fold(0.0, f64::max);
+    let may_pass = asked.iter().any(|one| one.offers.as_ref().is_err_and(Fault::may_pass));
+    if choice.is_none() && !(may_pass && job.limits.max_price.is_some()) {
+        return Err(Error::Invalid(why_none(job, &asked)));
+    }
+    let max_price = job.limits.max_price.unwrap_or(Usd(dearest).times(LEEWAY));
+    let (first, offer) = choice.map_or((&asked[0], None), |(one, offer)| (one, Some(offer)));
+    let earlier: Vec<&str> =
+        targets.iter().take_while(|target| !target.is_cloud()).map(|target| target.name.as_str()).collect();
+    let unanswered = asked
+        .iter()
+        .filter_map(|one| Some(format!("`{}` has named no price: {}", one.target.name, one.offers.as_ref().err()?)));
+    let mut warnings: Vec<String> =
+        asked.iter().filter_map(|one| one.grant.provider.caveat(one.target)).chain(unanswered).collect();
+    warnings.dedup();
+    let quote = Quote {
+        offer: offer.map(view::clouds::offer),
+        max_price: max_price.0,
+        terms: terms(job, first.target, offer, max_price, &earlier),
+        warnings,
+        request: offer.map(|offer| request(app, job, first, offer)).unwrap_or_default(),
+    };
+    Ok(Quoted { quote, grants: asked.into_iter().map(|one| (one.target.name.clone(), one.grant)).collect() })
+}
+
+fn why_none(job: &Job, asked: &[Asked<'_>]) -> String {
+    let why = |Asked { target, offers, .. }: &Asked<'_>| match offers
+        .as_ref()
+        .map(|offers| offers.iter().min_by(|one, other| one.price.0.total_cmp(&other.price.0)))
+    {
+        Err(fault) if fault.may_pass() => {
+            format!("`{}` names no price: {fault}; try again, or set `--max-price` to let the run wait", target.name)
+        }
+        Err(fault) => format!("`{}` names no price: {fault}", target.name),
+        Ok(Some(offer)) => format!(
+            "the cheapest on `{}` is {} at {} an hour, and max_price is {}; raise that",
+            target.name,
+            offer.describe(),
+            offer.price.times(job.resources.nodes),
+            job.limits.max_price.unwrap_or_default()
+        ),
+        Ok(None) => {
+            let kind =
+                target.cloud.instance_type.as_ref().map(|name| format!(" of the type {name}")).unwrap_or_default();
+            let place = target.cloud.region().map(|region| format!(" in {region}")).unwrap_or_default();
+            let spot = if job.resources.spot { "spot " } else { "" };
+            format!(
+                "`{}` has no {spot}offer{kind}{place} with {}; see `towline offers`",
+                target.name,
+                job.resources.describe()
+            )
+        }
+    };
+    asked.iter().map(why).collect::<Vec<_>>().join("; and ")
+}
+
+fn terms(
+    job: &Job,
+    target: &Settings,
+    offer: Option<&Offer>,
+    max_price: Usd,
+    earlier: &[&str],
+) -> Vec<(String, String)> {
+    let (nodes, cloud) = (job.resources.nodes, &target.cloud);
+    let price = offer.map_or(max_price, |offer| offer.price.times(nodes));
+    let rent = Rent::new(job, cloud.hold(), Usd(0.0), Usd(0.0));
+    let machine = offer.map_or("the cheapest that fits, once the cloud answers".into(), |offer| {
+        let (several, stock) = (
+            if nodes > 1 { format!("{nodes} × ") } else { String::new() },
+            if offer.sold_out { ", which is sold out now" } else { "" },
+        );
+        format!("{several}{}{stock}", offer.describe())
+    });
+    let dearer =
+        if max_price > price { format!("; up to {max_price} if that is not to be had") } else { String::new() };
+    let budget = job.limits.max_cost.map(|most| format!(", {most} in all")).unwrap_or_default();
+    let hold = match rent.hold {
+        (least, most) if least == most => least.to_string(),
+        (least, most) => format!("as long as it ran ({least} to {most})"),
+    };
+    let saved = if target.artifact_store.is_some() { "saved to the artifact store, or else " } else { "" };
+    let after = match cloud.keep_warm() {
+        Some(Period(0)) => "it is terminated".into(),
+        Some(warm) => format!("it is kept warm for {warm}"),
+        None => "it is kept until `towline instances terminate`, since auto_terminate is off".into(),
+    };
+    let wait = job.spill_after.unwrap_or(DEFAULT_SPILL_AFTER);
+    let terms = [
+        ("only if", (!earlier.is_empty()).then(|| format!("there is no room on {} for {wait}", list(earlier, "or")))),
+        ("machine", Some(machine)),
+        ("price", Some(format!("{price} an hour{dearer}"))),
+        (
+            "sweep",
+            (!job.sweep.is_empty()).then(|| {
+                format!("{}, on up to {}", count(job.sweep.size(), "run"), count(cloud.max_instances(nodes), "machine"))
+            }),
+        ),
+        (
+            "limits",
+            Some(format!(
+                "{} for an attempt ({}), {} without output{budget}",
+                hours(rent.max_duration),
+                price.over(rent.max_duration),
+                rent.idle_timeout
+            )),
+        ),
+        ("afterwards", Some(after)),
+        ("server away", Some(format!("the job goes on, and its results are {saved}held for {hold}, which is billed"))),
+    ];
+    terms.into_iter().filter_map(|(name, words)| Some((name.into(), words?))).collect()
+}
+
+/// `72h`, where `Display` has `3d`.
+fn hours(period: Period) -> String {
+    if period.0.is_multiple_of(3_600_000) { format!("{}h", period.0 / 3_600_000) } else { period.to_string() }
+}
+
+fn request(app: &App, job: &Job, Asked { target, grant, .. }: &Asked<'_>, offer: &Offer) -> Value {
+    let name = Machine::prefix(&app.fleet.installation) + "example";
+    let machine = Machine { name, ..Machine::ordered(job, target, offer, now()) };
+    let order = Order {
+        machine: &machine,
+        target,
+        installation: &app.fleet.installation,
+        public_key: "<the server's public key>",
+    };
+    grant.provider.request(&order, &Value::Null)
+}

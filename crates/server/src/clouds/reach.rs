@@ -1,0 +1,147 @@
+//! SSH to rented machines. The server has one key for all of them, and trusts each one's host key at first sight.
+
+use std::{fs, io::Write, os::unix::fs::OpenOptionsExt, path::PathBuf, process::Stdio, sync::Arc};
+
+use anyhow::{Context, ensure};
+use towline_core::{board::Answer, cloud::Machine, target::Settings};
+use towline_protocol::{
+    folder::NodeFolder,
+    rented::{HOME, NODE},
+};
+use towline_schedulers::agents::{Agent, Nowhere, rented::Trouble, ssh::Ssh};
+use towline_store::Scope;
+
+use super::credentials::provider;
+use crate::{App, controller::Change, now};
+
+const PRIVATE: &str = "ssh-key";
+const PUBLIC: &str = "ssh-key.pub";
+
+fn folder(app: &App) -> PathBuf {
+    app.home.path().join("rented")
+}
+
+fn write(app: &App, name: &str, text: &str) -> std::io::Result<()> {
+    fs::create_dir_all(folder(app))?;
+    let draft = folder(app).join(format!("{name}.new"));
+    fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?.write_all(text.as_bytes())?;
+    fs::rename(draft, folder(app).join(name))
+}
+
+/// The pair is sealed in the database, and `ssh` gets a copy.
+pub async fn public_key(app: &App) -> anyhow::Result<&str> {
+    let load = async || {
+        let mut pair = app.store.secrets(&Scope::Server).await?;
+        if !pair.contains_key(PRIVATE) {
+            fs::create_dir_all(folder(app))?;
+            let _ = fs::remove_file(folder(app).join(PRIVATE));
+            let mut command = tokio::process::Command::new("ssh-keygen");
+            command.args(["-q", "-t", "ed25519", "-N", "", "-C", "towline", "-f"]).arg(folder(app).join(PRIVATE));
+            let made = command
+                .stdin(Stdio::null())
+                .output()
+                .await
+                .context("renting needs OpenSSH's client on the server; install it")?;
+            ensure!(made.status.success(), "ssh-keygen failed: {}", String::from_utf8_lossy(&made.stderr));
+            for name in [PRIVATE, PUBLIC] {
+                pair.insert(name.into(), fs::read_to_string(folder(app).join(name))?);
+            }
+            app.store.set_secrets(&Scope::Server, &pair, now()).await?;
+        }
+        write(app, PRIVATE, &pair[PRIVATE])?;
+        Ok(pair[PUBLIC].trim().to_owned())
+    };
+    app.clouds.public_key.get_or_try_init(load).await.map(String::as_str)
+}
+
+/// Its target may have been deleted.
+fn settings(app: &App, machine: &Machine) -> Settings {
+    let bare =
+        || Settings { name: machine.offer.target.clone(), kind: machine.account.provider, ..Settings::default() };
+    app.fleet
+        .settings(&machine.offer.target)
+        .filter(|target| target.kind == machine.account.provider)
+        .unwrap_or_else(bare)
+}
+
+/// For what can be done without the machine.
+pub fn absent_agent(app: &App, machine: &Machine) -> Arc<Agent> {
+    app.fleet.new_agent(&machine.name, settings(app, machine), Arc::new(Nowhere))
+}
+
+fn write_config(app: &App, machine: &Machine, target: &Settings) -> anyhow::Result<()> {
+    let address = machine.address.as_ref().context("it has no address")?;
+    ensure!(
+        address.host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".:-".contains(&byte)),
+        "the cloud names no usable address"
+    );
+    let path = |name: &str| serde_json::Value::from(folder(app).join(name).to_string_lossy().replace('%', "%%"));
+    let config = format!(
+        "Host {name}\nHostName {}\nPort {}\nUser {}\nIdentityFile {}\nIdentitiesOnly yes\nIdentityAgent none\nHostKeyAlias {name}\n\
+         UserKnownHostsFile {}\nStrictHostKeyChecking accept-new\nForwardAgent no\nLogLevel ERROR\nHost *\n{}",
+        address.host,
+        address.port,
+        machine.ssh_user,
+        path(PRIVATE),
+        path(&format!("{}.host", machine.name)),
+        target
+            .ssh_config
+            .as_ref()
+            .map(|own| format!("Include {}\n", serde_json::Value::from(own.as_str())))
+            .unwrap_or_default(),
+        name = machine.name,
+    );
+    Ok(write(app, &machine.name, &config)?)
+}
+
+pub fn connect(app: &Arc<App>, machine: &Machine) {
+    let (target, name) = (settings(app, machine), machine.name.clone());
+    let config = folder(app).join(&name).to_string_lossy().into_owned();
+    let own = Settings { ssh_config: Some(config), folder: Some(HOME.into()), ..target.clone() };
+    let ssh = Ssh::new(Some(name.clone()), own, NODE.into(), app.home.path().into(), app.fleet.program.bytes);
+    let (written, ended) = (write_config(app, machine, &target), app.fleet.listener(&name));
+    let (address, machine, shared) =
+        (machine.address.clone().filter(|_| target.ssh_config.is_none()), machine.clone(), app.clone());
+    app.fleet.link(&name, target, Arc::new(ssh), async move |agent| {
+        let tell = |trouble| {
+            let answer = match trouble {
+                Trouble::Unreachable(why) => {
+                    ended(why.clone());
+                    Answer::Unreachable(machine.name.clone(), why)
+                }
+                Trouble::StartUpFailed(said) => Answer::StartUpFailed(machine.name.clone(), said),
+            };
+            let app = shared.clone();
+            tokio::spawn(async move { app.controller.change(Change::Answer(Box::new(answer))).await });
+        };
+        match public_key(&shared).await.and(written) {
+            Ok(()) => {
+                tokio::join!(agent.clone().keep_rented(address, tell), hand_over_key(&shared, &agent, &machine)).0
+            }
+            Err(error) => tell(Trouble::Unreachable(format!("{error:#}"))),
+        }
+    });
+}
+
+/// Over SSH, since user data can be read back from the cloud.
+async fn hand_over_key(app: &App, agent: &Agent, machine: &Machine) {
+    let path = NodeFolder(PathBuf::from(HOME).join(NODE)).end().to_string_lossy().into_owned();
+    while agent.target.cloud.key_on_machine == Some(true) {
+        let _ = app.controller.online.clone().wait_for(|online| online.contains(&machine.name)).await;
+        if let Some(config) =
+            provider(app, &machine.account).await.ok().and_then(|provider| provider.own_termination(machine))
+            && agent.write_file(path.clone(), config.len() as u64, config.as_bytes()).await.is_ok()
+        {
+            return;
+        }
+        tokio::time::sleep(agent.target.check_in().into()).await;
+    }
+}
+
+pub fn disconnect(app: &App, machine: &Machine) {
+    app.fleet.disconnect(&machine.name);
+    app.fleet.troubles.send_modify(|troubles| drop(troubles.remove(&machine.name)));
+    for name in [machine.name.clone(), format!("{}.host", machine.name)] {
+        let _ = fs::remove_file(folder(app).join(name));
+    }
+}

@@ -1,0 +1,218 @@
+//! Routes about cloud credentials. No reply has a key.
+
+use axum::{
+    Json,
+    extract::{Path, State},
+    http::StatusCode,
+};
+use towline_api::{self as api, Caller, Failure, NewCredential};
+use towline_core::{
+    RunId,
+    board::Board,
+    cloud::CATALOGUE,
+    name::{check_name, check_variable},
+    runai::check_url,
+    target::TargetType,
+    words::{list, not_one_of, quoted},
+};
+use towline_store::Credential;
+
+use super::Shared;
+use crate::{
+    App,
+    clouds::credentials::{self, Environment},
+    error::{Error, Result},
+    fleet::implied,
+    now,
+};
+
+const LONGEST_KEY: usize = 64 << 10;
+const EXTERNAL_ID: &str = "external_id";
+
+async fn shown(app: &App, credential: Credential) -> Result<api::Credential> {
+    let source = match credential.reference {
+        _ if credential.is_callers => "caller's environment".into(),
+        Some(reference) => reference,
+        None if app.store.sealed_key(&credential.name).await?.is_some() => "sealed".into(),
+        None => "default chain".into(),
+    };
+    Ok(api::Credential {
+        name: credential.name,
+        provider: credential.provider.to_string(),
+        source,
+        fields: credential.fields,
+        endpoint: credential.endpoint,
+        state: Some(credential.state).filter(|state| !state.is_empty()).unwrap_or("unknown".into()),
+        detail: credential.detail,
+        tested_at: credential.tested_at,
+        instructions: None,
+    })
+}
+
+/// Lists the credentials, each with the result of its last test.
+#[utoipa::path(get, path = "/credentials", operation_id = "credentials", responses((status = OK, body = Vec<api::Credential>)))]
+pub async fn list_all(State(app): Shared) -> Result<Json<Vec<api::Credential>>> {
+    let mut all = Vec::new();
+    for credential in app.store.credentials().await? {
+        all.push(shown(&app, credential).await?);
+    }
+    Ok(Json(all))
+}
+
+fn cloud(name: &str) -> Result<TargetType> {
+    let known = CATALOGUE.each_ref().map(|traits| traits.kind.as_str());
+    name.parse()
+        .ok()
+        .filter(|kind: &TargetType| kind.cloud().is_some())
+        .ok_or_else(|| not_one_of(name, "cloud", &known).into())
+}
+
+/// A reference to keep, or a key to seal.
+fn read_key(text: &str) -> Result<(Option<String>, Option<String>)> {
+    let text = text.trim_start_matches('\u{feff}').trim();
+    let invalid = |why: &str| Err(Error::Invalid(why.into()));
+    match text.split_once("://").filter(|(scheme, _)| scheme.bytes().all(|byte| byte.is_ascii_alphabetic())) {
+        _ if text.is_empty() || text.ends_with("://") => {
+            invalid("the key is empty; give one, or leave it out for the default chain")
+        }
+        _ if text.len() > LONGEST_KEY => invalid("the key is longer than 64 KiB, which no cloud's is"),
+        Some(("literal", key)) => Ok((None, Some(key.into()))),
+        Some(("env", name)) if check_variable(name).is_err() => {
+            invalid("`env://` takes a variable's name, and not its value")
+        }
+        Some(("file", path)) if !path.starts_with('/') => {
+            invalid("`file://` takes a whole path, as in file:///run/secrets/key")
+        }
+        Some(("env" | "file" | "store", _)) => Ok((Some(text.into()), None)),
+        Some(_) => invalid("a key's reference begins with env://, file://, store:// or literal://"),
+        None => Ok((None, Some(text.into()))),
+    }
+}
+
+/// Adds or replaces a credential, and tests it. It is kept even if it is invalid, since a grant may still be to come.
+#[utoipa::path(put, path = "/credentials/{name}", operation_id = "put_credential", params(("name" = String, Path)), request_body = NewCredential, responses((status = OK, body = api::Credential), (status = "4XX", body = Failure)))]
+pub async fn put(
+    State(app): Shared,
+    Path(name): Path<String>,
+    Json(new): Json<NewCredential>,
+) -> Result<Json<api::Credential>> {
+    check_name(&name)?;
+    new.endpoint.as_deref().map(check_url).transpose()?;
+    let (provider, mut fields) = (cloud(&new.provider)?, new.fields);
+    for (field, value) in &fields {
+        let flag = quoted(&format!("--{}", field.replace('_', "-")));
+        if !towline_providers::fields(provider).contains(&field.as_str()) {
+            return Err(Error::Invalid(format!("{flag} is not for {}; leave it out", provider.title())));
+        } else if value.is_empty()
+            || !value.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.,:/@+=".contains(&byte))
+        {
+            return Err(Error::Invalid(format!(
+                "{flag} has a value that no such name has; copy it from the cloud's console"
+            )));
+        }
+    }
+    let (reference, key) = new.key.as_deref().map(read_key).transpose()?.unwrap_or_default();
+    let before = app.store.credentials().await?.into_iter().find(|credential| credential.name == name);
+    if let Some(other) = before.as_ref().filter(|before| before.provider != provider) {
+        return Err(Error::Conflict(format!(
+            "`{name}` is a credential for {}; give this one another `--name`",
+            other.provider.title()
+        )));
+    }
+    if fields.contains_key("role_arn") && !fields.contains_key(EXTERNAL_ID) {
+        let fresh =
+            || format!("towline-{}{}", RunId::from_random(fastrand::u64(..)), RunId::from_random(fastrand::u64(..)));
+        fields.insert(
+            EXTERNAL_ID.into(),
+            before.and_then(|mut before| before.fields.remove(EXTERNAL_ID)).unwrap_or_else(fresh),
+        );
+    }
+    let credential = Credential { name, provider, reference, fields, endpoint: new.endpoint, ..Credential::default() };
+    app.store.put_credential(&credential).await?;
+    app.store.seal_key(&credential.name, key.as_deref(), now()).await?;
+    test_stored(&app, credential, &app.personal(new.environment)).await.map(Json)
+}
+
+async fn test_stored(app: &App, mut credential: Credential, environment: &Environment) -> Result<api::Credential> {
+    let account = implied(credential.provider).account(Some(credential.name.clone()));
+    let provider = async {
+        credentials::remember_variable(app, &credential, environment)
+            .await
+            .and(credentials::provider(app, &account).await)
+    };
+    let instructions = try_out(provider.await, &mut credential).await;
+    app.store.put_credential(&credential).await?;
+    Ok(api::Credential { instructions, ..shown(app, credential).await? })
+}
+
+/// Returns the provider's instructions.
+async fn try_out(
+    provider: std::result::Result<std::sync::Arc<dyn towline_providers::Provider>, towline_core::cloud::Fault>,
+    credential: &mut Credential,
+) -> Option<String> {
+    let (result, instructions) = match provider {
+        Ok(provider) => (provider.check().await, Some(provider.instructions().await)),
+        Err(fault) => (Err(fault), None),
+    };
+    let (state, detail) = match result {
+        Ok(who) => ("valid", who),
+        Err(fault) => (if fault.may_pass() { "unknown" } else { "invalid" }, fault.message),
+    };
+    (credential.state, credential.detail, credential.tested_at) = (state.into(), detail, Some(now()));
+    instructions
+}
+
+/// Tests a credential. The name of a cloud or of a target stands for what a run there would use.
+#[utoipa::path(post, path = "/credentials/{name}/test", operation_id = "test_credential", params(("name" = String, Path)), request_body = Caller, responses((status = OK, body = api::Credential), (status = "4XX", body = Failure)))]
+pub async fn test(
+    State(app): Shared,
+    Path(name): Path<String>,
+    Json(caller): Json<Caller>,
+) -> Result<Json<api::Credential>> {
+    let (environment, stored) = (app.personal(caller.environment), app.store.credentials().await?);
+    if let Some(credential) = stored.iter().find(|credential| credential.name == name) {
+        return test_stored(&app, credential.clone(), &environment).await.map(Json);
+    }
+    let target = app
+        .fleet
+        .find_or_imply(&name)
+        .ok()
+        .filter(towline_core::target::Settings::is_cloud)
+        .ok_or_else(|| missing(&name))?;
+    let grant = credentials::grant(&app, &target, &environment).await;
+    let used = grant.as_ref().ok().and_then(|grant| {
+        stored.into_iter().find(|credential| Some(&credential.name) == grant.account.credential.as_ref())
+    });
+    let is_callers = grant.as_ref().is_ok_and(credentials::Grant::is_callers);
+    let mut credential =
+        used.unwrap_or(Credential { name, provider: target.kind, is_callers, ..Credential::default() });
+    let instructions = try_out(grant.map(|grant| grant.provider), &mut credential).await;
+    Ok(Json(api::Credential { instructions, ..shown(&app, credential).await? }))
+}
+
+fn missing(name: &str) -> Error {
+    Error::NotFound(format!("there is no credential {}; `towline credentials list` shows them", quoted(name)))
+}
+
+/// Removes a credential that no machine and no run needs.
+#[utoipa::path(delete, path = "/credentials/{name}", operation_id = "remove_credential", params(("name" = String, Path)), responses((status = NO_CONTENT), (status = "4XX", body = Failure)))]
+pub async fn remove(State(app): Shared, Path(name): Path<String>) -> Result<StatusCode> {
+    let _sealing = app.clouds.sealing.lock().await;
+    let targets = app.fleet.targets();
+    let users: Vec<_> =
+        targets.iter().filter(|target| target.settings.cloud.credential.as_ref() == Some(&name)).collect();
+    if app.store.credentials().await?.iter().all(|credential| credential.name != name) {
+        return Err(missing(&name));
+    } else if app.controller.look(Board::credentials_in_use).await?.contains(&name) {
+        return Err(Error::Conflict(format!(
+            "without `{name}`, its machines could not be terminated; let its runs end, or run `towline instances terminate --all`"
+        )));
+    } else if !users.is_empty() {
+        let names = list(users.iter().map(|target| quoted(&target.settings.name)), "and");
+        return Err(Error::Conflict(format!(
+            "`{name}` is the credential of {names}; change that first with `towline targets update`"
+        )));
+    }
+    app.store.remove_credential(&name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

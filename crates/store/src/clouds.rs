@@ -1,0 +1,102 @@
+//! Rented machines, and the credentials that they are rented with.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use sqlx::AnyConnection;
+use towline_core::{Time, cloud::Machine, target::TargetType};
+
+use crate::{Result, Scope, Store};
+
+const KEY: &str = "key";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Credential {
+    pub name: String,
+    pub provider: TargetType,
+    /// Where its key is read from. Without one it has a sealed key, or none.
+    pub reference: Option<String>,
+    pub fields: BTreeMap<String, String>,
+    pub endpoint: Option<String>,
+    /// It came with a command's environment, and goes with the last machine that needs it.
+    pub is_callers: bool,
+    /// Of its last test: `valid`, `invalid` or `unknown`, and what the cloud said.
+    pub state: String,
+    pub detail: String,
+    pub tested_at: Option<Time>,
+}
+
+impl Store {
+    /// Those that had not ended by then, oldest first.
+    pub async fn machines(&self, since: Time) -> Result<Vec<Machine>> {
+        let query = sqlx::query_scalar("SELECT record FROM machines WHERE ended_at >= $1").bind(since.0);
+        let records: Vec<String> = query.fetch_all(&self.database.readers).await?;
+        let mut machines =
+            records.iter().map(|record| serde_json::from_str(record)).collect::<serde_json::Result<Vec<Machine>>>()?;
+        machines.sort_by_key(|machine| machine.asked_at);
+        Ok(machines)
+    }
+
+    pub async fn live_machines(&self) -> Result<Vec<Machine>> {
+        self.machines(Time(i64::MAX)).await
+    }
+
+    pub async fn machine(&self, name: &str) -> Result<Option<Machine>> {
+        let query = sqlx::query_scalar::<_, String>("SELECT record FROM machines WHERE name = $1").bind(name);
+        Ok(query.fetch_optional(&self.database.readers).await?.as_deref().map(serde_json::from_str).transpose()?)
+    }
+
+    pub async fn credentials(&self) -> Result<Vec<Credential>> {
+        self.records("SELECT record FROM credentials ORDER BY name").await
+    }
+
+    pub async fn put_credential(&self, credential: &Credential) -> Result<()> {
+        let query = sqlx::query(
+            "INSERT INTO credentials (name, record) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET record = excluded.record",
+        );
+        query
+            .bind(&credential.name)
+            .bind(serde_json::to_string(credential)?)
+            .execute(&mut *self.database.writer().await?)
+            .await?;
+        Ok(())
+    }
+
+    pub async fn sealed_key(&self, credential: &str) -> Result<Option<String>> {
+        Ok(self.secrets(&Scope::Credential(credential.into())).await?.remove(KEY))
+    }
+
+    pub async fn seal_key(&self, credential: &str, key: Option<&str>, now: Time) -> Result<()> {
+        let scope = Scope::Credential(credential.into());
+        match key {
+            Some(key) => self.set_secrets(&scope, &[(KEY.into(), key.into())].into(), now).await,
+            None => self.remove_secret(&scope, KEY).await.map(drop),
+        }
+    }
+
+    /// Its key goes first, so that none is left that nothing names.
+    pub async fn remove_credential(&self, name: &str) -> Result<()> {
+        self.remove_secret(&Scope::Credential(name.into()), KEY).await?;
+        sqlx::query("DELETE FROM credentials WHERE name = $1")
+            .bind(name)
+            .execute(&mut *self.database.writer().await?)
+            .await?;
+        Ok(())
+    }
+}
+
+pub(crate) async fn write_machine(connection: &mut AnyConnection, name: &str, machine: Option<&Machine>) -> Result<()> {
+    let query = match machine {
+        Some(machine) => sqlx::query(
+            "INSERT INTO machines (name, ended_at, record) VALUES ($1, $2, $3) \
+             ON CONFLICT (name) DO UPDATE SET ended_at = excluded.ended_at, record = excluded.record",
+        )
+        .bind(name)
+        .bind(machine.ended_at.map_or(i64::MAX, |at| at.0))
+        .bind(serde_json::to_string(machine)?),
+        None => sqlx::query("DELETE FROM machines WHERE name = $1").bind(name),
+    };
+    query.execute(connection).await?;
+    Ok(())
+}
