@@ -1,4 +1,4 @@
-"""Towline renting from the tests' stand-ins, with its default intervals. It needs TOWLINE_SHARED for their contracts."""
+"""Towline renting from the tests' stand-ins, at its default intervals. Their contracts are in TOWLINE_SHARED."""
 
 import json
 import os

@@ -77,7 +77,7 @@ pub enum Change {
     Terminate(Vec<String>),
     /// Of one target, or of all.
     TerminateAll(Option<String>),
-    ResultsFetched(String),
+    ResultsFetched(String, towline_core::run::Part),
 }
 
 enum Request {
@@ -341,7 +341,7 @@ impl Controller {
             }
             Change::Terminate(names) => names.iter().for_each(|name| self.board.terminate_machine(name, now())),
             Change::TerminateAll(target) => self.board.terminate_all(target.as_deref(), now()),
-            Change::ResultsFetched(node) => self.board.results_fetched(&node),
+            Change::ResultsFetched(node, part) => self.board.results_fetched(&node, part),
             // These two work from the store, so it must be up to date.
             Change::Retry(id) => {
                 self.commit().await;
@@ -443,8 +443,22 @@ impl Controller {
             )));
         }
         self.refuse_namesake(&submission)?;
+        self.refuse_renting_again(&submission, &top).await?;
         self.board.retry(&Arc::new(submission), top, again, &after, now());
         Ok(())
+    }
+
+    async fn refuse_renting_again(&mut self, submission: &Submission, top: &Run) -> Result<()> {
+        let Some(rental) = &submission.rental else { return Ok(()) };
+        let stored = self.store.credentials().await?;
+        let why = if submission.job.limits.max_cost.is_some_and(|most| top.cost(now()).0 >= most.0 - 1e-9) {
+            "has used up its max_cost"
+        } else if rental.credentials.values().any(|name| stored.iter().all(|known| known.name != *name)) {
+            "rented with a key that the server no longer has"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Conflict(format!("{} {why}; submit it again with `towline run`", top.label())))
     }
 
     /// The runs as they are now, without those that do not exist.

@@ -101,9 +101,14 @@ impl Board {
     }
 
     pub fn report(&mut self, node: &str, part: Part, report: Report, now: Time) {
-        if matches!(&report, Report::Ended(end) if end.cause != Some(Cause::Withdrawn)) {
+        if let Report::Ended(end) = &report
+            && end.cause != Some(Cause::Withdrawn)
+        {
             self.strays.remove(&part);
-            self.tell(node, part, Verb::Release);
+            // A released task no longer holds its rented machine.
+            if !end.outputs_left || !self.rentals.machines.contains_key(node) {
+                self.tell(node, part, Verb::Release);
+            }
         }
         let Some(rank) = self.live_rank(part).filter(|rank| rank.claim.node == node) else { return };
         match report {

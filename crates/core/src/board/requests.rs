@@ -56,7 +56,12 @@ impl Board {
             if self.runs[&id].live_attempt().is_some() {
                 self.stop(id, stop, now);
             } else {
-                self.update(id, now, |run, _| run.finish(Outcome::cancelled(now, "while it was queued")));
+                let when = if self.runs[&id].state() == State::Provisioning {
+                    "while its machine was starting"
+                } else {
+                    "while it was queued"
+                };
+                self.update(id, now, |run, _| run.finish(Outcome::cancelled(now, when)));
             }
         }
         self.announce(now);

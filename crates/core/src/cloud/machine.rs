@@ -76,8 +76,8 @@ pub struct Machine {
     pub asked_at: Time,
     pub ready_at: Option<Time>,
     pub idle_since: Option<Time>,
-    /// It has results that could not be fetched.
-    pub holds_until: Option<Time>,
+    /// The parts whose results could not be fetched, and until when each is kept.
+    pub holds: std::collections::BTreeMap<String, Time>,
     /// When the cloud deletes it.
     pub deadline: Option<Time>,
     pub ended_at: Option<Time>,
@@ -94,6 +94,10 @@ pub struct Machine {
 }
 
 impl Machine {
+    pub fn holds_until(&self) -> Option<Time> {
+        self.holds.values().max().copied()
+    }
+
     /// Without its name and its account.
     pub fn ordered(job: &Job, target: &Settings, offer: &Offer, now: Time) -> Self {
         // Twice a stay, so that it can take further runs.

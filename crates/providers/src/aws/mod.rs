@@ -34,6 +34,8 @@ pub const MAKER: Maker = Maker {
 const IMAGE_OWNER: &str = "898082745236";
 const IMAGE_NAME: &str = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu *";
 
+const PASS_ROLE: &str = "For a target with an `--identity`, also allow iam:PassRole on that profile's role.";
+
 fn name_of(resource: &Value) -> String {
     resource["tagSet"]
         .items()
@@ -232,7 +234,7 @@ impl Provider for Aws {
     async fn instructions(&self) -> String {
         let policy = least_policy();
         let Some(role) = self.access.fields.get("role_arn") else {
-            return format!("Grant it this policy:\n{policy:#}");
+            return format!("Grant it this policy:\n{policy:#}\n{PASS_ROLE}");
         };
         let own = async { self.sts(&self.own_credentials().await?, "GetCallerIdentity", Form::new()).await }.await;
         let principal = own.ok().and_then(|reply| reply["GetCallerIdentityResult"]["Arn"].owned());
@@ -248,7 +250,7 @@ impl Provider for Aws {
         condition["StringEquals"] = json!({"sts:ExternalId": self.access.fields.get("external_id")});
         let trust = json!({"Effect": "Allow", "Principal": {"AWS": principal}, "Action": "sts:AssumeRole", "Condition": condition});
         format!(
-            "Give {role} this trust policy:\n{:#}\nGrant it this policy:\n{policy:#}",
+            "Give {role} this trust policy:\n{:#}\nGrant it this policy:\n{policy:#}\n{PASS_ROLE}",
             json!({"Version": "2012-10-17", "Statement": [trust]})
         )
     }

@@ -7,7 +7,9 @@ command -v curl || add curl ca-certificates
 command -v sshd || add openssh-server
 mkdir -p /run/sshd
 ssh-keygen -A
-"$(command -v sshd)" -o PermitRootLogin=prohibit-password -o PasswordAuthentication=no -o PermitUserEnvironment=yes -o StrictModes=no
+set -- "$(command -v sshd)" -o PermitRootLogin=prohibit-password -o PasswordAuthentication=no -o PermitUserEnvironment=yes -o StrictModes=no
+# PAM would put its own PATH over the image's. An old sshd has no SetEnv.
+"$@" -o "SetEnv=PATH=$PATH" || "$@"
 finish
 # A container that ends is started again, and bills on.
 wait

@@ -19,7 +19,8 @@ while :; do
   [ "$until" -lt "$LATEST" ] || until=$LATEST
   if heard=$(date -r "$N/agent.lock" +%s 2>/dev/null); then until=$((heard + ABANDON)); fi
   if [ "$now" -gt "$until" ]; then
-    for f in "$N"/rescue/*; do [ ! -e "$f" ] || save "$f"; done
+    # The server may have come back during an upload.
+    for f in "$N"/rescue/*; do [ ! -e "$f" ] || { save "$f"; continue 2; }; done
     is_held || {
       [ ! -e "$N/end" ] || curl -fsS -m 30 -K "$N/end"
       end

@@ -65,6 +65,11 @@ impl Agent {
 
     /// Fetches outputs that did not arrive when the part ended.
     pub async fn fetch_outputs(&self, part: Part) -> io::Result<()> {
+        if self.target.is_cloud() {
+            let service = Service::SendCheckpoint { run: part.run.to_string(), in_use: false };
+            let copy = self.store.files.checkpoint_copies(part.run).join(part.rank.to_string());
+            self.fetch_folder(service, copy, Update::Overlay).await?;
+        }
         let service = Service::SendOutputs { run: part.run.to_string(), then_remove: false };
         self.fetch_folder(service, output_place(self, part).1, Update::Overlay).await
     }
@@ -229,6 +234,7 @@ impl Results {
         // A rented machine's disk goes with it.
         if has_checkpoint && (self.agent.target.is_cloud() || self.may_go_on(part, &end).await) {
             let copied = persist(|| self.copy_checkpoint(part, false)).await;
+            end.outputs_left = copied.is_err() && self.agent.target.is_cloud();
             troubles.extend(copied.err().map(|error| format!("its last checkpoint is only on {node}: {error}")));
         } else if has_checkpoint {
             let _ = towline_files::remove(&self.agent.store.files.checkpoint_copies(part.run));

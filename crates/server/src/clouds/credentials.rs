@@ -9,7 +9,7 @@ use std::{
 use serde_json::Value;
 use towline_api::tls::sha256;
 use towline_core::{
-    cloud::{Account, Fault, FaultKind},
+    cloud::{Account, Fault, FaultKind, Machine},
     job::DEFAULT_PROJECT,
     target::{Settings, TargetType},
     words::{list, quoted},
@@ -92,11 +92,54 @@ fn access(account: &Account, credential: &Credential, key: Option<String>) -> Ac
 }
 
 pub async fn provider(app: &App, account: &Account) -> Result<Arc<dyn Provider>, Fault> {
+    Ok(app.clouds.provider(account, current_access(app, account).await?))
+}
+
+fn launch_key(machine: &Machine) -> String {
+    format!("machine.{}", machine.name)
+}
+
+/// The credential may come to stand for another account, where the machine would seem to be gone.
+pub async fn keep_for(app: &App, machine: &Machine) -> Result<(), Fault> {
+    let Access { key, fields, endpoint } = current_access(app, &machine.account).await?;
+    let kept = serde_json::json!([key, fields, endpoint]).to_string();
+    app.store.seal_key(&launch_key(machine), Some(&kept), now()).await.map_err(unstored)
+}
+
+pub async fn drop_for(app: &App, machine: &Machine) {
+    let _ = app.store.seal_key(&launch_key(machine), None, now()).await;
+}
+
+/// Asks with the key that the machine was launched with, for as long as that works.
+pub async fn ask_about<T, F: Future<Output = Result<T, Fault>>>(
+    app: &App,
+    machine: &Machine,
+    ask: impl Fn(Arc<dyn Provider>) -> F,
+) -> Result<T, Fault> {
+    let (current, kept) = (
+        current_access(app, &machine.account).await,
+        app.store.sealed_key(&launch_key(machine)).await.map_err(unstored)?,
+    );
+    let kept = kept.and_then(|kept| serde_json::from_str(&kept).ok()).map(|(key, fields, endpoint)| Access {
+        key,
+        fields,
+        endpoint,
+    });
+    if let Some(kept) = kept.filter(|kept| current.as_ref().ok() != Some(kept)) {
+        match ask(towline_providers::connect(machine.account.provider, kept)).await {
+            Err(fault) if fault.kind == FaultKind::Denied => {}
+            answer => return answer,
+        }
+    }
+    ask(app.clouds.provider(&machine.account, current?)).await
+}
+
+async fn current_access(app: &App, account: &Account) -> Result<Access, Fault> {
     let Some(name) = &account.credential else {
         // The clouds with an API key have no chain of their own but that one variable.
         let key =
             api_key_variable(account.provider).and_then(|name| std::env::var(name).ok()).filter(|key| !key.is_empty());
-        return Ok(app.clouds.provider(account, access(account, &Credential::default(), key)));
+        return Ok(access(account, &Credential::default(), key));
     };
     let all = app.store.credentials().await.map_err(unstored)?;
     let found = all.iter().find(|credential| credential.name == *name && credential.provider == account.provider);
@@ -111,7 +154,7 @@ pub async fn provider(app: &App, account: &Account) -> Result<Arc<dyn Provider>,
             )
         })
     })?;
-    Ok(app.clouds.provider(account, access(account, credential, key_of(app, credential).await?)))
+    Ok(access(account, credential, key_of(app, credential).await?))
 }
 
 fn api_key_variable(kind: TargetType) -> Option<&'static str> {

@@ -13,7 +13,10 @@ use towline_core::{
 };
 use towline_providers::Order;
 
-use super::{credentials::provider, reach};
+use super::{
+    credentials::{self, ask_about, provider},
+    reach,
+};
 use crate::{App, controller::Change};
 
 pub async fn run_all(app: &Arc<App>, mut errands: mpsc::UnboundedReceiver<Errand>) {
@@ -46,18 +49,20 @@ async fn run(app: &App, errand: Errand) -> Option<Answer> {
             join_all(targets.into_iter().map(|(target, account)| offers(app, target, account, &wanted))).await,
         ),
         Errand::Launch(machine, target) => Answer::Launched(machine.name.clone(), launch(app, &machine, &target).await),
-        Errand::Look(machine) => Answer::Seen(
-            machine.name.clone(),
-            async { provider(app, &machine.account).await?.find(&machine).await }.await.map(|seen| seen.map(Box::new)),
-        ),
+        Errand::Look(machine) => {
+            Answer::Seen(machine.name.clone(), look(app, &machine).await.map(|seen| seen.map(Box::new)))
+        }
         Errand::Terminate(machine, parts) => {
             Answer::Terminated(machine.name.clone(), terminate(app, &machine, parts).await)
         }
-        Errand::Forget(machine) if machine.ready_at.is_some() => {
-            reach::absent_agent(app, &machine).clear_held().await;
+        Errand::Forget(machine) => {
+            credentials::drop_for(app, &machine).await;
+            if machine.ready_at.is_some() {
+                reach::absent_agent(app, &machine).clear_held().await;
+            }
             return None;
         }
-        Errand::Reach(_) | Errand::Forget(_) => return None,
+        Errand::Reach(_) => return None,
     })
 }
 
@@ -69,13 +74,18 @@ async fn launch(app: &App, machine: &Machine, target: &Settings) -> Result<Strin
     let public_key =
         reach::public_key(app).await.map_err(|error| Fault::new(FaultKind::Denied, format!("{error:#}")))?;
     let order = Order { machine, target, installation: &app.fleet.installation, public_key };
+    credentials::keep_for(app, machine).await?;
     let result = provider(app, &machine.account).await?.launch(&order).await;
     tracing::info!("launch of {} as {}: {result:?}", machine.offer.describe(), machine.name);
     result
 }
 
+async fn look(app: &App, machine: &Machine) -> Result<Option<towline_core::cloud::Seen>, Fault> {
+    ask_about(app, machine, |provider| async move { provider.find(machine).await }).await
+}
+
 async fn terminate(app: &App, machine: &Machine, parts: Vec<Part>) -> Result<Option<Vec<(Part, End)>>, Fault> {
-    let is_gone = async { provider(app, &machine.account).await?.terminate(machine).await }.await;
+    let is_gone = ask_about(app, machine, |provider| async move { provider.terminate(machine).await }).await;
     if !is_gone.inspect_err(|fault| tracing::warn!("{} cannot be terminated yet: {fault}", machine.name))? {
         return Ok(None);
     }

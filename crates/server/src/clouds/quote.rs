@@ -55,7 +55,10 @@ async fn ask<'a>(app: &App, job: &Job, target: &'a Settings, environment: &Envir
     if let Err(fault) = grant.provider.check().await
         && fault.kind == FaultKind::Denied
     {
-        return Err(invalid(fault));
+        let variable = target.traits().key_variable.filter(|_| grant.is_callers());
+        let source =
+            variable.map(|name| format!("; the key is your {name}, which wins over a stored one")).unwrap_or_default();
+        return Err(invalid(Fault { message: fault.message + &source, ..fault }));
     }
     let offers = app.clouds.offers(&*grant.provider, &grant.account, target, &job.resources).await;
     Ok(Asked { target, grant, offers })
@@ -79,12 +82,12 @@ pub async fn quote(app: &App, job: &Job, targets: &[Settings], environment: &Env
     let best: Vec<(&Asked<'_>, &Offer)> =
         asked.iter().filter_map(|one| Some((one, one.offers.iter().flatten().find(is_allowed)?))).collect();
     let choice = best.iter().find(|(_, offer)| !offer.sold_out).or(best.first()).copied();
-    let dearest = best.iter().map(|(_, offer)| total(offer).0).fold(0.0, f64::max);
     let may_pass = asked.iter().any(|one| one.offers.as_ref().is_err_and(Fault::may_pass));
     if choice.is_none() && !(may_pass && job.limits.max_price.is_some()) {
         return Err(Error::Invalid(why_none(job, &asked)));
     }
-    let max_price = job.limits.max_price.unwrap_or(Usd(dearest).times(LEEWAY));
+    let max_price =
+        job.limits.max_price.unwrap_or(choice.map(|(_, offer)| total(offer)).unwrap_or_default().times(LEEWAY));
     let (first, offer) = choice.map_or((&asked[0], None), |(one, offer)| (one, Some(offer)));
     let earlier: Vec<&str> =
         targets.iter().take_while(|target| !target.is_cloud()).map(|target| target.name.as_str()).collect();
@@ -173,7 +176,14 @@ fn terms(
         (
             "sweep",
             (!job.sweep.is_empty()).then(|| {
-                format!("{}, on up to {}", count(job.sweep.size(), "run"), count(cloud.max_instances(nodes), "machine"))
+                let (most, runs) = (cloud.max_instances(nodes), job.sweep.size());
+                let at_limit = job.limits.max_cost.unwrap_or(price.over(rent.max_duration).times(runs as u32));
+                format!(
+                    "{}, on up to {} ({} an hour); {at_limit} if all reach their limits",
+                    count(runs, "run"),
+                    count(most, "machine"),
+                    price.times(most / nodes)
+                )
             }),
         ),
         (

@@ -102,9 +102,13 @@ pub fn connect(app: &Arc<App>, machine: &Machine) {
     let (written, ended) = (write_config(app, machine, &target), app.fleet.listener(&name));
     let (address, machine, shared) =
         (machine.address.clone().filter(|_| target.ssh_config.is_none()), machine.clone(), app.clone());
+    let is_container = target.rents_containers();
     app.fleet.link(&name, target, Arc::new(ssh), async move |agent| {
         let tell = |trouble| {
             let answer = match trouble {
+                Trouble::Unreachable(why) if is_container && why.to_lowercase().contains("host key") => {
+                    Answer::Restarted(machine.name.clone())
+                }
                 Trouble::Unreachable(why) => {
                     ended(why.clone());
                     Answer::Unreachable(machine.name.clone(), why)

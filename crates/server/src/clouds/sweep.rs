@@ -55,6 +55,8 @@ async fn sweep(app: &App, targets: Vec<Settings>, environment: &Environment, is_
         places.extend(borrowed.map(|credential| (target.account(Some(credential.name.clone())), target.clone())));
         match credentials::stored_for(app, target).await {
             Ok(None) if places.iter().any(|(_, other)| other == target) => {}
+            // Its key comes with each run, and goes with its last machine.
+            Ok(None) if target.traits().api_key_variable().is_some_and(|name| std::env::var_os(name).is_none()) => {}
             Ok(own) => places.push((target.account(own.map(|credential| credential.name)), target.clone())),
             Err(fault) => drop(report.troubles.insert(target.name.clone(), fault.message)),
         }

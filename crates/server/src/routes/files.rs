@@ -178,7 +178,7 @@ pub async fn outputs(State(app): Shared, Named(run): Named, Query(which): Query<
         if let Some(agent) = app.fleet.agent(&rank.claim.node)
             && agent.fetch_outputs(part).await.is_ok()
         {
-            app.controller.change(crate::controller::Change::ResultsFetched(agent.node.clone())).await?;
+            app.controller.change(crate::controller::Change::ResultsFetched(agent.node.clone(), part)).await?;
         }
     }
     let mut entries = Vec::new();

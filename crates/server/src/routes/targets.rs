@@ -236,7 +236,8 @@ pub async fn update(
     Json(changes): Json<TargetSettings>,
 ) -> Result<Json<api::Target>> {
     let changing = app.fleet.changing.lock().await;
-    let before = app.fleet.find(&target)?;
+    let implied = app.fleet.find_or_imply(&target)?;
+    let before = app.fleet.find(&implied.name).unwrap_or_else(|_| fleet::new_target(implied));
     let wanted = changed(&before.settings, changes, None)?;
     seal(&app, &wanted).await?;
     let target = replace(&app, before, wanted.settings).await?;

@@ -45,7 +45,10 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
             return apply::import(connection, &file, name, &settings, global).await;
         }
         TargetsCommand::Update { target, settings, unset } => {
-            let kind = connection.call(async |client| client.target(&target).await).await?.kind.parse()?;
+            // A cloud's name is a target before there is one.
+            let implied = target.parse().ok().filter(|kind: &TargetType| kind.cloud().is_some());
+            let known = connection.call(async |client| client.target(&target).await).await;
+            let kind = known.and_then(|known| Ok(known.kind.parse()?)).or_else(|error| implied.ok_or(error))?;
             let mut settings = changes(&settings, kind, connection, global)?;
             for key in unset {
                 match key.split_once('.') {

@@ -55,7 +55,6 @@ fn errors_read_like_a_compilers_and_need_no_server() {
     has(&sandbox.fails("run bad.yaml", 125), &["bad.yaml:3:3"]);
     has(&sandbox.fails("run python train.py", 125), &["after two hyphens"]);
     has(&sandbox.fails("run", 125), &["no towline.yaml"]);
-    has(&sandbox.fails("run --max-cost 5 -- true", 125), &["`--max-cost` is not supported"]);
     has(&sandbox.fails("run --name Bad_Name good.json", 125), &["`bad-name`"]);
     assert_eq!(sandbox.json("convert good.json")[0]["run"], "true");
     assert!(sandbox.json("schema")["properties"]["sweep"].is_object());

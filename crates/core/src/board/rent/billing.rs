@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::machines::Watch;
 use crate::{
     Reason, RunId, Time,
     board::Board,
-    cloud::{HOLD, Payer, Rent, Stint, Usd},
+    cloud::{HOLD, Machine, Payer, Rent, Stint, Usd},
     node::Claim,
     run::{Outcome, Stop},
 };
@@ -84,7 +85,20 @@ impl Board {
     }
 
     pub(super) fn enforce_budgets(&mut self, now: Time) {
-        for (id, most, _) in self.budgets(now).into_iter().filter(|(.., left)| left.0 <= 1e-9) {
+        // Until a machine's end is known, the meter counts all the time that the server was away.
+        let is_unsettled = |machine: &&Machine| {
+            machine.end_is_estimated || self.rentals.watches.get(&machine.name).is_some_and(Watch::is_in_doubt)
+        };
+        let unsettled: Vec<RunId> = self
+            .machines()
+            .filter(is_unsettled)
+            .filter_map(|machine| machine.stints.last())
+            .flat_map(|stint| &stint.payers)
+            .map(|payer| payer.run)
+            .collect();
+        for (id, most, _) in
+            self.budgets(now).into_iter().filter(|(id, _, left)| left.0 <= 1e-9 && !unsettled.contains(id))
+        {
             let lanes = self.entries[&id].lanes.iter().flat_map(|lane| self.lanes[lane].runs.iter().rev());
             for run in lanes.copied().collect::<Vec<_>>() {
                 if self.runs[&run].live_attempt().is_some_and(|attempt| attempt.rent.is_some()) {

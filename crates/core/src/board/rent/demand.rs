@@ -81,7 +81,7 @@ impl Board {
     }
 
     /// Its runs that wait here, or in a cluster's queue. One keeps its place there until a machine is ready for it.
-    fn movable<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a Run> {
+    pub(super) fn movable<'a>(&'a self, entry: &'a Entry) -> impl Iterator<Item = &'a Run> {
         let is_held = |run: &&Run| {
             run.live_attempt().is_some_and(|attempt| {
                 attempt.ticket.is_some()
@@ -145,7 +145,7 @@ impl Board {
             return false;
         };
         machine.phase < Phase::Ending
-            && machine.holds_until.is_none()
+            && machine.holds_until().is_none()
             && self.nodes.get(&machine.name).is_some_and(|node| !node.drained)
             && entry.request.targets.contains(&offer.target)
             && machine.account == target.account(rental.credentials.get(&target.name).cloned())
@@ -166,9 +166,16 @@ impl Board {
                 self.rentals.change(name).idle_since = idle_since;
             }
             let Some(idle_since) = idle_since else { continue };
+            let lacks_others = |entry: &Entry| entry.request.resources.nodes > 1 && entry.lanes.is_empty();
+            if machine.phase == Phase::Booting
+                && machine.rented_for.and_then(|id| self.renter(id)).is_some_and(lacks_others)
+            {
+                self.start_failed(name, "came without the other machines of its run", None, now);
+                continue;
+            }
             let keep_warm = self.rentals.clouds.get(&machine.offer.target).map(|target| target.cloud.keep_warm());
             let (until, why) = match keep_warm {
-                _ if let Some(until) = machine.holds_until => (until, "its results were not fetched in time".into()),
+                _ if let Some(until) = machine.holds_until() => (until, "its results were not fetched in time".into()),
                 _ if machine.phase != Phase::Ready => (now, "no run wanted it any more when it was starting".into()),
                 _ if self.nodes[name].drained => (now, "it was drained".into()),
                 Some(None) => continue,

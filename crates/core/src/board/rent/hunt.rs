@@ -31,6 +31,8 @@ pub(super) struct Hunt {
     failed_starts: u32,
     /// They took a machine back, or gave one that did not start, and are tried last.
     shunned: Vec<Offer>,
+    /// Those whose launch has failed, the latest last. They make way for offers that no round has had room for.
+    tried: Vec<Offer>,
 }
 
 impl Hunt {
@@ -87,7 +89,7 @@ impl Board {
     /// A machine that is only being kept warm gives its place up.
     fn make_way(&mut self, target: &Settings, now: Time) {
         let own = || self.machines().filter(|machine| machine.offer.target == target.name);
-        let idle = own().find(|machine| machine.idle_since.is_some() && machine.holds_until.is_none());
+        let idle = own().find(|machine| machine.idle_since.is_some() && machine.holds_until().is_none());
         if let Some(idle) = idle.filter(|_| own().all(|machine| machine.phase < Phase::Ending)) {
             self.end_machine(&idle.name.clone(), "it was idle, and a run needed another kind".into(), None, now);
         }
@@ -143,14 +145,17 @@ impl Board {
             let mut offers = result.map_err(|fault| hunt.faults.push(fault)).unwrap_or_default();
             // A machine that the run does not fit on would be rented and given up without end.
             offers.retain(|offer| offer.fits(wanted) && !offer.sold_out);
-            let (cheap, dear): (Vec<Offer>, Vec<Offer>) =
+            let (mut cheap, dear): (Vec<Offer>, Vec<Offer>) =
                 offers.into_iter().partition(|offer| offer.price.times(wanted.nodes) <= most);
             if let Some(next) = dear.first() {
                 let price = next.price.times(wanted.nodes);
                 let message = format!("{} costs {price} an hour, and `--max-price` is {most}", next.describe());
                 hunt.faults.push(Fault::new(FaultKind::NoCapacity, message));
             }
-            hunt.offers.extend(cheap.into_iter().take(OFFERS_IN_A_ROUND));
+            cheap.sort_by_cached_key(|offer| hunt.tried.iter().position(|other| other.is_like(offer)));
+            cheap.truncate(OFFERS_IN_A_ROUND);
+            cheap.sort_by(|one, other| one.price.0.total_cmp(&other.price.0));
+            hunt.offers.extend(cheap);
         }
         hunt.offers.sort_by_key(|offer| hunt.shunned.iter().any(|other| other.is_like(offer)));
         if hunt.offers.is_empty() && hunt.faults.is_empty() {
@@ -194,6 +199,8 @@ impl Board {
             (hunt.offers.len() < before || failed.id.is_some(), hunt.failing_since.is_none());
         let message = format!("{}: {fault}", failed.describe());
         hunt.found_at.get_or_insert(now);
+        hunt.tried.retain(|offer| !offer.is_like(failed));
+        hunt.tried.push(failed.clone());
         hunt.faults.insert(0, Fault { message: message.clone(), ..fault.clone() });
         self.note_rental(machine.rented_for.filter(|_| is_new && is_first_round), message, now);
         is_first_round

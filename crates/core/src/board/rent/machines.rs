@@ -25,6 +25,7 @@ pub(super) struct Watch {
     failures: u32,
     reached_at: Option<Address>,
     offline_since: Option<Time>,
+    last_turn: Option<Time>,
     /// The server was away for long enough that it may have ended its own bill.
     may_have_left: bool,
     pub ssh_said: Option<String>,
@@ -36,6 +37,11 @@ impl Watch {
         let since = if machine.id.is_none() { now } else { now.min(machine.asked_at + machine.patience.start_timeout) };
         let may_lag_until = if machine.was_seen { machine.asked_at } else { since } + machine.patience.listing_lag;
         Self { may_lag_until, may_have_left: true, ..Self::default() }
+    }
+
+    /// It may have gone long ago, and the cloud has not been asked yet.
+    pub fn is_in_doubt(&self) -> bool {
+        self.may_have_left && self.next_errand == Time(0)
     }
 
     pub fn hurry(&mut self, now: Time) {
@@ -85,7 +91,9 @@ impl Board {
         let would_rent = |id: &RunId| {
             let entry = &self.entries[id];
             entry.request.targets.iter().any(|name| self.is_cloud(name) && is_meant(name))
-                && (!entry.waiting.is_empty() || self.runs[id].renting.is_some())
+                && (!entry.waiting.is_empty()
+                    || self.runs[id].renting.is_some()
+                    || self.movable(entry).next().is_some())
         };
         for id in self.rentals.renters.iter().map(|order| order.submission).filter(would_rent).collect::<Vec<_>>() {
             self.cancel(id, Stop::Kill, now);
@@ -100,13 +108,19 @@ impl Board {
         let is_online = self.nodes.get(name).is_some_and(|node| node.online);
         let (patience, watch) = (machine.patience, self.rentals.watch(name));
         watch.offline_since = (!is_online).then(|| watch.offline_since.unwrap_or(now));
+        watch.may_have_left |= watch
+            .offline_since
+            .is_some_and(|since| machine.phase == Phase::Ready && since + patience.abandon_after <= now);
+        // A long gap between two turns shows that the server's own machine has slept.
+        watch.may_have_left |= watch.last_turn.replace(now).is_some_and(|last| last + patience.abandon_after <= now);
         let (offline_since, said) = (watch.offline_since, watch.ssh_said.clone());
+        self.rentals.wake(now + Period(patience.abandon_after.0 / 2));
         if machine.phase < Phase::Ready && self.rentals.is_due(machine.asked_at + patience.start_timeout, now) {
             let said = said.or(machine.trouble).map(|said| format!(": {said}")).unwrap_or_default();
             self.start_failed(name, &format!("did not start within {}{said}", patience.start_timeout), None, now);
         } else if let Some(since) = offline_since.filter(|_| machine.phase == Phase::Ready)
             && self.rentals.is_due(since + patience.abandon_after, now)
-            && self.rentals.is_due(self.needed_until(name).max(machine.holds_until.unwrap_or_default()), now)
+            && self.rentals.is_due(self.needed_until(name).max(machine.holds_until().unwrap_or_default()), now)
         {
             let why = format!("it was out of contact for {}", now.since(since).rounded());
             self.end_machine(name, why, None, now);
@@ -137,7 +151,8 @@ impl Board {
             return;
         }
         self.rentals.watch(name).is_busy = true;
-        let parts = self.parts_on(name);
+        let held = machine.holds.keys().filter_map(|part| part.parse().ok());
+        let parts = self.parts_on(name).into_iter().chain(held).collect();
         self.rentals.errands.push(match machine.phase {
             Phase::Ending => Errand::Terminate(machine, parts),
             _ => Errand::Look(machine),
@@ -181,7 +196,6 @@ impl Board {
                 let is_worth_a_record = self.offer_failed(&machine, &fault, now);
                 self.end_machine(name, String::new(), None, now);
                 self.rentals.change(name).why_ended = Some(format!("it was not launched: {fault}"));
-                self.rentals.watch(name).may_lag_until = now;
                 if !fault.leaves_remains {
                     self.close(name, now, now);
                     self.rentals.machines.retain(|other, _| is_worth_a_record || other != name);
@@ -319,14 +333,15 @@ impl Board {
         let machine = self.rentals.change(&name);
         machine.attempts += u32::from(end.cause != Some(Cause::Withdrawn));
         if end.outputs_left {
-            machine.holds_until = Some(now + rent.hold_after(took));
+            machine.holds.insert(part.to_string(), now + rent.hold_after(took));
         }
     }
 
     /// The results that it was kept for have been fetched after all.
-    pub fn results_fetched(&mut self, name: &str) {
+    pub fn results_fetched(&mut self, name: &str, part: Part) {
         if self.rentals.machines.contains_key(name) {
-            self.rentals.change(name).holds_until = None;
+            self.rentals.change(name).holds.remove(&part.to_string());
+            self.tell(name, part, crate::board::Verb::Release);
         }
     }
 
@@ -339,7 +354,7 @@ impl Board {
             _ => return,
         };
         let last_sign = saved.iter().map(|(_, end)| end.at).max().unwrap_or(self.needed_until(name));
-        let latest = last_sign.max(machine.holds_until.unwrap_or_default()) + machine.patience.abandon_after;
+        let latest = last_sign.max(machine.holds_until().unwrap_or_default()) + machine.patience.abandon_after;
         let ended_at = if machine.end_is_estimated && last_sign > Time(0) { latest.min(now) } else { now };
         self.charge_until(name, ended_at);
         for (part, end) in saved.into_iter().filter(|(part, _)| self.live_rank(*part).is_some()).collect::<Vec<_>>() {

@@ -52,6 +52,8 @@ pub enum Answer {
     Terminated(String, Result<Option<Vec<(Part, End)>>, Fault>),
     /// Its start-up script has failed, with these last words.
     StartUpFailed(String, String),
+    /// Its container was started again, and has lost its files.
+    Restarted(String),
     /// Why SSH does not work yet.
     Unreachable(String, String),
 }
@@ -164,6 +166,9 @@ impl Board {
             }
             Answer::Terminated(name, result) if is_live(self, &name) => self.terminated(&name, result, now),
             Answer::StartUpFailed(name, why) if is_live(self, &name) => self.start_up_failed(&name, &why, now),
+            Answer::Restarted(name) => {
+                self.end_machine(&name, "its container was started again, without its files".into(), None, now);
+            }
             Answer::Unreachable(name, why) if is_live(self, &name) => self.rentals.watch(&name).ssh_said = Some(why),
             _ => {}
         }

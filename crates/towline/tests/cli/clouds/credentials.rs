@@ -13,6 +13,7 @@ fn a_key_in_the_callers_environment_is_enough_and_goes_with_its_last_machine() {
     let callers = |sky: &Sky| sky.user.ok("credentials list").contains("caller's environment");
     sky.user.env.insert("RUNPOD_API_KEY".into(), KEY.into());
     sky.user.fails("credentials add runpod --key literal://stale", 1);
+    sky.user.ok("targets update lambda --max-instances 2");
     sky.user.ok("run --dry-run --target runpod --gpus A100:1 -- true");
     assert!(!callers(&sky) && !sky.user.ok("targets list").contains("runpod"));
     assert!(!std::fs::read_to_string(format!("/proc/{}/environ", sky.user.server("pid"))).unwrap().contains(KEY));
@@ -27,6 +28,7 @@ fn a_key_in_the_callers_environment_is_enough_and_goes_with_its_last_machine() {
     assert_eq!(sky.user.ok(&format!("logs {run}")), "up\nlab/train:1\n");
     sky.settles();
     until("the key to be dropped", || (!callers(&sky)).then_some(()));
+    assert!(!sky.user.towline("reconcile").err().contains("Lambda"));
 }
 
 #[test]
@@ -167,4 +169,13 @@ fn the_keyless_ways_name_whom_to_trust_and_work_once_that_is_done() {
         sky.user.ok(&format!("run --yes --target {cloud} -- true"));
         assert_eq!(sky.is_clear().len(), 1);
     }
+}
+
+#[test]
+fn a_machine_is_terminated_with_its_own_key_after_the_credential_is_replaced() {
+    let Some(sky) = Sky::new("lambda", "") else { return };
+    sky.start("", GATE);
+    sky.key_flags("lambda", "of-another-account");
+    sky.open_gate(0);
+    assert_eq!(sky.settles()[0]["ended_by"], "the server");
 }

@@ -204,7 +204,6 @@ fn nothing_leaks_or_doubles(cloud: &'static str, seed: u64) {
             })
             .collect::<Vec<_>>()
     };
-    let (launch, terminate) = ([some(seed % 2), vec![json!("hold")]].concat(), [some(2), vec![json!("hold")]].concat());
     let kill_when_held = |count: u64| {
         sky.user.ok("server start");
         let pid = sky.user.server("pid");
@@ -212,8 +211,11 @@ fn nothing_leaks_or_doubles(cloud: &'static str, seed: u64) {
         crate::sandbox::slay(pid);
         sky.steer(&json!({"release": true}));
     };
-    // Where a launch may be sent again, the first to arrive is the one that is held.
-    let launch = if launch[0] == "lose" || launch[0].is_null() { vec![json!("hold")] } else { launch };
+    // The first request that gets through is held, and its reply is then lost.
+    let until_held = |faults: Vec<Value>| -> Vec<Value> {
+        faults.into_iter().filter(|fault| fault != "lose" && !fault.is_null()).chain([json!("hold")]).collect()
+    };
+    let (launch, terminate) = (until_held(some(seed % 2)), until_held(some(2)));
     sky.steer(
         &json!({"lag": 1, "dying": 1, "leaves_disks": true, "faults": {"launch": launch, "terminate": terminate}}),
     );

@@ -119,6 +119,7 @@ fn prices_and_limits_hold() {
         status["reason"] == "max_cost" && status["attempt"] == 1 && status["cost_usd"].as_f64() >= Some(0.0499),
         "{status}"
     );
+    has(&user.fails("retry dear", 1), &["used up its max_cost"]);
     user.ok("run --yes --project vision -- true");
     sky.settles();
     let cost = user.json("cost");
