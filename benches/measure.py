@@ -72,8 +72,14 @@ def goals(rows: dict[str, Figures]) -> list[tuple[str, float, float, bool]]:
     at_most += [
         ("rented machine, from SSH to the job's start, ms", "ssh_to_start_ms", 2000.0),
         ("rented machine, from the job's end to the terminate call, ms", "end_to_terminate_ms", 1000.0),
+        ("endpoint, added to the median, ms", "endpoint_added_ms", 1.0),
+        ("endpoint to an agent, added to the median, ms", "agent_endpoint_added_ms", 1.0),
+        ("endpoint, failed requests during updates", "endpoint_failed_in_updates", 0.0),
+        ("endpoint to an agent, failed requests during updates", "agent_endpoint_failed_in_updates", 0.0),
     ]
     at_least = [(f"{size:,} jobs, share of xargs", f"share_{size}", 0.6) for size in SWEEPS]
+    at_least.append(("endpoint, share of nginx's requests per s", "endpoint_share", 0.7))
+    at_least.append(("endpoint to an agent, share of nginx's requests per s", "agent_endpoint_share", 0.7))
     if theirs := rows.get("hyperqueue"):
         at_most.append(("one job, ms: half of HyperQueue", "one_ms", theirs["one_ms"] / 2))
         at_most.append(("cold start, ms: HyperQueue", "cold_ms", theirs["cold_ms"]))

@@ -15,6 +15,7 @@ from cloud import towline_cloud
 from cluster import towline_slurm
 from kube import towline_kubernetes
 from probe import Figures, http, idle, median_ms, run, seconds, serve, succeeds, until
+from serving import towline_serving
 from team import towline_team
 
 SWEEPS = (1000, 10000)
@@ -180,6 +181,7 @@ SUBJECTS: dict[str, Callable[[], Figures]] = {
         towline_slurm,
         towline_kubernetes,
         towline_cloud,
+        towline_serving,
         hyperqueue,
         pueue,
         torchx,

@@ -10,6 +10,9 @@ rules:
 - {apiGroups: [""], resources: [events], verbs: [list, watch]}
 # It writes its own, and reads none.
 - {apiGroups: [""], resources: [services, secrets], verbs: [create, patch]}
+# Only for services.
+- {apiGroups: [apps], resources: [deployments], verbs: [create, get, list, patch, delete]}
+- {apiGroups: [""], resources: [pods/portforward], verbs: [create, get]}
 # Only with Volcano.
 - {apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [create, get, list, watch, delete]}
 - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch]}

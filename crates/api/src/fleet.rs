@@ -61,6 +61,9 @@ pub struct NewToken {
     pub name: Option<String>,
     /// As in `30d`. Default: an hour for a registration code, and never for a token.
     pub expires_in: Option<String>,
+    /// A service. The token then opens its endpoint, and nothing else.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
 }
 
 /// A token or a registration code.
@@ -68,6 +71,8 @@ pub struct NewToken {
 #[serde(default)]
 pub struct Token {
     pub name: String,
+    /// `PROJECT/SERVICE`, if it opens only that.
+    pub endpoint: Option<String>,
     /// Given only once, when it is made.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,

@@ -10,6 +10,7 @@ mod fleet;
 mod home;
 pub mod log;
 mod runs;
+mod sharing;
 mod system;
 pub mod tls;
 
@@ -18,6 +19,7 @@ pub use clouds::*;
 pub use fleet::*;
 pub use home::{Daemon, Home};
 pub use runs::*;
+pub use sharing::*;
 pub use system::*;
 
 pub const PREFIX: &str = "/api/v1";

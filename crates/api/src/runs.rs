@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use towline_core::Time;
 use utoipa::{IntoParams, ToSchema};
 
-/// A run, or a sweep of runs.
+/// A run, a sweep of runs, or a service with its replicas.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Run {
@@ -36,7 +36,15 @@ pub struct Run {
     pub finished_at: Option<Time>,
     /// Of its rented machines, from their launch until it ended.
     pub cost_usd: f64,
+    /// Of a service or a notebook, until it has ended.
     pub endpoint: Option<String>,
+    /// It passes its health check; or, for a service, it has all its replicas in its current version.
+    pub ready: bool,
+    pub replicas: Option<Replicas>,
+    /// Of a service or a replica.
+    pub version: Option<u32>,
+    /// Who submitted it.
+    pub user: Option<String>,
     pub description: Option<String>,
     pub priority: String,
     pub nodes: u32,
@@ -47,7 +55,7 @@ pub struct Run {
     pub git: Option<Git>,
     /// The runs in `after` that have not succeeded yet.
     pub waits_for: Vec<String>,
-    /// The sweep that it is a member of.
+    /// The sweep or the service that it belongs to.
     pub parent: Option<String>,
     pub params: IndexMap<String, String>,
     /// A sweep's members by state.
@@ -95,6 +103,32 @@ pub struct Placement {
     pub workdir: Option<String>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Replicas {
+    pub wanted: u32,
+    pub ready: u32,
+    /// Those of other versions.
+    pub outdated: u32,
+    pub min: u32,
+    pub max: u32,
+    /// Why the last update was given up.
+    pub rejected: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Scale {
+    pub min: u32,
+    pub max: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct NotebookLink {
+    /// With the token.
+    pub url: String,
+}
+
 /// The repository of the workdir when the job was submitted.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Git {
@@ -138,12 +172,18 @@ pub struct Submit {
     /// Consent to rent, as the most dollars an hour for one run. A plan's quote suggests it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agreed_price: Option<f64>,
+    /// A training is not run again if the newest run of its name has the same job. Services and notebooks never are.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub apply: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Submitted {
     #[serde(flatten)]
     pub run: Run,
+    /// `made`; or `changed`, `unchanged` or `resumed` for a run of that name that was there.
+    #[serde(default)]
+    pub effect: String,
     /// What the caller should know, though it stops nothing.
     #[serde(default)]
     pub notices: Vec<String>,

@@ -37,8 +37,10 @@ pub struct Node {
     pub drained: bool,
     /// On a cluster.
     pub partitions: Vec<String>,
-    /// On Kubernetes and Run:ai.
+    /// Null for `default`, except on Kubernetes and Run:ai.
     pub pool: Option<String>,
+    /// On Kubernetes they are among the details.
+    pub labels: std::collections::BTreeMap<String, String>,
     /// What else its cluster says of it, under the cluster's own names: `conditions`, `taints` and so on.
     #[schema(value_type = Object)]
     pub details: serde_json::Map<String, serde_json::Value>,

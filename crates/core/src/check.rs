@@ -2,10 +2,12 @@
 
 use crate::{
     BadValue, Job,
-    job::{Command, Runtime, StartIn},
+    job::{Command, Kind, Runtime, StartIn, is_default},
     kubernetes::check_object_name,
     launch,
     name::{check_name, check_secret_name, check_variable},
+    pool::check_label,
+    service::{Protocol, Service},
     sweep::{Axis, MAX_SWEEP},
     words::quoted,
 };
@@ -109,6 +111,7 @@ impl Job {
         self.check_amounts(&mut problems);
         self.check_files(&mut problems);
         self.check_container(&mut problems);
+        self.check_service(&mut problems);
         for (system, flaws) in [
             ("slurm", self.slurm.flaws()),
             ("lsf", self.lsf.flaws()),
@@ -152,7 +155,11 @@ impl Job {
             problems.command(&["run"], run);
             problems.result(&["run"], launch::command(self, run).map(drop));
         } else if self.steps.is_empty() {
-            problems.unless(self.use_entrypoint, &[], "the job has nothing to run; add `run` or `steps`");
+            problems.unless(
+                self.use_entrypoint || self.runs_own_notebook(),
+                &[],
+                "the job has nothing to run; add `run` or `steps`",
+            );
         } else {
             let message = format!(
                 "`runtime: {runtime}` launches `run`, not `steps`; call the launcher in the step that needs it"
@@ -281,13 +288,65 @@ impl Job {
         }
     }
 
+    fn check_service(&self, problems: &mut Problems) {
+        let (kind, service) = (self.kind, &self.service);
+        let message = "a training answers no requests; take `service` out, or write `kind: inference`";
+        problems.unless(kind.has_endpoint() || is_default(service), &["service"], message);
+        let lasts = kind.is_service();
+        for (path, is_set) in [
+            (&["sweep"][..], kind.has_endpoint() && !self.sweep.is_empty()),
+            (&["after"], lasts && !self.after.is_empty()),
+            (&["retries"], lasts && self.retries > 0),
+            (&["limits", "max_duration"], lasts && self.limits.max_duration.is_some()),
+            (&["limits", "idle_timeout"], lasts && self.limits.idle_timeout.is_some()),
+        ] {
+            problems.unless(!is_set, path, format!("`{}` is not for `kind: {kind}`; take it out", path.join(".")));
+        }
+        let is_only_port = *service == Service { port: service.port, ..Service::default() };
+        problems.unless(
+            kind != Kind::Notebook || is_only_port,
+            &["service"],
+            "a notebook's `service` has only a `port`; take the rest out",
+        );
+        problems.result(&["service", "replicas"], service.replicas.flaw().map_or(Ok(()), |flaw| Err(BadValue(flaw))));
+        problems.unless(
+            service.port != Some(0),
+            &["service", "port"],
+            "the port is zero; leave it out, and listen on $PORT",
+        );
+        let is_path = |path: &String| {
+            path.starts_with('/')
+                && path.len() < 2000
+                && path.bytes().all(|byte| byte.is_ascii_graphic() && !b"<>`\"#".contains(&byte))
+        };
+        problems.unless(
+            service.health_check.as_ref().is_none_or(is_path),
+            &["service", "health_check"],
+            "the health check is a path; write it as /health",
+        );
+        for (key, is_set) in [("health_check", service.health_check.is_some()), ("auth", service.auth == Some(true))] {
+            let message = format!(
+                "`{key}` needs HTTP, and this service speaks plain TCP; take it out, or write `protocol: http`"
+            );
+            problems.unless(service.protocol() == Protocol::Http || !is_set, &["service", key], message);
+        }
+        for (key, period) in [("check_every", service.check_every()), ("start_timeout", service.start_timeout())] {
+            problems.unless(period.0 >= 100, &["service", key], format!("`{key}` must be at least 100ms"));
+        }
+    }
+
     fn check_amounts(&self, problems: &mut Problems) {
         let resources = &self.resources;
+        problems
+            .result(&["resources", "pool"], resources.pool.as_deref().map_or(Ok(()), |pool| check_label("name", pool)));
         problems.within(&["resources", "nodes"], resources.nodes, 1, MAX_NODES);
         problems.within(&["resources", "gpus"], resources.gpus, 0, MAX_WORKERS);
         problems.within(&["workers"], self.workers.unwrap_or(1), 1, MAX_WORKERS);
         problems.within(&["retries"], self.retries, 0, MAX_RETRIES);
         problems.within(&["worker_retries"], self.worker_retries, 0, MAX_RETRIES);
+        for (key, value) in &resources.labels {
+            problems.result(&["resources", "labels", key], check_label(key, value));
+        }
         let path = ["resources", "gpu_type"];
         let counted = resources.gpu_type.is_empty() || resources.gpus > 0;
         problems.unless(counted, &path, "a GPU type is set, but no GPU is asked for; add `gpus: 1`");

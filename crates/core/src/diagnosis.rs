@@ -42,6 +42,7 @@ keywords! {
         Preempted = "preempted",
         Evicted = "evicted",
         ResultsExpired = "results_expired",
+        Unhealthy = "unhealthy",
         Quota = "quota",
         ClusterQueue = "cluster_queue",
     }
@@ -124,6 +125,8 @@ fn from_exit(outcome: &Outcome, worker_signal: Option<i32>, job: &Job, retry: &s
             "",
             "Raise `limits.max_duration` or the time limit; or save checkpoints to $TOWLINE_CHECKPOINT_DIR and set `retries`, so that it goes on where it stopped.".into(),
         ),
+        Some(Reason::IdleTimeout) if job.kind == crate::job::Kind::Notebook => (Cause::IdleTimeout, "Its files are kept.", format!("Open it again with {retry}.")),
+        Some(Reason::Unhealthy) => (Cause::Unhealthy, "", "It must listen on $PORT or on `service.port`, and pass `service.health_check`. If it only starts slowly, raise `service.start_timeout`.".into()),
         Some(Reason::IdleTimeout) => (
             Cause::IdleTimeout,
             "It may have hung after the last line it wrote.",

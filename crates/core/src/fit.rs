@@ -2,7 +2,7 @@
 
 use crate::{
     BadValue, Job,
-    job::{DEFAULT_POOL, Runtime, StartIn},
+    job::{DEFAULT_POOL, Kind, Runtime, StartIn},
     kubernetes::Kubernetes,
     target::{Settings, TargetType},
     words::quoted,
@@ -14,7 +14,9 @@ impl Job {
     }
 
     pub fn kubernetes_on(&self, target: &Settings) -> Kubernetes {
-        self.kubernetes.over(&target.kubernetes)
+        let mut options = self.kubernetes.over(&target.kubernetes);
+        options.node_selector.extend(self.resources.labels.clone());
+        options
     }
 
     /// A cloud target's launcher is for jobs that name none, and whose `run` is a bare Python script.
@@ -35,16 +37,48 @@ impl Job {
 
     /// Refuses what this target cannot give.
     pub fn check_on(&self, target: &Settings) -> Result<(), BadValue> {
-        self.lack_on(target)
+        self.lack_of_kind(target)
+            .or_else(|| self.lack_on(target))
             .or_else(|| self.lack_on_cloud(target))
             .or_else(|| self.lack_of_image(target))
             .or_else(|| self.lack_of_runner(target))
             .map_or(Ok(()), |why| Err(BadValue(why)))
     }
 
+    fn lack_of_kind(&self, target: &Settings) -> Option<String> {
+        let (kind, name, is_runai) = (self.kind, &target.name, target.kind == TargetType::RunAi);
+        let what = if kind.is_service() && target.is_batch() {
+            "at all, since its jobs have time limits; use another target"
+        } else if kind.has_endpoint()
+            && target.has_pods()
+            && self.resources.nodes > 1
+            && (kind.is_service() || is_runai)
+        {
+            "on several nodes; ask for more GPUs on one"
+        } else if kind.is_service() && target.has_pods() && !self.outputs.is_empty() {
+            "with `outputs`; write them to a mount"
+        } else if kind.is_service() && target.kind == TargetType::Kubernetes && self.kubernetes_on(target).is_volcano()
+        {
+            "under Volcano, since it is a Deployment; add `kubernetes: {scheduler: default}`"
+        } else if kind.is_service() && is_runai && self.service.protocol() == crate::service::Protocol::Tcp {
+            "over plain TCP; use another target"
+        } else if kind == Kind::Notebook && target.has_pods() && self.use_entrypoint {
+            "from an image's entrypoint; leave `run` out, or give it the whole command"
+        } else if kind == Kind::Notebook && is_runai && self.limits.idle_timeout.is_some() {
+            "with an `idle_timeout`; use the Run:ai project's own idle limit"
+        } else {
+            return None;
+        };
+        Some(format!("`{name}` is of type {}, which cannot run `kind: {kind}` {what}", target.kind))
+    }
+
     fn lack_on(&self, target: &Settings) -> Option<String> {
         let name = &target.name;
-        let pool = self.resources.pool.as_ref().filter(|pool| *pool != DEFAULT_POOL && !target.has_pods());
+        let pool = self
+            .resources
+            .pool
+            .as_ref()
+            .filter(|pool| *pool != DEFAULT_POOL && (target.is_batch() || target.is_cloud()));
         let claim = self.mounts.iter().find(|mount| mount.pvc.is_some() && !target.has_pods());
         Some(if self.runtime == Runtime::Mpi && self.resources.nodes > 1 && !target.is_batch() {
             format!(
@@ -54,6 +88,10 @@ impl Job {
             format!("`output_dir` lies below the target's `output_path`, and `{name}` has none; leave it out")
         } else if let Some(pool) = pool {
             format!("`{name}` has no pool {}; to run on any of its machines, add `--pool {DEFAULT_POOL}`", quoted(pool))
+        } else if !self.resources.labels.is_empty()
+            && (target.is_batch() || target.is_cloud() || target.kind == TargetType::RunAi)
+        {
+            format!("the nodes of `{name}` have no labels to choose by; take `resources.labels` out")
         } else if let Some(mount) = claim {
             format!("the `pvc` at {} needs Kubernetes, which `{name}` is not; mount a folder with `from`", mount.path)
         } else if !self.kubernetes.init_containers.is_empty() && target.kind != TargetType::Kubernetes {

@@ -2,7 +2,7 @@
 //!
 //! The doc comments on fields become the descriptions in `towline schema`.
 
-use std::str::FromStr;
+use std::{collections::BTreeMap, str::FromStr};
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -16,6 +16,7 @@ use crate::{
     kubernetes::Kubernetes,
     name::slug,
     runai::RunAi,
+    service::Service,
     sweep::Sweep,
     words::quoted,
 };
@@ -128,6 +129,9 @@ pub struct Job {
     /// The most runs of the sweep that go at once.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_parallel: Option<u32>,
+    /// For `inference`, `compute` and `notebook`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub service: Service,
     #[serde(skip_serializing_if = "is_default")]
     pub slurm: Slurm,
     #[serde(skip_serializing_if = "is_default")]
@@ -146,7 +150,10 @@ impl Job {
     /// The name it was given, or else that of the script or program it runs.
     pub fn name(&self) -> String {
         let from_command = || Some(slug(self.run.as_ref()?.subject()?)).filter(|name| !name.is_empty());
-        self.name.clone().or_else(from_command).unwrap_or_else(|| "job".into())
+        self.name
+            .clone()
+            .or_else(from_command)
+            .unwrap_or_else(|| if self.runs_own_notebook() { "notebook" } else { "job" }.into())
     }
 
     pub fn declared_secrets(&self) -> impl Iterator<Item = &String> {
@@ -160,9 +167,12 @@ impl Job {
 
 keywords! {
     #[derive(Default)]
-    Kind, "kind that this version runs" {
+    Kind, "kind of job" {
         #[default]
         Training = "training",
+        Inference = "inference",
+        Compute = "compute",
+        Notebook = "notebook",
     }
 }
 
@@ -274,6 +284,10 @@ pub struct Resources {
     /// The set of machines that it must run on. Default: `default`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool: Option<String>,
+    /// Labels that its nodes must have.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(with = "BTreeMap<String, Scalar>")]
+    pub labels: BTreeMap<String, String>,
     /// Rent cheaper machines that the cloud may take back. The run then goes on from its checkpoint.
     #[serde(skip_serializing_if = "is_default")]
     pub spot: bool,
@@ -357,6 +371,7 @@ impl Default for Resources {
             shm: None,
             ib: None,
             pool: None,
+            labels: BTreeMap::new(),
             spot: false,
         }
     }

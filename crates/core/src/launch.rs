@@ -20,6 +20,17 @@ pub const RUN_VARIABLES: &[&str] = &[
     "TOWLINE_OUTPUT_DIR",
 ];
 
+/// A shipped workdir goes with its attempt, so the notebook works on a copy among its checkpoints. Only Run:ai reaches
+/// it from outside, below a path of its own.
+const NOTEBOOK: &str = r#"command -v jupyter-lab >/dev/null || { echo "jupyter-lab: command not found; add --setup 'pip install jupyterlab'" >&2; exit 127; }
+if [ -n "$TOWLINE_SHIPPED" ]; then
+  cp -Rn . "$TOWLINE_CHECKPOINT_DIR" || :
+  cd "$TOWLINE_CHECKPOINT_DIR"
+fi
+set -- --ip=127.0.0.1
+[ -z "$RUNAI_JOB_NAME" ] || set -- --ip=0.0.0.0 "--ServerApp.base_url=/$RUNAI_PROJECT/$RUNAI_JOB_NAME"
+exec jupyter-lab --no-browser --allow-root "--port=$PORT" --ServerApp.port_retries=0 --ServerApp.allow_remote_access=True "$@""#;
+
 /// Where one node's part of an attempt stands. As text, since on a cluster these are blanks that the node fills in.
 pub struct Position<'a> {
     pub run: RunId,
@@ -60,7 +71,8 @@ pub fn variables(job: &Job, position: &Position<'_>) -> Vec<(&'static str, Strin
 /// What a checked job runs after `setup`: its one command under its launcher, or its named steps.
 pub fn steps(job: &Job) -> impl Iterator<Item = (Option<&str>, Command)> {
     let run = job.run.iter().map(|run| (None, command(job, run).unwrap_or_else(|_| run.clone())));
-    run.chain(job.steps.iter().map(|(name, command)| (Some(name.as_str()), command.clone())))
+    let notebook = job.runs_own_notebook().then(|| (None, Command::Script(NOTEBOOK.into())));
+    run.chain(notebook).chain(job.steps.iter().map(|(name, command)| (Some(name.as_str()), command.clone())))
 }
 
 /// `run` under the job's launcher.

@@ -30,6 +30,7 @@ pub struct Node {
     /// What `ssh` is given to reach it.
     pub host: Option<String>,
     pub drained: bool,
+    pub labels: std::collections::BTreeMap<String, String>,
     /// When it last connected or disconnected.
     pub last_seen: Option<Time>,
     /// The lease that its runners keep to.
@@ -87,6 +88,9 @@ pub struct Claim {
     /// The node's folder. Empty on `local`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub folder: String,
+    /// A port that no other claim on the node may have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
 }
 
 impl Claim {

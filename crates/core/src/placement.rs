@@ -25,6 +25,8 @@ pub struct Order {
 pub struct Request {
     pub resources: Resources,
     pub targets: Vec<String>,
+    /// One that it needs to itself on its nodes.
+    pub port: Option<u16>,
 }
 
 impl Request {
@@ -41,19 +43,26 @@ pub struct Room<'a> {
     pub cpus: i64,
     pub memory: i64,
     pub gpus: Vec<&'a Gpu>,
+    pub taken_ports: Vec<u16>,
 }
 
 impl Room<'_> {
     /// Takes the GPUs that are also in `preferred` first.
-    fn claim(&self, request: &Resources, preferred: Option<&Self>) -> Option<Claim> {
+    fn claim(&self, Request { resources: request, port, .. }: &Request, preferred: Option<&Self>) -> Option<Claim> {
         let (cpus, memory) = self.node.reservation(request);
-        if self.node.is_cluster || self.cpus < cpus.0 as i64 || self.memory.max(0) < memory.0 as i64 {
+        if self.node.is_cluster
+            || self.cpus < cpus.0 as i64
+            || self.memory.max(0) < memory.0 as i64
+            || !self.node.is_meant_by(request)
+            || port.is_some_and(|port| self.taken_ports.contains(&port))
+        {
             return None;
         }
-        let mut gpus: Vec<&Gpu> = self.gpus.iter().copied().filter(|gpu| gpu.is_any_of(&request.gpu_type)).collect();
+        let mut gpus: Vec<&Gpu> =
+            self.gpus.iter().copied().filter(|gpu| self.node.has_as(gpu, &request.gpu_type)).collect();
         gpus.sort_by_key(|gpu| preferred.is_some_and(|room| !room.gpus.contains(gpu)));
         let gpus = gpus.get(..request.gpus as usize)?.iter().map(|gpu| gpu.id.clone()).collect();
-        Some(Claim { node: self.node.id.clone(), cpus, memory, gpus, folder: self.node.folder.clone() })
+        Some(Claim { node: self.node.id.clone(), cpus, memory, gpus, folder: self.node.folder.clone(), port: *port })
     }
 }
 
@@ -67,6 +76,7 @@ impl<'a> Rooms<'a> {
             cpus: node.cpus.0 as i64,
             memory: node.memory.0 as i64,
             gpus: node.gpus.iter().collect(),
+            taken_ports: Vec::new(),
         };
         Self(nodes.map(|node| (node.id.as_str(), room(node))).collect())
     }
@@ -82,6 +92,7 @@ impl<'a> Rooms<'a> {
     pub fn take(&mut self, claims: &[Claim]) {
         for claim in claims {
             if let Some(room) = self.0.get_mut(claim.node.as_str()) {
+                room.taken_ports.extend(claim.port);
                 room.cpus -= claim.cpus.0 as i64;
                 room.memory -= claim.memory.0 as i64;
                 room.gpus.retain(|gpu| !claim.gpus.contains(&gpu.id));
@@ -102,7 +113,7 @@ impl<'a> Rooms<'a> {
                     let now = present.and_then(|rooms| rooms.0.get(room.node.id.as_str()));
                     let rank =
                         now.map_or((room.gpus.len() as i64, room.cpus), |now| (-(now.gpus.len() as i64), -now.cpus));
-                    Some((rank, room.claim(&request.resources, now)?))
+                    Some((rank, room.claim(request, now)?))
                 })
                 .collect();
             choices.sort_by_key(|(rank, _)| *rank);

@@ -66,6 +66,8 @@ impl Submission {
             nodes: job.resources.nodes,
             gpus: job.resources.gpus,
             git,
+            kind: job.kind,
+            user: None,
         };
         let mut top = Run::new(self.id, sequence, job.name(), job.project().to_owned(), summary, now);
         top.note(now, EventKind::Submitted, "submitted".into());
@@ -82,6 +84,7 @@ impl Submission {
         }));
         runs[0].description.clone_from(&job.description);
         runs[0].members = (size > 0).then(|| Box::new(Members::new(size)));
+        runs[0].serving = job.kind.is_service().then(|| Box::new(crate::run::Serving::new(job.service.replicas)));
         runs
     }
 }

@@ -119,6 +119,9 @@ pub struct Settings {
     /// How long a job may run out of contact, after which it is killed and may be started elsewhere.
     #[serde(skip_serializing_if = "is_default")]
     pub lease: Option<Period>,
+    /// A `high` run may take the room of `low` ones.
+    #[serde(skip_serializing_if = "is_default")]
+    pub preempt: bool,
     /// Zero for never.
     #[serde(skip_serializing_if = "is_default")]
     pub checkpoint_every: Option<Period>,
@@ -237,6 +240,7 @@ impl Settings {
             ("folder", self.folder.is_some(), &[Ssh, Slurm, Lsf]),
             ("check_in", self.check_in.is_some(), &[Dedicated, Ssh, Slurm, Lsf, Kubernetes, RunAi]),
             ("lease", self.lease.is_some(), &[Dedicated, Ssh]),
+            ("preempt", self.preempt, &[Dedicated, Ssh, Local]),
             ("checkpoint_every", self.checkpoint_every.is_some(), &[Dedicated, Ssh, Kubernetes]),
             (
                 "artifact_store",

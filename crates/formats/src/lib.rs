@@ -15,7 +15,7 @@ pub use dialects::{
     dialect_names,
 };
 pub use source::{MAX_FILE_SIZE, Source};
-use towline_core::{Job, target::Settings};
+use towline_core::{Job, pool::Pool, quota::Quota, target::Settings};
 pub use tree::{MAX_DEPTH, MAX_VALUES};
 
 /// A job's keys, and where its file has them if that is elsewhere. Both have dots between their parts.
@@ -38,6 +38,8 @@ pub struct Draft {
 pub enum Document {
     Job(Box<Draft>),
     Target(Box<TargetFile>),
+    Pool(Pool),
+    Quotas(Vec<Quota>),
     Scenario(scenario::File),
     /// One of the tests that scenarios name.
     Test,
@@ -84,6 +86,8 @@ impl Document {
         let (what, cure) = match self {
             Self::Job(draft) => return Ok(*draft),
             Self::Target(_) => ("a target", "make it with `towline apply -f FILE`"),
+            Self::Pool(_) => ("a pool", "make it with `towline apply -f FILE`"),
+            Self::Quotas(_) => ("a quota", "set it with `towline apply -f FILE`"),
             Self::Scenario(_) => ("a scenario", "see its jobs with `towline run FILE --tests-dir DIR --dry-run`"),
             Self::Test => ("a test", "run a scenario that names it, with `towline run SCENARIO --tests-dir DIR`"),
         };
@@ -125,7 +129,8 @@ pub fn to_yaml(documents: &[serde_json::Value]) -> String {
 pub fn schema() -> serde_json::Value {
     let mut schema = schemars::schema_for!(Job);
     let images_own = serde_json::json!({"required": ["use_entrypoint"], "properties": {"use_entrypoint": {"const": true}, "run": false, "steps": false}});
-    let either = serde_json::json!([{"required": ["run"]}, {"required": ["steps"]}, images_own]);
+    let notebook = serde_json::json!({"required": ["kind"], "properties": {"kind": {"const": "notebook"}, "run": false, "steps": false, "use_entrypoint": {"const": false}}});
+    let either = serde_json::json!([{"required": ["run"]}, {"required": ["steps"]}, images_own, notebook]);
     schema.insert("oneOf".into(), either);
     schema.to_value()
 }

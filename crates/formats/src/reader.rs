@@ -86,6 +86,21 @@ impl Reader {
         })
     }
 
+    pub fn port(&mut self, node: &Node) -> Option<u16> {
+        self.parsed_with(node, |text| {
+            text.trim()
+                .parse()
+                .map_err(|_| BadValue(format!("{} is not a port; write a number up to 65535", quoted(text))))
+        })
+    }
+
+    /// Records the error, if there is one.
+    pub fn check(&mut self, node: &Node, result: Result<(), BadValue>) {
+        if let Err(BadValue(sentence)) = result {
+            self.error::<()>(&node.span, &sentence);
+        }
+    }
+
     pub fn yes_or_no(&mut self, node: &Node) -> Option<bool> {
         self.parsed_with(node, |text| match text.trim().to_lowercase().as_str() {
             "true" | "yes" | "on" => Ok(true),

@@ -128,7 +128,7 @@ fn an_error_points_at_the_tools_own_key() {
     let doubling: Vec<String> = (1..60).map(|at| format!("V{at}: $(V{0})$(V{0})", at - 1)).collect();
     for (result, error) in [
         (gpuctl("tune", "Tune_1"), "job.yaml:3:7: "),
-        (gpuctl("training", "inference"), "job.yaml:1:7: gpuctl's kind `inference` is not supported"),
+        (gpuctl("training", "batch"), "job.yaml:1:7: `batch`"),
         (gpuctl("[python, train.py]", "python train.py"), "job.yaml:7:12: `command` is a list of words"),
         (gpuctl("cpu:", "gpu-type: h100, cpu:"), "two GPU types"),
         (gpuctl("cpu:", "accelerator_count: 0, cpu:"), "two GPU counts"),
@@ -147,22 +147,27 @@ fn an_error_points_at_the_tools_own_key() {
 }
 
 #[test]
-fn the_corpus_is_read_or_refused_by_its_kind() {
+fn the_corpus_is_read_but_for_the_guides_templates() {
     let Ok(shared) = std::env::var("TOWLINE_SHARED") else { return eprintln!("skipped: TOWLINE_SHARED is not set") };
-    let mut jobs = 0;
-    for folder in ["kubr", "gpuctl/training", "gpuctl/docs", "gpuctl/compute", "gpuctl/pool", "gpuctl/quota"] {
+    let mut read = 0;
+    let kinds =
+        ["training", "docs", "compute", "inference", "notebook", "pool", "quota"].map(|kind| format!("gpuctl/{kind}"));
+    for folder in kinds.iter().map(String::as_str).chain(["kubr"]) {
         let files = std::fs::read_dir(format!("{shared}/corpus/{folder}")).unwrap().map(|file| file.unwrap().path());
         for file in files.filter(|file| file.extension().is_some_and(|extension| extension == "yaml")) {
-            let text = std::fs::read_to_string(&file).unwrap();
-            match read(&text) {
-                Ok(_) => jobs += 1,
-                Err(error) => assert!(
-                    error.contains("gpuctl's kind") || text.contains("<job-name>"),
-                    "{}: {error}",
-                    file.display()
-                ),
+            let source = Source::open(&file).unwrap();
+            let check = |document| {
+                if let towline_formats::Document::Job(draft) = document {
+                    draft.check(&source, &[]).map(drop)
+                } else {
+                    Ok(())
+                }
+            };
+            match towline_formats::read_all(&source, None).and_then(|all| all.into_iter().try_for_each(check)) {
+                Ok(()) => read += 1,
+                Err(error) => assert!(error.brief().contains("-name>"), "{}: {}", file.display(), error.brief()),
             }
         }
     }
-    assert_eq!(jobs, 7);
+    assert_eq!(read, 32);
 }

@@ -142,7 +142,7 @@ fn each_mistake_is_placed_and_has_a_cure() {
         ("just text", "1:1", "keys and values"),
         ("run: a\nmax_parallel: 2", "2:1", "add `sweep`"),
         ("run: a\nsweep: {A: []}", "2:9", "no values"),
-        ("run: a\nkind: notebook", "2:7", "use training"),
+        ("run: a\nkind: batch", "2:7", "training"),
         ("run: a\nruntime: mpi\nworker_retries: 1", "3:1", "use `retries`"),
     ] {
         let error = error(text);
@@ -154,9 +154,7 @@ fn each_mistake_is_placed_and_has_a_cure() {
 
 #[test]
 fn a_field_that_is_not_built_is_refused() {
-    for line in ["service: {port: 1}", "stages: {}"] {
-        assert!(error(format!("run: a\n{line}")).contains("not supported by this version"), "{line}");
-    }
+    assert!(error("run: a\nstages: {}").contains("not supported by this version"));
 }
 
 #[test]

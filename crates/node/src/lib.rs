@@ -69,7 +69,9 @@ fn serve(folder: &NodeFolder, service: Service) -> io::Result<()> {
         Service::SendOutputs { run, then_remove } => streams::files::send_outputs(folder, &run, then_remove),
         Service::Forget => streams::files::forget(folder),
         Service::Watch => streams::usage::watch(folder),
-        Service::Exec { ref key } | Service::Connect { ref key, .. } => streams::within_task(folder, key, &service),
+        Service::Exec { ref key } | Service::Tunnel { ref key } | Service::Connect { ref key, .. } => {
+            streams::within_task(folder, key, &service)
+        }
         Service::Login => login::serve(folder),
         Service::Relay { key, service } => batch::door::relay(folder, &key, &service),
         Service::ListFolder { path } => streams::files::list_folder(path.as_ref()),

@@ -19,8 +19,12 @@ fn write(node: &NodeFolder, path: &Path, text: &str) -> io::Result<()> {
 }
 
 pub fn begin(node: &NodeFolder, key: &str, rented: &Rented) {
-    let _ = write(node, &node.shells(key), "");
+    count_shells(node, key);
     hold(node, key, rented, Duration::ZERO);
+}
+
+pub fn count_shells(node: &NodeFolder, key: &str) {
+    let _ = write(node, &node.shells(key), "");
 }
 
 pub fn hold(node: &NodeFolder, key: &str, rented: &Rented, took: Duration) {

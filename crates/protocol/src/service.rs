@@ -36,6 +36,11 @@ pub enum Service {
         key: String,
         port: u16,
     },
+    /// Waits until the task listens, and answers with a line that has [`Listening`]. Then it is a yamux server: each
+    /// stream is a connection to the task, and begins with one byte once that is made.
+    Tunnel {
+        key: String,
+    },
     /// Runs a task inside its container.
     Contained,
     /// See [`crate::login`].
@@ -69,6 +74,16 @@ impl Service {
         serde_json::to_string(self).expect("a service is plain data")
     }
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listening {
+    pub address: std::net::SocketAddr,
+    /// It is the port that the task was given.
+    pub is_given: bool,
+}
+
+/// In one tunnel.
+pub const MOST_CONNECTIONS: usize = 4096;
 
 /// What one task uses at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -47,6 +47,9 @@ pub struct Started {
     pub cores: Vec<usize>,
     #[serde(default)]
     pub gpus: Vec<String>,
+    /// Where a replica or a notebook may listen: its `PORT`, and then its fixed port unless another program had that.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub serves_on: Vec<u16>,
 }
 
 pub struct Writer {

@@ -58,6 +58,18 @@ pub struct Task {
     pub pod: Option<Box<InPod>>,
     #[serde(default)]
     pub rented: Option<Box<crate::rented::Rented>>,
+    #[serde(default)]
+    pub serving: Option<Box<Serving>>,
+}
+
+/// What is different for a replica or a notebook. Its runner gives it a free `PORT`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Serving {
+    /// Where it may listen instead.
+    pub fixed_port: Option<u16>,
+    /// Present for a notebook, which is idle when Jupyter says so.
+    pub notebook_token: Option<Variables>,
 }
 
 /// What is different for a task in a Kubernetes pod, whose variables and mounts it finds in place.

@@ -5,6 +5,7 @@ mod batch;
 pub mod cluster;
 pub mod kubernetes;
 mod runai;
+pub mod way;
 
 use std::{
     collections::HashSet,

@@ -29,7 +29,7 @@ const ADMIN: &str = "admin";
 pub struct Caller(pub Token);
 
 /// Tokens are long and random, so a fast hash is enough.
-fn hash(token: &str) -> String {
+pub fn hash(token: &str) -> String {
     sha256(token.split(PIN_SEPARATOR).next().unwrap_or_default().as_bytes())
 }
 
@@ -38,16 +38,29 @@ fn with_pin(app: &App, token: &str) -> String {
     app.fingerprint.as_ref().map_or(secret.into(), |pin| format!("{secret}{PIN_SEPARATOR}{pin}"))
 }
 
-/// Returns the record, and the text that is never stored.
-pub async fn issue(app: &App, holder: Holder, lifetime: Option<Period>) -> Result<(Token, String)> {
+pub fn random_word() -> Result<String> {
     let mut random = [0; 20];
     aws_lc_rs::rand::fill(&mut random).map_err(|_| Error::Internal("the system has no random numbers".into()))?;
+    Ok(hex(&random))
+}
+
+/// Whether the text has one of Towline's tokens in it, by their form.
+pub fn has_token(text: &[u8]) -> bool {
+    text.windows(44)
+        .any(|word| word.starts_with(b"tl") && word[3] == b'_' && word[4..].iter().all(u8::is_ascii_hexdigit))
+}
+
+/// Returns the record, and the text that is never stored.
+pub async fn issue(app: &App, holder: Holder, lifetime: Option<Period>) -> Result<(Token, String)> {
     let kind = match holder {
         Holder::User(_) => "tlu",
         Holder::Code(_) => "tlc",
         Holder::Agent(_) => "tla",
+        Holder::Endpoint { .. } => "tle",
     };
-    let text = with_pin(app, &format!("{kind}_{}", hex(&random)));
+    let text = format!("{kind}_{}", random_word()?);
+    // Only Towline's own client makes use of the certificate's fingerprint.
+    let text = if matches!(holder, Holder::Endpoint { .. }) { text } else { with_pin(app, &text) };
     let token = Token {
         hash: hash(&text),
         holder,
@@ -64,6 +77,7 @@ pub async fn revoke(app: &App, holder: &Holder) -> Result<bool> {
     for token in app.store.tokens().await?.into_iter().filter(|token| token.holder == *holder || has_expired(token)) {
         any |= app.store.remove_token(&token.hash).await? && token.holder == *holder;
     }
+    app.endpoints.forget_tokens();
     Ok(any)
 }
 
@@ -111,6 +125,9 @@ pub async fn require_token(State(app): State<Arc<App>>, mut request: Request, ne
     match (&token.holder, agent_route) {
         (Holder::User(_), None) | (Holder::Code(_), Some("join")) => {}
         (Holder::Agent(_), Some(route)) if route != "join" => {}
+        (Holder::Endpoint { service, .. }, _) => {
+            return Err(Error::Forbidden(format!("this token opens only the endpoint of `{service}`")));
+        }
         (Holder::User(_), _) => {
             return Err(Error::Forbidden("this is a user's token, and an agent needs a registration code".into()));
         }

@@ -71,7 +71,7 @@ impl Fleet {
         let mut targets = store.targets().await?;
         if !targets.iter().any(|target| target.settings.name == LOCAL_TARGET) {
             let node = Node { id: LOCAL_TARGET.into(), target: LOCAL_TARGET.into(), ..Node::default() };
-            store.commit(&[], &Changes { nodes: vec![(node.id.clone(), Some(node))], ..Changes::default() }).await?;
+            store.commit(&Changes { nodes: vec![(node.id.clone(), Some(node))], ..Changes::default() }).await?;
             targets.push(new_target(Settings {
                 name: LOCAL_TARGET.into(),
                 kind: TargetType::Local,
@@ -238,9 +238,11 @@ pub fn implied(kind: TargetType) -> Settings {
     Settings { name: kind.to_string(), kind, ..Settings::default() }
 }
 
-async fn announce_clouds(app: &App) -> Result<()> {
+async fn announce_targets(app: &App) -> Result<()> {
     app.clouds.changed.notify_one();
-    app.controller.change(Change::Clouds(app.fleet.targets().into_iter().map(|target| target.settings).collect())).await
+    app.controller
+        .change(Change::Targets(app.fleet.targets().into_iter().map(|target| target.settings).collect()))
+        .await
 }
 
 pub fn new_target(settings: Settings) -> Target {
@@ -277,9 +279,7 @@ pub async fn put_target(app: &App, target: Target) -> Result<()> {
     }
     app.store.put_target(&target).await?;
     locked(&app.fleet.targets).insert(settings.name.clone(), target);
-    if settings.is_cloud() {
-        announce_clouds(app).await?;
-    }
+    announce_targets(app).await?;
     for host in settings.hosts.iter().filter(|_| !settings.is_cluster()) {
         if !nodes.iter().any(|node| node.host.as_ref() == Some(host)) {
             let name = host.rsplit('@').next().unwrap_or_default();
@@ -335,9 +335,7 @@ pub async fn remove_target(app: &App, target: &Target, force: bool) -> Result<()
     auth::revoke(app, &Holder::Code(target.id.clone())).await?;
     app.store.remove_target(target).await?;
     locked(&app.fleet.targets).remove(&target.settings.name);
-    if target.settings.is_cloud() {
-        announce_clouds(app).await?;
-    }
+    announce_targets(app).await?;
     if target.settings.is_local() {
         nodes_of(app, LOCAL_TARGET).await?.iter().for_each(|node| app.fleet.reach(node));
     }

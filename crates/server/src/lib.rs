@@ -3,6 +3,7 @@
 mod auth;
 mod clouds;
 mod controller;
+mod endpoints;
 mod error;
 mod fleet;
 mod listen;
@@ -59,6 +60,9 @@ struct App {
     controller: controller::Handle,
     fleet: Fleet,
     clouds: clouds::Clouds,
+    endpoints: endpoints::Endpoints,
+    /// Who a caller on the Unix socket is.
+    own_user: String,
     undialled: Undialled,
     url: Option<String>,
     fingerprint: Option<String>,
@@ -72,6 +76,10 @@ impl App {
     /// A team's server takes no keys from its callers.
     fn personal(&self, environment: clouds::credentials::Environment) -> clouds::credentials::Environment {
         if self.url.is_none() { environment } else { [].into() }
+    }
+
+    fn user(&self, caller: Option<&auth::Caller>) -> String {
+        caller.and_then(|caller| caller.0.name()).unwrap_or(&self.own_user).into()
     }
 
     async fn stopped(&self) {
@@ -111,6 +119,11 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
         controller: handle,
         fleet,
         clouds: clouds::Clouds::default(),
+        endpoints: endpoints::Endpoints::new(port.as_ref())?,
+        own_user: nix::unistd::User::from_uid(nix::unistd::getuid())
+            .ok()
+            .flatten()
+            .map_or("admin".into(), |user| towline_core::name::slug(&user.name)),
         undialled: Undialled::default(),
         url: port.as_ref().map(|port| port.url.clone()),
         fingerprint: port.as_ref().and_then(|port| port.fingerprint.clone()),
@@ -120,6 +133,7 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
         started_at: now(),
     });
     let renting = tokio::spawn(clouds::serve(app.clone(), to_run));
+    let proxying = tokio::spawn(endpoints::serve(app.clone()));
     let stopped = |app: Arc<App>| async move { app.stopped().await };
     let (router, address, mut serving) =
         (routes::router(app.clone()), port.as_ref().map(|port| port.address), JoinSet::new());
@@ -153,6 +167,7 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
     let _ = tokio::time::timeout(DRAIN, serving.join_all()).await;
     controller.abort();
     renting.abort();
+    proxying.abort();
     app.fleet.disconnect_all();
     let _ = tokio::time::timeout(DRAIN, app.store.close()).await;
     tracing::info!("stopped");

@@ -23,7 +23,7 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 use tokio_util::either::Either;
 use towline_api::{Home, tls::fingerprint};
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+pub const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -44,7 +44,7 @@ type Connection = Either<TcpStream, TlsStream<TcpStream>>;
 
 pub struct Port {
     listener: TcpListener,
-    tls: Option<TlsAcceptor>,
+    pub tls: Option<TlsAcceptor>,
     /// They go on side by side, so that a slow client holds up no other.
     handshakes: JoinSet<Option<(Connection, SocketAddr)>>,
     pub address: SocketAddr,

@@ -4,7 +4,7 @@ use towline_api::Why;
 use towline_core::{
     Run, State,
     diagnosis::{Cause, Explanation, diagnose},
-    run::Part,
+    run::{Part, Serving},
 };
 use towline_protocol::spool::Reader;
 
@@ -31,6 +31,23 @@ pub async fn explain(app: &App, mut run: Run) -> Result<Why> {
         }
         run = app.store.run(id).await?.ok_or_else(|| Error::NotFound(format!("run {id} was removed")))?;
     };
+    let has_trouble = |serving: &&Serving| serving.failures > 0 && !serving.is_settled() || serving.rejected.is_some();
+    if let Some((replica, _)) =
+        run.serving.as_deref().filter(has_trouble).and_then(|serving| serving.last_failure.as_ref())
+        && let Some(replica) = app
+            .store
+            .run(*replica)
+            .await?
+            .filter(|replica| replica.outcome.is_some() && run.state() != State::Cancelled)
+    {
+        let own = explain_one(app, &replica).await?;
+        explanation.details.push(format!("{} was the last to fail. {}", replica.label(), own.summary));
+        (explanation.cause, explanation.evidence, explanation.next) = (
+            own.cause,
+            own.evidence,
+            own.next.map(|next| next.replace(&format!("retry {}", replica.id), &format!("retry {id}"))),
+        );
+    }
     if explanation.cause == Cause::OutOfContact {
         explanation
             .details

@@ -19,6 +19,7 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("runs", include_str!("../migrations/1-runs.sql")),
     ("fleet", include_str!("../migrations/2-fleet.sql")),
     ("clouds", include_str!("../migrations/3-clouds.sql")),
+    ("quotas", include_str!("../migrations/4-quotas.sql")),
 ];
 
 /// The PostgreSQL advisory lock that marks a database's one server: "towline" in ASCII.

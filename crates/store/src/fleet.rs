@@ -1,8 +1,8 @@
-//! Targets, nodes and tokens.
+//! Targets, nodes, quotas and tokens.
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use sqlx::AnyConnection;
-use towline_core::{Time, node::Node, target::Target};
+use towline_core::{Time, node::Node, quota::Quota, target::Target};
 
 use crate::{Result, Store};
 
@@ -23,6 +23,18 @@ pub enum Holder {
     Code(String),
     /// An agent, by its node.
     Agent(String),
+    /// A token that opens one service's endpoint, and nothing else.
+    Endpoint { name: String, project: String, service: String },
+}
+
+impl Token {
+    /// None for an agent's.
+    pub fn name(&self) -> Option<&str> {
+        match &self.holder {
+            Holder::User(name) | Holder::Endpoint { name, .. } => Some(name),
+            Holder::Code(_) | Holder::Agent(_) => None,
+        }
+    }
 }
 
 impl Store {
@@ -53,6 +65,22 @@ impl Store {
 
     pub async fn nodes(&self) -> Result<Vec<Node>> {
         self.records("SELECT record FROM nodes").await
+    }
+
+    pub async fn quotas(&self) -> Result<Vec<Quota>> {
+        self.records("SELECT record FROM quotas ORDER BY owner").await
+    }
+
+    /// None deletes it.
+    pub async fn set_quota(&self, owner: &str, quota: Option<&Quota>) -> Result<()> {
+        let query = match quota {
+            Some(quota) => sqlx::query("INSERT INTO quotas (owner, record) VALUES ($1, $2) ON CONFLICT (owner) DO UPDATE SET record = excluded.record")
+                .bind(owner)
+                .bind(serde_json::to_string(quota)?),
+            None => sqlx::query("DELETE FROM quotas WHERE owner = $1").bind(owner),
+        };
+        query.execute(&mut *self.database.writer().await?).await?;
+        Ok(())
     }
 
     pub async fn tokens(&self) -> Result<Vec<Token>> {

@@ -3,7 +3,6 @@
 use std::{
     collections::{HashMap, HashSet},
     fmt::Write,
-    sync::Arc,
 };
 
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
@@ -36,21 +35,23 @@ pub enum Lookup {
 }
 
 impl Store {
-    /// Writes new submissions, and changed runs, nodes and machines: all of them, durably, or none.
-    pub async fn commit(&self, submissions: &[Arc<Submission>], changes: &Changes) -> Result<()> {
-        match self.try_commit(submissions, changes).await {
-            Err(Error::DiskFull) if self.files.free_reserve() => self.try_commit(submissions, changes).await,
+    /// Writes all of the changes, durably, or none.
+    pub async fn commit(&self, changes: &Changes) -> Result<()> {
+        match self.try_commit(changes).await {
+            Err(Error::DiskFull) if self.files.free_reserve() => self.try_commit(changes).await,
             result => result,
         }
     }
 
-    async fn try_commit(&self, submissions: &[Arc<Submission>], changes: &Changes) -> Result<()> {
+    async fn try_commit(&self, changes: &Changes) -> Result<()> {
         let mut writer = self.database.writer().await?;
         let mut transaction = writer.begin().await?;
-        for submission in submissions {
+        for submission in &changes.submissions {
             let id = submission.id.as_str();
             sqlx::query(
-                "INSERT INTO submissions (id, job, sealed_environment, code, rental) VALUES ($1, $2, $3, $4, $5)",
+                "INSERT INTO submissions (id, job, sealed_environment, code, rental) VALUES ($1, $2, $3, $4, $5) \
+                 ON CONFLICT (id) DO UPDATE SET job = excluded.job, sealed_environment = excluded.sealed_environment, \
+                 code = excluded.code, rental = excluded.rental",
             )
             .bind(id)
             .bind(serde_json::to_string(&submission.job)?)
@@ -83,6 +84,7 @@ impl Store {
         for statement in [
             "DELETE FROM usage WHERE run = $1",
             "DELETE FROM usage WHERE run IN (SELECT id FROM runs WHERE parent = $1)",
+            "DELETE FROM submissions WHERE id IN (SELECT id FROM runs WHERE parent = $1)",
             "DELETE FROM runs WHERE parent = $1",
             "DELETE FROM runs WHERE id = $1",
             "DELETE FROM submissions WHERE id = $1",
@@ -117,7 +119,7 @@ impl Store {
         runs.sort_by_key(|run| run.sequence);
         let (mut all, mut places) = (Vec::new(), HashMap::new());
         for run in runs {
-            if let Some(submission) = if run.parent.is_none() { self.submission(run.id).await? } else { None } {
+            if let Some(submission) = if run.submission() == run.id { self.submission(run.id).await? } else { None } {
                 places.insert(run.id, all.len());
                 all.push((submission, Vec::new()));
             }

@@ -75,16 +75,16 @@ fn submission(id: &str, name: &str, sequence: u64, members: u32) -> (Arc<Submiss
 
 async fn add(store: &Store, id: &str, name: &str, sequence: u64, members: u32) -> Vec<Run> {
     let (submission, runs) = submission(id, name, sequence, members);
-    store.commit(&[submission], &changed(&runs)).await.unwrap();
+    store.commit(&towline_core::board::Changes { submissions: vec![submission], ..changed(&runs) }).await.unwrap();
     runs
 }
 
 async fn what_is_committed_is_there_after_reopening(place: Place) {
     let store = place.open().await.unwrap();
     let (sweep, mut runs) = submission("aaaaaaaaaa", "sweep", 1, 70);
-    store.commit(std::slice::from_ref(&sweep), &changed(&runs)).await.unwrap();
+    store.commit(&towline_core::board::Changes { submissions: vec![sweep.clone()], ..changed(&runs) }).await.unwrap();
     runs[1].outcome = Some(Outcome::cancelled(Time(9), "on request"));
-    store.commit(&[], &changed(&runs[1..2])).await.unwrap();
+    store.commit(&changed(&runs[1..2])).await.unwrap();
     store.close().await;
 
     let store = place.open().await.unwrap();
@@ -104,7 +104,12 @@ async fn a_failed_commit_leaves_nothing(place: Place) {
     let old = add(&store, "aaaaaaaaaa", "old", 1, 0).await;
     let (sweep, mut runs) = submission("bbbbbbbbbb", "new", 2, 40);
     runs[40].id = old[0].id;
-    assert!(store.commit(std::slice::from_ref(&sweep), &changed(&runs)).await.is_err());
+    assert!(
+        store
+            .commit(&towline_core::board::Changes { submissions: vec![sweep.clone()], ..changed(&runs) })
+            .await
+            .is_err()
+    );
     assert_eq!(store.submission(sweep.id).await.unwrap(), None);
     assert_eq!(store.run(old[0].id).await.unwrap().as_ref(), old.first());
     add(&store, "cccccccccc", "next", 2, 0).await;
@@ -132,7 +137,7 @@ async fn listings_page_and_removal_takes_the_members(place: Place) {
     let sweep = add(&store, "aaaaaaaaaa", "sweep", 1, 5).await;
     let mut done = add(&store, "bbbbbbbbbb", "done", 7, 0).await;
     done[0].outcome = Some(Outcome::cancelled(Time(9), "on request"));
-    store.commit(&[], &changed(&done)).await.unwrap();
+    store.commit(&changed(&done)).await.unwrap();
     let live = Filter { limit: 2, ..Filter::default() };
     assert_eq!(store.list(&live).await.unwrap(), sweep[..1]);
     assert_eq!(store.list(&Filter { project: Some("other".into()), ..live.clone() }).await.unwrap(), []);

@@ -2,15 +2,19 @@
 
 use std::io::Write;
 
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::sync::Mutex;
 use towline_api::{
-    ClientError, Run,
+    ClientError, Listing, Run,
     log::{Cursor, Format, Kind, LogQuery},
 };
 
-use crate::{connection::Connection, output};
+use crate::{commands::list_all, connection::Connection, output};
 
 const LONGEST_LINE: usize = 1 << 20;
+/// Of the replicas that have ended, a service's log shows only the last few.
+pub const ENDED_REPLICAS: usize = 3;
+const NEW_REPLICAS: std::time::Duration = std::time::Duration::from_millis(250);
 
 /// What a command does with the parts of the stream.
 pub trait Viewer {
@@ -29,8 +33,72 @@ pub fn write(kind: Kind, bytes: &[u8]) {
     }
 }
 
+/// Those that run, and the last that have ended.
+pub async fn replicas(connection: &Connection, service: &str) -> anyhow::Result<Vec<Run>> {
+    let mut all =
+        list_all(connection, Listing { parent: Some(service.into()), all: Some(true), ..Listing::default() }).await?;
+    let mut surplus = all.iter().filter(|run| run.is_finished()).count().saturating_sub(ENDED_REPLICAS);
+    all.retain(|run| !run.is_finished() || surplus.checked_sub(1).inspect(|less| surplus = *less).is_none());
+    Ok(all)
+}
+
+/// Follows a run, or every replica of a service. Their lines each begin with their name.
+pub async fn follow_all(
+    connection: &Connection,
+    run: &Run,
+    query: LogQuery,
+    viewer: &mut impl Viewer,
+) -> anyhow::Result<Run> {
+    if run.replicas.is_none() {
+        return follow_nodes(connection, run, query, viewer).await;
+    }
+    let shared = Mutex::new(viewer);
+    let one = async |replica: Run, tail| {
+        let mut lines =
+            Labelled { viewer: &shared, label: replica.name.clone(), leads: false, open: Default::default() };
+        let followed = follow(connection, &replica.id, LogQuery { tail, ..query.clone() }, &mut lines).await;
+        lines.finish().await;
+        followed
+    };
+    let (first, mut going) = (replicas(connection, &run.id).await?, FuturesUnordered::new());
+    let mut listing = Listing {
+        parent: Some(run.id.clone()),
+        all: Some(true),
+        after: first.last().map(|last| last.sequence),
+        ..Listing::default()
+    };
+    for replica in first {
+        if query.follow == Some(true) && !replica.is_finished() {
+            going.push(one(replica, query.tail))
+        } else {
+            drop(one(replica, query.tail).await?)
+        }
+    }
+    let mut service = run.clone();
+    while query.follow == Some(true) && !(service.is_finished() && going.is_empty()) {
+        let news = async {
+            tokio::time::sleep(NEW_REPLICAS).await;
+            Ok::<_, ClientError>((connection.client.run(&run.id).await?, connection.client.list(&listing).await?))
+        };
+        let news = tokio::select! {
+            Some(ended) = going.next() => ended.map(|_| None)?,
+            news = news => Some(news),
+        };
+        match news {
+            Some(Ok((latest, new))) => {
+                listing.after = new.last().map(|last| last.sequence).or(listing.after);
+                going.extend(new.into_iter().map(|replica| one(replica, None)));
+                service = latest;
+            }
+            Some(Err(error)) => connection.recover(error).await?,
+            None => {}
+        }
+    }
+    Ok(service)
+}
+
 /// Follows every node, unless the query names one. The lines of several nodes each begin with their rank.
-pub async fn follow_nodes(
+async fn follow_nodes(
     connection: &Connection,
     run: &Run,
     query: LogQuery,
@@ -41,7 +109,8 @@ pub async fn follow_nodes(
     }
     let shared = Mutex::new(viewer);
     let each = (0..run.nodes).map(async |rank| {
-        let mut lines = Labelled { viewer: &shared, rank, open: Default::default() };
+        let mut lines =
+            Labelled { viewer: &shared, label: rank.to_string(), leads: rank == 0, open: Default::default() };
         let run = follow(connection, &run.id, LogQuery { node: Some(rank), ..query.clone() }, &mut lines).await;
         lines.finish().await;
         run
@@ -49,10 +118,12 @@ pub async fn follow_nodes(
     Ok(futures_util::future::try_join_all(each).await?.swap_remove(0))
 }
 
-/// One node's share of a viewer. It passes on whole lines, so that those of different nodes do not mix.
+/// One node's or replica's share of a viewer. It passes on whole lines, so that those of different nodes do not mix.
 struct Labelled<'a, V> {
     viewer: &'a Mutex<&'a mut V>,
-    rank: u32,
+    label: String,
+    /// It tells of the run.
+    leads: bool,
     open: [Vec<u8>; 2],
 }
 
@@ -68,7 +139,7 @@ impl<V: Viewer> Labelled<'_, V> {
 
 impl<V: Viewer> Viewer for Labelled<'_, V> {
     async fn output(&mut self, kind: Kind, bytes: &[u8]) {
-        let (open, label) = (&mut self.open[usize::from(kind == Kind::Stderr)], format!("[{}] ", self.rank));
+        let (open, label) = (&mut self.open[usize::from(kind == Kind::Stderr)], format!("[{}] ", self.label));
         open.extend_from_slice(bytes);
         let is_end = |byte: &u8| matches!(byte, b'\n' | b'\r');
         let whole = open
@@ -85,11 +156,11 @@ impl<V: Viewer> Viewer for Labelled<'_, V> {
     }
 
     async fn note(&mut self, text: &str) {
-        self.viewer.lock().await.note(&format!("[{}] {text}", self.rank)).await;
+        self.viewer.lock().await.note(&format!("[{}] {text}", self.label)).await;
     }
 
     async fn run(&mut self, run: &Run) {
-        if self.rank == 0 {
+        if self.leads {
             self.viewer.lock().await.run(run).await;
         }
     }

@@ -66,6 +66,9 @@ pub struct JobFlags {
     /// The set of machines to run on
     #[arg(long, value_name = "NAME")]
     pool: Option<String>,
+    /// Run only on nodes with this label
+    #[arg(long, value_name = "K=V")]
+    label: Vec<String>,
     /// high, medium or low
     #[arg(long)]
     priority: Option<Priority>,
@@ -143,11 +146,12 @@ pub struct Prepared {
     pub environment: BTreeMap<String, String>,
     /// The file or a flag says what the workdir is.
     pub named_workdir: bool,
+    pub file: Option<PathBuf>,
 }
 
 /// What `run` was given.
 pub struct Input {
-    file: Option<PathBuf>,
+    pub file: Option<PathBuf>,
     pub source: Source,
     pub document: Document,
 }
@@ -168,25 +172,28 @@ impl Input {
     }
 }
 
-pub fn prepare(Input { file, source, document }: Input, args: &RunArgs, global: &Global) -> anyhow::Result<Prepared> {
-    if args.scenario.tests_dir.is_some() || args.output_dir.is_some() {
-        bail!("`--tests-dir` and `--output-dir` are for scenarios; fetch a job's outputs with `towline outputs`");
-    }
+/// `words` replace the file's command, if there are any.
+pub fn prepare(
+    Input { file, source, document }: Input,
+    flags: &JobFlags,
+    words: &[String],
+    global: &Global,
+) -> anyhow::Result<Prepared> {
     let (mut draft, mut environment) = (document.into_job(&source)?, caller_environment());
     draft.warnings.iter().for_each(output::warn);
     let job = &mut draft.job;
     let written = job.env.clone();
-    let mut overridden = args.job.apply(job, &mut environment)?;
+    let mut overridden = flags.apply(job, &mut environment)?;
     let is_changed = |name: &&String| {
         written.contains_key(*name) && (job.env.get(*name) != written.get(*name) || job.sweep.0.contains_key(*name))
     };
-    for name in draft.substitutes.iter().filter(is_changed).filter(|_| args.command.is_empty()) {
+    for name in draft.substitutes.iter().filter(is_changed).filter(|_| words.is_empty()) {
         output::warn(format!(
             "`$({name})` keeps the file's own value; to change it there too, give the command after `--`"
         ));
     }
-    if !args.command.is_empty() {
-        (job.run, job.steps, job.use_entrypoint) = (Some(command(&args.command)), [].into(), false);
+    if !words.is_empty() {
+        (job.run, job.steps, job.use_entrypoint) = (Some(command(words)), [].into(), false);
         overridden.push("run".into());
     }
     overridden.extend(global.project.as_ref().map(|_| "project".into()));
@@ -195,15 +202,22 @@ pub fn prepare(Input { file, source, document }: Input, args: &RunArgs, global: 
         job.target.extend(variable("TOWLINE_TARGET").iter().flat_map(|targets| targets.split(',')).map(Into::into));
     }
     let file = file.filter(|file| file.is_file() && !file.starts_with("/dev"));
-    let named_workdir = job.workdir.is_some() || args.job.workdir.is_some();
-    if args.job.workdir.is_some() {
+    let named_workdir = job.workdir.is_some() || flags.workdir.is_some();
+    if flags.workdir.is_some() {
         job.start_in = StartIn::Workdir;
     }
     if job.git.is_none() && job.start_in == StartIn::Workdir || named_workdir {
-        job.workdir = Some(workdir(job, file.as_deref(), args.job.workdir.as_deref())?);
+        job.workdir = Some(workdir(job, file.as_deref(), flags.workdir.as_deref())?);
     }
     job.name = job.name.take().or_else(|| name_from(file.as_deref()?));
-    Ok(Prepared { job: draft.check(&source, &overridden)?, environment, named_workdir })
+    Ok(Prepared { job: draft.check(&source, &overridden)?, environment, named_workdir, file })
+}
+
+/// The name and the project that [`prepare`] would give it.
+pub fn identity(job: &Job, file: &Path, global: &Global) -> (String, Option<String>) {
+    let name =
+        job.name.clone().or_else(|| name_from(Some(file).filter(|file| file.is_file() && !file.starts_with("/dev"))?));
+    (name.unwrap_or_else(|| job.name()), global.project.clone().or(job.project.clone()).or_else(|| global.project()))
 }
 
 fn job_file(args: &RunArgs) -> anyhow::Result<Option<PathBuf>> {
@@ -352,6 +366,12 @@ impl JobFlags {
                 keys.push(format!("env.{name}"));
                 job.env.insert(name, None);
             }
+        }
+        for pair in &self.label {
+            let (key, value) =
+                pair.split_once('=').with_context(|| format!("`--label {pair}` has no value; write KEY=VALUE"))?;
+            keys.push(format!("resources.labels.{key}"));
+            job.resources.labels.insert(key.into(), value.into());
         }
         for pair in &self.env {
             let (name, value) =

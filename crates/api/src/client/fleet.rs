@@ -1,10 +1,11 @@
-//! The routes about targets, nodes, secrets and tokens.
+//! The routes about targets, nodes, pools, quotas, secrets and tokens.
 
 use reqwest::Method;
 
 use super::{Client, Result, json, send};
 use crate::{
-    Force, Join, Joined, NewToken, Node, NodeChange, Secret, SecretScope, SecretValues, Target, TargetSettings, Token,
+    Applied, Force, Join, Joined, Labels, NewToken, Node, NodeChange, Pool, PoolNodes, Quota, QuotaLimits, Secret,
+    SecretScope, SecretValues, Target, TargetSettings, Token,
 };
 
 impl Client {
@@ -52,6 +53,33 @@ impl Client {
         json(self.request(Method::DELETE, &["nodes", node]).query(&Force { force: Some(force) })).await
     }
 
+    pub async fn label_node(&self, node: &str, labels: &Labels) -> Result<Node> {
+        json(self.request(Method::PATCH, &["nodes", node, "labels"]).json(labels)).await
+    }
+
+    pub async fn pools(&self) -> Result<Vec<Pool>> {
+        json(self.request(Method::GET, &["pools"])).await
+    }
+
+    pub async fn put_pool(&self, pool: &str, nodes: &PoolNodes) -> Result<Applied> {
+        json(self.request(Method::PUT, &["pools", pool]).json(nodes)).await
+    }
+
+    pub async fn delete_pool(&self, pool: &str, force: bool) -> Result<Applied> {
+        json(self.request(Method::DELETE, &["pools", pool]).query(&Force { force: Some(force) })).await
+    }
+
+    pub async fn quotas(&self) -> Result<Vec<Quota>> {
+        json(self.request(Method::GET, &["quotas"])).await
+    }
+
+    /// `owner` is `project` or `user`. Without limits the quota is deleted.
+    pub async fn set_quota(&self, owner: &str, name: &str, limits: Option<&QuotaLimits>) -> Result<Applied> {
+        let path = ["quotas", owner, name];
+        json(limits.map_or(self.request(Method::DELETE, &path), |limits| self.request(Method::PUT, &path).json(limits)))
+            .await
+    }
+
     pub async fn secrets(&self, scope: &SecretScope) -> Result<Vec<Secret>> {
         json(self.request(Method::GET, &["secrets"]).query(scope)).await
     }
@@ -69,7 +97,7 @@ impl Client {
     }
 
     pub async fn create_token(&self, token: &NewToken) -> Result<Token> {
-        json(self.request(Method::POST, &["tokens"]).json(token)).await
+        json(self.scoped(Method::POST, &["tokens"]).json(token)).await
     }
 
     pub async fn delete_token(&self, name: &str) -> Result<()> {

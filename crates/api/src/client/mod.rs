@@ -139,6 +139,14 @@ impl Client {
         json(self.scoped(Method::POST, &["runs", run, "retry"]).query(&Force { force: Some(force) })).await
     }
 
+    pub async fn scale(&self, run: &str, scale: crate::Scale) -> Result<Run> {
+        json(self.scoped(Method::POST, &["runs", run, "scale"]).json(&scale)).await
+    }
+
+    pub async fn notebook(&self, run: &str) -> Result<crate::NotebookLink> {
+        json(self.scoped(Method::GET, &["runs", run, "notebook"])).await
+    }
+
     pub async fn remove(&self, run: &str) -> Result<Run> {
         json(self.scoped(Method::DELETE, &["runs", run])).await
     }

@@ -42,6 +42,7 @@ impl Board {
         let (attempt, lane) = (self.runs[&run].attempt_number(), self.last_lane + 1);
         let claim = Claim { node: cluster.into(), folder: self.nodes[cluster].folder.clone(), ..Claim::default() };
         self.update(run, now, |run, _| {
+            run.short_of_quota = None;
             let claims = vec![claim; run.summary.nodes as usize];
             run.attempts.push(Attempt {
                 ticket: Some(Box::default()),

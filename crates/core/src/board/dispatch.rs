@@ -3,6 +3,7 @@
 use super::{Board, Entry, Launch, Verb};
 use crate::{
     RunId, Time,
+    job::Priority,
     node::Claim,
     placement::{Order, Planner},
     run::{Attempt, Part},
@@ -15,32 +16,41 @@ const AHEAD: usize = 48;
 impl Board {
     /// Places every waiting run that can go now.
     pub fn dispatch(&mut self, now: Time) {
-        let mut planner = self.planner();
-        let mut placed = Vec::new();
-        let (mut first_blocked, mut handed) = (None, Vec::new());
+        self.tend_services(now);
+        let (mut planner, mut ledger) = (self.planner(), self.ledger());
+        let (mut placed, mut handed, mut urgent) = (Vec::new(), Vec::new(), Vec::new());
+        let mut first_blocked = None;
         let has_clusters = self.nodes().any(|node| node.is_cluster);
         for order in &self.queue {
             let entry = &self.entries[&order.submission];
+            let (top, may_preempt) = (&self.runs[&order.submission], self.may_preempt(entry));
             if let Some(cluster) = self.cluster_for(entry) {
-                for (_, run) in entry.waiting.iter().take(self.handable(entry, cluster)) {
+                for (_, run) in entry.waiting.iter().take(self.handable(entry, cluster).min(ledger.admit(top, entry))) {
                     match (!self.is_bound_to(*run, cluster)).then(|| planner.place_now(&entry.request)).flatten() {
                         Some(claims) => placed.push((order.submission, claims)),
-                        None if self.has_rented_room(entry, *run, now) => {}
+                        None if self.has_rented_room(entry, *run, now) => continue,
                         None => handed.push((*run, cluster.id.clone())),
                     }
+                    ledger.take(top, entry);
                 }
                 continue;
-            } else if first_blocked.is_some() && planner.is_full() {
-                if has_clusters {
+            } else if first_blocked.is_some() && planner.is_full() && !may_preempt {
+                if has_clusters || order.priority == Priority::High {
                     continue;
                 }
                 break;
             }
-            for _ in 0..self.startable(entry) {
+            let (startable, allowed) = (self.startable(entry), ledger.admit(top, entry));
+            if allowed == 0 {
+                first_blocked.get_or_insert(*order);
+            }
+            for left in (1..=startable.min(allowed)).rev() {
                 let Some(claims) = planner.place(*order, &entry.request) else {
                     first_blocked.get_or_insert(*order);
+                    urgent.extend(may_preempt.then_some((order.submission, left)));
                     break;
                 };
+                ledger.take(top, entry);
                 placed.push((order.submission, claims));
             }
         }
@@ -50,8 +60,11 @@ impl Board {
         for (submission, claims) in placed {
             self.open_lane(submission, claims, now);
         }
+        self.preempt(&urgent, now);
         self.rent(now);
         self.tend_lanes(first_blocked, now);
+        self.note_quota_waits(now);
+        self.sum_up_services(now);
     }
 
     pub(super) fn planner(&self) -> Planner<'_> {
@@ -141,6 +154,7 @@ impl Board {
         self.hunt_succeeded(self.runs[&run].submission());
         let rent = self.rent_for(run, &claims, now);
         self.update(run, now, |run, _| {
+            run.short_of_quota = None;
             run.attempts.push(Attempt { rent, ..Attempt::new(attempt, target, lane, ahead, claims) })
         });
         self.launch(Part { run, attempt, rank: 0 });
@@ -166,6 +180,7 @@ impl Board {
             port: attempt.port,
             cluster_job: attempt.ticket.as_ref().and_then(|ticket| ticket.job.clone()),
             rent: attempt.rent.clone(),
+            service: run.parent.zip(run.replica.as_ref().map(|replica| replica.version)),
         };
         self.tell(&launch.claim.node.clone(), part, Verb::Start(Box::new(launch)));
     }

@@ -26,11 +26,28 @@ impl Board {
         let mut has = Vec::new();
         for target in &request.targets {
             let nodes: Vec<&Node> = self.nodes().filter(|node| node.serves(target)).collect();
+            let mut pools: Vec<&str> = nodes.iter().map(|node| node.pool()).collect();
+            let nodes: Vec<&Node> = nodes.into_iter().filter(|node| node.is_meant_by(&request.resources)).collect();
+            if nodes.is_empty() {
+                pools.sort_unstable();
+                pools.dedup();
+                has.push(format!(
+                    "`{target}` has no node {}; its nodes are in {}, as `towline nodes` shows",
+                    request.resources.describe_place(),
+                    list(pools, "and")
+                ));
+                continue;
+            }
+            let place = if pools.len() > nodes.len() {
+                format!(" {}", request.resources.describe_place())
+            } else {
+                String::new()
+            };
             let mut kinds: Vec<String> = nodes.iter().map(|node| node.describe()).collect();
             kinds.sort();
             kinds.dedup();
             kinds.truncate(LISTED);
-            has.push(format!("`{target}` has {} with {}", count(nodes.len(), "machine"), kinds.join("; or ")));
+            has.push(format!("`{target}` has {}{place} with {}", count(nodes.len(), "machine"), kinds.join("; or ")));
             has.extend(nodes.iter().flat_map(|node| &node.notices).take(LISTED).cloned());
         }
         Some(format!("the job asks for {}, but {}", request.resources.describe(), has.join("; ")))
@@ -43,6 +60,12 @@ impl Board {
         let waits_for = &self.runs[&run.submission()].waits_for;
         Some(if !waits_for.is_empty() {
             self.explain_dependencies(waits_for)
+        } else if run.serving.is_some() {
+            self.explain_service(run, now)
+        } else if let Some(explanation) = self.explain_quota(run, entry) {
+            explanation
+        } else if let Some(explanation) = self.explain_health(run, now) {
+            explanation
         } else if let Some(wait) = self.runs[&run.submission()]
             .renting
             .as_ref()
@@ -203,8 +226,13 @@ impl Board {
                 .next("It starts after that run. With a higher `priority` it would go first.");
         }
         let mut explanation = Explanation::new(Cause::NoCapacity, format!("It needs {needs}."));
-        let rooms: Vec<&Room<'_>> =
-            rooms.iter().filter(|room| request.targets.iter().any(|target| room.node.serves(target))).collect();
+        let rooms: Vec<&Room<'_>> = rooms
+            .iter()
+            .filter(|room| {
+                room.node.is_meant_by(&request.resources)
+                    && request.targets.iter().any(|target| room.node.serves(target))
+            })
+            .collect();
         explanation.details.extend(rooms.iter().take(LISTED).map(|room| shortage(room, request)));
         for (holder, claim) in self.holders().filter(|(_, claim)| rooms.iter().any(|room| room.node.id == claim.node)) {
             if explanation.blockers.len() < LISTED {
@@ -229,7 +257,7 @@ fn shortage(room: &Room<'_>, request: &Request) -> String {
     let (node, resources) = (room.node, &request.resources);
     let (cpus, memory) = node.reservation(resources);
     let (free_cpus, free_memory) = (Cpus(room.cpus.max(0) as u64), Bytes(room.memory.max(0) as u64));
-    let suitable = |gpu: &&crate::gpu::Gpu| gpu.is_any_of(&resources.gpu_type);
+    let suitable = |gpu: &&crate::gpu::Gpu| node.has_as(gpu, &resources.gpu_type);
     let free_gpus = room.gpus.iter().copied().filter(suitable).count();
     let share = |asked: bool, amount: String, key: &str| {
         if asked || resources.gpus == 0 {
@@ -240,6 +268,8 @@ fn shortage(room: &Room<'_>, request: &Request) -> String {
     };
     let lack = if !node.online || node.drained {
         return format!("{} is {}", node.id, if node.drained { "drained" } else { "offline" });
+    } else if let Some(port) = request.port.filter(|port| room.taken_ports.contains(port)) {
+        format!("given port {port} to another run (a program that listens on $PORT can share a node)")
     } else if free_gpus < resources.gpus as usize {
         format!("{free_gpus} of {} free", count(node.gpus.iter().filter(suitable).count(), "GPU"))
     } else if free_cpus < cpus {

@@ -7,9 +7,12 @@ mod clusters;
 mod dispatch;
 mod explain;
 mod nodes;
+mod preempt;
+mod quotas;
 mod rent;
 mod reports;
 mod requests;
+mod services;
 #[cfg(test)]
 mod tests;
 
@@ -21,6 +24,7 @@ use std::{
 use indexmap::IndexSet;
 pub use rent::{Answer, Errand, RentalChanges};
 pub use reports::Report;
+pub use services::{Backend, Finding, Served};
 
 use crate::{
     Run, RunId, State, Submission, Time,
@@ -68,10 +72,14 @@ pub struct Launch {
     /// What a cluster calls it, if it has taken it already.
     pub cluster_job: Option<String>,
     pub rent: Option<Box<crate::cloud::Rent>>,
+    /// For a replica: its service, and its version of that.
+    pub service: Option<(RunId, u32)>,
 }
 
 #[derive(Debug, Default)]
 pub struct Changes {
+    /// New ones, and those that have replaced others of the same id.
+    pub submissions: Vec<Arc<Submission>>,
     pub runs: Vec<Run>,
     /// By id. None for one that was removed.
     pub nodes: Vec<(String, Option<Node>)>,
@@ -113,7 +121,7 @@ struct Standing {
 impl Standing {
     fn of(run: &Run) -> Self {
         let lane = run.live_attempt().map(|attempt| attempt.lane);
-        Self { waiting: run.outcome.is_none() && run.members.is_none() && lane.is_none(), lane }
+        Self { waiting: run.outcome.is_none() && !run.is_group() && lane.is_none(), lane }
     }
 }
 
@@ -136,6 +144,14 @@ pub struct Board {
     /// Finished runs whose dependents have not heard yet. A list, since chains can be too long to recurse over.
     unannounced: Vec<RunId>,
     rentals: rent::Rentals,
+    services: services::Services,
+    quotas: Vec<crate::quota::Quota>,
+    /// The targets on which urgent runs may take the room of others.
+    preempting: Vec<String>,
+    last_sequence: u64,
+    /// Stirred for each new id.
+    random: u64,
+    submissions: Vec<Arc<Submission>>,
     changed: IndexSet<RunId>,
     actions: Vec<Action>,
 }
@@ -144,7 +160,10 @@ impl Board {
     /// Takes over a submission and its unfinished runs as the store has them. Its own run comes first.
     pub fn restore(&mut self, submission: Arc<Submission>, runs: Vec<Run>) {
         if let Some(top) = runs.first().filter(|top| top.id == submission.id) {
-            let order = Order { priority: submission.job.priority, sequence: top.sequence, submission: top.id };
+            // A replica is as old as its service, so that the room which one leaves goes to the next.
+            let sequence = top.parent.and_then(|service| self.runs.get(&service)).unwrap_or(top).sequence;
+            let order = Order { priority: submission.job.priority, sequence, submission: top.id };
+            self.services.add(top);
             let request = Request::of(&submission);
             self.rentals.renters.extend(submission.rental.as_ref().map(|_| order));
             for dependency in &top.waits_for {
@@ -156,9 +175,38 @@ impl Board {
         }
         for run in runs {
             let id = run.id;
+            self.last_sequence = self.last_sequence.max(run.sequence);
             self.runs.insert(id, run);
             self.reindex(id, Standing::default());
         }
+    }
+
+    /// `random` must differ from one start to the next.
+    pub fn restore_counters(&mut self, last_sequence: u64, random: u64) {
+        (self.last_sequence, self.random) = (self.last_sequence.max(last_sequence), random);
+    }
+
+    pub fn next_sequence(&self) -> u64 {
+        self.last_sequence + 1
+    }
+
+    fn new_id(&mut self) -> RunId {
+        self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        RunId::from_random(self.random >> 8)
+    }
+
+    pub fn set_targets(&mut self, targets: Vec<crate::target::Settings>) {
+        self.preempting = targets.iter().filter(|target| target.preempt).map(|target| target.name.clone()).collect();
+        self.set_clouds(targets);
+    }
+
+    /// When [`Self::dispatch`] has something to do though nothing has happened.
+    pub fn wake_at(&self) -> Option<Time> {
+        self.rentals.wake_at.into_iter().chain(self.services.wake_at()).min()
+    }
+
+    pub fn submission(&self, id: RunId) -> Option<&Arc<Submission>> {
+        self.entries.get(&id).map(|entry| &entry.submission)
     }
 
     pub fn run(&self, id: RunId) -> Option<&Run> {
@@ -194,7 +242,7 @@ impl Board {
         for id in std::mem::take(&mut self.changed) {
             if self.runs[&id].outcome.is_some() {
                 self.entries.remove(&id).inspect(|entry| self.rentals.forget(entry.order));
-                runs.extend(self.runs.remove(&id));
+                runs.extend(self.runs.remove(&id).inspect(|run| self.services.remove(run)));
             } else {
                 runs.push(self.runs[&id].clone());
             }
@@ -202,6 +250,7 @@ impl Board {
         let nodes =
             std::mem::take(&mut self.changed_nodes).into_iter().map(|id| (id.clone(), self.nodes.get(&id).cloned()));
         Changes {
+            submissions: std::mem::take(&mut self.submissions),
             runs,
             nodes: nodes.collect(),
             actions: std::mem::take(&mut self.actions),
@@ -224,9 +273,10 @@ impl Board {
         let (standing, state, started_at) = (Standing::of(run), run.state(), run.started_at());
         change(run, &self.entries[&run.submission()].submission);
         run.revision += 1;
-        let sweep = run.parent.filter(|_| (run.state(), run.started_at()) != (state, started_at));
+        let sweep = run.sweep().filter(|_| (run.state(), run.started_at()) != (state, started_at));
         if run.outcome.is_some() && !state.is_final() {
             self.unannounced.push(id);
+            self.services.note_end(run);
         }
         self.changed.insert(id);
         self.reindex(id, standing);
@@ -301,6 +351,10 @@ impl Board {
 
 impl Request {
     pub fn of(submission: &Submission) -> Self {
-        Self { resources: submission.job.resources.clone(), targets: submission.targets().map(Into::into).collect() }
+        Self {
+            port: submission.job.fixed_port(),
+            resources: submission.job.resources.clone(),
+            targets: submission.targets().map(Into::into).collect(),
+        }
     }
 }

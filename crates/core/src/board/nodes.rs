@@ -30,6 +30,17 @@ impl Board {
         }
     }
 
+    pub fn label(&mut self, id: &str, changes: crate::pool::LabelChanges) {
+        let Some(node) = self.nodes.get_mut(id) else { return };
+        for (key, value) in changes {
+            match value {
+                Some(value) => node.labels.insert(key, value),
+                None => node.labels.remove(&key),
+            };
+        }
+        self.changed_nodes.insert(id.into());
+    }
+
     /// Drains the node, and kills what runs there. Each part ends as lost once the node has confirmed that.
     pub fn evict(&mut self, id: &str) {
         self.drain(id, true);

@@ -24,6 +24,8 @@ pub enum Report {
     },
     /// The run's outputs stay in this folder on the target.
     KeepsOutputs(String),
+    /// Its cluster serves it at this URL.
+    Published(String),
     /// One of its cluster's own events.
     Event {
         at: Time,
@@ -52,8 +54,8 @@ impl Board {
         self.machine_connected(&mut node, now);
         let id = node.id.clone();
         self.node_disconnected(&id, now);
-        let (host, drained) = self.nodes.get(&id).map(|known| (known.host.clone(), known.drained)).unwrap_or_default();
-        self.nodes.insert(id.clone(), Node { online: true, host, drained, last_seen: Some(now), ..node });
+        let Node { host, drained, labels, .. } = self.nodes.remove(&id).unwrap_or_default();
+        self.nodes.insert(id.clone(), Node { online: true, host, drained, labels, last_seen: Some(now), ..node });
         self.changed_nodes.insert(id.clone());
         if self.nodes[&id].is_cluster {
             return self.cluster_connected(&id, holding);
@@ -124,6 +126,7 @@ impl Board {
             {
                 self.update(part.run, now, |run, _| run.note(at, EventKind::Cluster, message));
             }
+            Report::Published(url) => self.update_health(part.run, now, |health| health.url = Some(url)),
             Report::KeepsOutputs(folder) => self.update(part.run, now, |run, _| {
                 run.live_attempt_mut().expect("the rank is live").output_dir = Some(folder);
             }),

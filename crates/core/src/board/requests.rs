@@ -14,6 +14,7 @@ impl Board {
         runs[0].waits_for = unmet(after);
         self.changed.extend(runs.iter().map(|run| run.id));
         let id = submission.id;
+        self.submissions.push(submission.clone());
         self.restore(submission, runs);
         self.fail_if_doomed(id, after, now);
     }
@@ -46,7 +47,10 @@ impl Board {
     /// Cancels a run, or a sweep with all its members. Does nothing to a finished one.
     pub fn cancel(&mut self, id: RunId, stop: Stop, now: Time) {
         let Some(run) = self.runs.get(&id).filter(|run| run.outcome.is_none()) else { return };
-        let runs = if run.members.is_some() {
+        let runs = if run.serving.is_some() {
+            self.end_service(id, Outcome::cancelled(now, "on request"), stop, now);
+            Vec::new()
+        } else if run.members.is_some() {
             self.update(id, now, |sweep, _| sweep.members.as_mut().expect("checked above").cancelled = true);
             self.unfinished_runs_of(id)
         } else {
@@ -98,6 +102,11 @@ impl Board {
             let why = match stop {
                 Stop::RankFailed => "a node failed, so the others are being stopped".into(),
                 Stop::Recall => "a rented machine is ready, so it leaves the cluster's queue".into(),
+                Stop::Preempt => format!(
+                    "a run of high priority needs its room: SIGTERM now, SIGKILL after {}",
+                    submission.job.limits.grace()
+                ),
+                Stop::Unhealthy => "it is unhealthy: SIGTERM sent".into(),
                 Stop::MaxCost => "max_cost reached: SIGTERM sent".into(),
                 Stop::Cancel => format!("cancelled: SIGTERM now, SIGKILL after {}", submission.job.limits.grace()),
                 Stop::Kill => "cancelled: SIGKILL now".into(),

@@ -21,6 +21,8 @@ pub const DEFAULT_SPILL_AFTER: Period = Period::seconds(600);
 pub const HOLD: (Period, Period) = (Period::seconds(1800), Period::seconds(12 * 3600));
 const MAX_DURATION: Period = Period::seconds(72 * 3600);
 const IDLE_TIMEOUT: Period = Period::seconds(1800);
+/// For a replica, which is then replaced.
+const REPLICA_LIFE: Period = Period::seconds(30 * 24 * 3600);
 const MAX_INSTANCES: u32 = 4;
 /// The image's own files lie on the same disk.
 const SYSTEM_DISK: u64 = 75 << 30;
@@ -238,7 +240,9 @@ pub struct Rent {
 
 impl Rent {
     pub fn new(job: &Job, hold: (Period, Period), price: Usd, spent: Usd) -> Self {
-        let longest = job.limits.max_duration.unwrap_or(MAX_DURATION);
+        let (usual, idle) =
+            if job.kind.is_service() { (REPLICA_LIFE, REPLICA_LIFE) } else { (MAX_DURATION, IDLE_TIMEOUT) };
+        let longest = job.limits.max_duration.unwrap_or(usual);
         let affordable =
             job.limits.max_cost.filter(|_| price.0 > 0.0).map_or(longest, |most| Usd(most.0 - spent.0).lasts(price));
         Self {
@@ -246,7 +250,7 @@ impl Rent {
             price,
             max_duration: longest.min(affordable),
             is_cut_by_cost: affordable < longest,
-            idle_timeout: job.limits.idle_timeout.unwrap_or(IDLE_TIMEOUT),
+            idle_timeout: job.limits.idle_timeout.unwrap_or(idle),
             hold,
         }
     }

@@ -44,6 +44,10 @@ pub enum Stop {
     RankFailed,
     /// It is taken out of a cluster's queue, since a rented machine is ready for it.
     Recall,
+    /// A more urgent run needs its room.
+    Preempt,
+    /// It fails its health checks.
+    Unhealthy,
     MaxCost,
     Cancel,
     /// Cancel without the grace period.
@@ -145,6 +149,9 @@ impl End {
                 Reason::MaxDuration,
                 detail(&format!("reached its max_duration of {}", limit(job.limits.max_duration))),
             ),
+            Some(Cause::IdleTimeout) if job.kind == crate::job::Kind::Notebook => {
+                (Reason::IdleTimeout, "was not used for as long as its idle_timeout".into())
+            }
             Some(Cause::IdleTimeout) => (
                 Reason::IdleTimeout,
                 detail(&format!("wrote nothing for {}, its idle_timeout", limit(job.limits.idle_timeout))),
@@ -258,6 +265,8 @@ pub struct Attempt {
     /// Present on rented machines.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rent: Option<Box<crate::cloud::Rent>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub health: Option<Box<super::Health>>,
     /// The run's output folder on the target, where its outputs stay there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub output_dir: Option<String>,
@@ -287,6 +296,7 @@ impl Attempt {
             ranks: ranks.collect(),
             ticket: None,
             rent: None,
+            health: None,
             output_dir: None,
             stop: None,
             outcome: None,
@@ -358,6 +368,14 @@ impl Attempt {
             Outcome::cancelled(at, "on request")
         } else if self.was_stopped(end) && self.stop == Some(Stop::MaxCost) {
             Outcome::failed(at, Reason::MaxCost, End::because(Cause::MaxCost, at, None).explain(job).1)
+        } else if self.was_stopped(end) && self.stop == Some(Stop::Preempt) {
+            Outcome::failed(at, Reason::Preempted, "was preempted by a run of high priority".into())
+        } else if self.was_stopped(end) && self.stop == Some(Stop::Unhealthy) {
+            Outcome::failed(
+                at,
+                Reason::Unhealthy,
+                self.health.as_ref().and_then(|health| health.trouble.clone()).unwrap_or_default(),
+            )
         } else if self.stop == Some(Stop::Recall) {
             Outcome::failed(at, Reason::Preempted, "began just as it was moved to a rented machine".into())
         } else if end.cause == Some(Cause::Cancelled) {

@@ -2,15 +2,17 @@
 
 mod attempt;
 mod members;
+mod serving;
 
 pub use attempt::{Attempt, Cause, End, Part, Rank, Stop, Ticket, Wait};
 pub use members::{Counts, Members};
 use serde::{Deserialize, Serialize};
+pub use serving::{Health, Replica, Serving};
 
 use crate::{
     Job, RunId, Time,
     cloud::{Meter, Usd},
-    job::{Priority, is_default},
+    job::{Kind, Priority, is_default},
     keywords,
     submission::GitState,
     sweep::Params,
@@ -56,6 +58,7 @@ keywords! {
         Evicted = "evicted",
         ResultsExpired = "results_expired",
         NoCapacity = "no_capacity",
+        Unhealthy = "unhealthy",
         Quota = "quota",
         Dependency = "dependency",
         Cancelled = "cancelled",
@@ -72,6 +75,7 @@ keywords! {
         Held = "held",
         Cluster = "cluster",
         Rental = "rental",
+        Service = "service",
         Stopping = "stopping",
         Retrying = "retrying",
         Finished = "finished",
@@ -120,6 +124,11 @@ pub struct Summary {
     pub gpus: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub git: Option<GitState>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub kind: Kind,
+    /// Who submitted it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -157,6 +166,18 @@ pub struct Run {
     /// A sweep's counts for its members.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub meter: Option<Box<Meter>>,
+    /// The owner of the quota that a run or a sweep waits for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub short_of_quota: Option<String>,
+    /// Present on a service, which has no attempts of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub serving: Option<Box<Serving>>,
+    /// A replica has a submission of its own, and its service as its parent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica: Option<Box<Replica>>,
+    /// The server's port for a service or a notebook.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<(crate::service::Protocol, u16)>,
     pub events: Vec<Event>,
 }
 
@@ -180,12 +201,25 @@ impl Run {
             outcome: None,
             renting: None,
             meter: None,
+            short_of_quota: None,
+            serving: None,
+            replica: None,
+            endpoint: None,
             events: Vec::new(),
         }
     }
 
     pub fn submission(&self) -> RunId {
-        self.parent.unwrap_or(self.id)
+        self.sweep().unwrap_or(self.id)
+    }
+
+    pub fn sweep(&self) -> Option<RunId> {
+        self.parent.filter(|_| self.replica.is_none())
+    }
+
+    /// Other runs do its work.
+    pub fn is_group(&self) -> bool {
+        self.members.is_some() || self.serving.is_some()
     }
 
     /// `train (k7m2x9q4ab)`
@@ -204,9 +238,44 @@ impl Run {
         match (&self.outcome, &self.members, self.live_attempt()) {
             (Some(outcome), ..) => outcome.state,
             (_, Some(members), _) => members.state(),
+            _ if let Some(serving) = &self.serving => serving.state,
             (.., Some(attempt)) => attempt.state(),
             _ if self.renting.as_ref().is_some_and(|wait| wait.reason().is_none()) => State::Provisioning,
             _ => State::Queued,
+        }
+    }
+
+    /// Why it failed or what it waits for, and that in words.
+    pub fn standing(&self) -> (Option<Reason>, Option<String>) {
+        let (state, attempt) = (self.state(), self.live_attempt());
+        let ticket = attempt.and_then(|attempt| attempt.ticket.as_ref());
+        let renting = self.renting.as_deref().filter(|_| matches!(state, State::Queued | State::Provisioning));
+        match (&self.outcome, self.waits_for.first()) {
+            (Some(outcome), _) if state == State::Cancelled => (outcome.reason, Some(outcome.summary())),
+            (Some(outcome), _) => (outcome.reason, Some(outcome.message.clone())),
+            (None, Some(first)) => (Some(Reason::Dependency), Some(format!("waits for {first}"))),
+            _ if let Some(serving) = &self.serving => {
+                (serving.waits.as_ref().map(|(reason, _)| *reason), Some(serving.describe()))
+            }
+            _ if let Some(wait) = ticket.and_then(|ticket| ticket.wait.as_ref()).or(renting) => {
+                (wait.reason(), Some(wait.meaning.clone()))
+            }
+            _ if ticket.is_some() && state == State::Queued => (None, Some("handed to the cluster".into())),
+            _ if let (State::Queued, Some(owner)) = (state, &self.short_of_quota) => {
+                (Some(Reason::Quota), Some(format!("waits for the quota of {owner}")))
+            }
+            _ if state == State::Queued => (Some(Reason::NoCapacity), Some("waits for room".into())),
+            _ if state == State::Running && self.summary.kind.has_endpoint() => {
+                let trouble = self.health().and_then(|health| health.trouble.as_ref());
+                let words = match trouble {
+                    _ if self.is_retired() => "draining".into(),
+                    _ if self.is_ready() => "ready".into(),
+                    Some(trouble) => format!("not ready: {trouble}"),
+                    None => "not ready yet".into(),
+                };
+                (None, Some(words))
+            }
+            _ => (None, attempt.and_then(|attempt| attempt.ranks[0].step.clone())),
         }
     }
 
@@ -236,9 +305,10 @@ impl Run {
     }
 
     pub fn started_at(&self) -> Option<Time> {
-        match &self.members {
-            Some(members) => members.started_at,
-            None => self.attempts.iter().find_map(Attempt::started_at),
+        match (&self.members, &self.serving) {
+            (Some(members), _) => members.started_at,
+            (_, Some(serving)) => serving.started_at,
+            _ => self.attempts.iter().find_map(Attempt::started_at),
         }
     }
 
@@ -282,11 +352,13 @@ impl Run {
         attempt.outcome = Some(outcome.clone());
         let (number, requeued) = (attempt.number, attempt.requeued());
         let was_refused = attempt.culprit().is_some_and(|(_, end)| end.cause == Some(Cause::Refused));
-        let resumes = attempt.stop == Some(Stop::Recall) || attempt.culprit().is_some_and(|(_, end)| end.resumes);
+        let resumes = matches!(attempt.stop, Some(Stop::Recall | Stop::Preempt))
+            || attempt.culprit().is_some_and(|(_, end)| end.resumes);
         // Expired work may well have been done, and doing it again on a rented machine costs money.
         let is_futile = matches!(outcome.reason, Some(Reason::NoCapacity | Reason::MissingSecret | Reason::MaxCost))
             || attempt.rent.is_some() && outcome.reason == Some(Reason::ResultsExpired);
-        let could_help = outcome.state == State::Failed && !was_refused && !is_futile;
+        let is_idle_notebook = job.kind == Kind::Notebook && outcome.reason == Some(Reason::IdleTimeout);
+        let could_help = outcome.state == State::Failed && !is_idle_notebook && !was_refused && !is_futile;
         let goes_on = could_help && !cancelled && (requeued.is_some() || resumes || self.retries_used < job.retries);
         if goes_on && (requeued.is_some() || outcome.reason == Some(Reason::Preempted)) {
             self.attempts.extend(requeued);
@@ -308,10 +380,13 @@ impl Run {
     /// Makes a finished run unfinished, with all its retries back.
     pub(crate) fn reopen(&mut self, now: Time) {
         self.outcome = None;
-        self.retries_used = 0;
+        (self.retries_used, self.short_of_quota) = (0, None);
         if let Some(members) = &mut self.members {
             members.cancelled = false;
             members.first_failure = None;
+        }
+        if let Some(serving) = &mut self.serving {
+            (serving.ending, serving.failures, serving.state) = (None, 0, State::Queued);
         }
         self.note(now, EventKind::Retrying, "queued again on request".into());
     }

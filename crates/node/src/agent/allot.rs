@@ -11,15 +11,25 @@ use towline_protocol::spool::Started;
 
 /// Below the ports that the kernel gives to outgoing connections, which could take one before the job binds it.
 const PORTS: Range<u16> = 20_000..29_000;
+const SERVING_PORTS: Range<u16> = 29_600..32_700;
 
 /// A port that nothing is bound to and that no other task was given.
 pub fn port<'a>(others: &(impl Iterator<Item = &'a Started> + Clone)) -> io::Result<u16> {
+    free_port(PORTS, |port| others.clone().all(|other| other.port != port))
+}
+
+/// For a task that answers requests.
+pub fn serving_port() -> io::Result<u16> {
+    free_port(SERVING_PORTS, |_| true)
+}
+
+fn free_port(ports: Range<u16>, is_unclaimed: impl Fn(u16) -> bool) -> io::Result<u16> {
     let probe = socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-    std::iter::repeat_with(|| fastrand::u16(PORTS))
+    std::iter::repeat_with(|| fastrand::u16(ports.clone()))
         .take(1000)
-        .filter(|port| others.clone().all(|other| other.port != *port))
+        .filter(|port| is_unclaimed(*port))
         .find(|port| bind(probe.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, *port)).is_ok())
-        .ok_or_else(|| io::Error::other(format!("no port from {} to {} is free", PORTS.start, PORTS.end - 1)))
+        .ok_or_else(|| io::Error::other(format!("no port from {} to {} is free", ports.start, ports.end - 1)))
 }
 
 /// The cores that the fewest other tasks are held to.

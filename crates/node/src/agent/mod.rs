@@ -276,6 +276,7 @@ impl Agent {
             pid: 0,
             lane: task.lane,
             gpus: task.gpus.clone(),
+            serves_on: Vec::new(),
             port: task.port.map_or_else(|| allot::port(&others()), Ok)?,
             cores: task.limits.millicpus.map(|millicpus| allot::cores(millicpus, &others())).unwrap_or_default(),
         };

@@ -6,6 +6,7 @@ mod helpers;
 mod image;
 mod memory;
 mod outputs;
+mod serving;
 mod spawn;
 mod stopping;
 mod task;
@@ -97,6 +98,7 @@ struct Runner<'a> {
     linger_until: Option<Instant>,
     stopping: Option<Stopping>,
     memory: MemoryWatch,
+    notebook: Option<serving::Notebook>,
     exit: Exit,
 }
 
@@ -136,6 +138,7 @@ impl<'a> Runner<'a> {
             on_last_step: false,
             linger_until: None,
             stopping: None,
+            notebook: None,
             exit: Exit::default(),
         })
     }
@@ -272,13 +275,19 @@ impl<'a> Runner<'a> {
             self.check_lease(now);
             self.keep_machine(now);
         }
+        let next_look = self
+            .notebook
+            .as_mut()
+            .filter(|_| !self.decided)
+            .map(|notebook| notebook.look(&self.inherited.folder, &self.task.key));
+        let active_at = self.notebook.as_ref().and_then(|notebook| notebook.active_at).unwrap_or(self.last_output);
         let limits = &self.task.limits;
         let idle_timeout = limits.idle_timeout_ms.filter(|_| !matches!(self.mode, Mode::Helper(_)));
         let grace = Duration::from_millis(limits.grace_ms);
         let after = |from: Instant, millis: Option<u64>| millis.map(|millis| from + Duration::from_millis(millis));
         let due = [
             (after(self.began, limits.max_duration_ms), Cause::MaxDuration),
-            (after(self.last_output, idle_timeout), Cause::IdleTimeout),
+            (after(active_at, idle_timeout), Cause::IdleTimeout),
         ];
         if let Some((_, cause)) = due.iter().find(|(at, _)| !self.decided && at.is_some_and(|at| at <= now)) {
             self.stop(*cause, None, grace);
@@ -291,7 +300,7 @@ impl<'a> Runner<'a> {
             Some(stopping) => Some(stopping.advance(now)),
             None => due.iter().filter_map(|(at, _)| *at).filter(|_| !self.decided).min(),
         };
-        [next, blocked, self.linger_until, self.next_lease_check, self.next_pulse, self.memory.next_check()]
+        [next, next_look, blocked, self.linger_until, self.next_lease_check, self.next_pulse, self.memory.next_check()]
             .into_iter()
             .flatten()
             .min()

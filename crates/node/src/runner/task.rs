@@ -20,7 +20,9 @@ use towline_protocol::{
     task::{Code, NODE_VARIABLES, Task},
 };
 
-use super::{DISK_FULL_PAUSE, Inheritance, Runner, folders::Folders, helpers, memory, outputs, spawn, start_failed};
+use super::{
+    DISK_FULL_PAUSE, Inheritance, Runner, folders::Folders, helpers, memory, outputs, serving, spawn, start_failed,
+};
 use crate::{engine, handover::Line, rented, system, workdir};
 
 /// Shorter tasks are cheaper to run again after a power cut than to sync.
@@ -62,14 +64,24 @@ fn run(mut task: Task, started: &Started, spool: File, inherited: &Inheritance) 
     if let Some(command_line) = inherited.command_line {
         command_line.replace(&format!("towline-runner {}", task.key));
     }
-    spool.record(&Record::Started(Started { pid: Pid::this().as_raw(), ..started.clone() }));
+    let serves_on = serving::choose_ports(&mut task, started.at);
+    spool.record(&Record::Started(Started {
+        pid: Pid::this().as_raw(),
+        serves_on: serves_on.clone(),
+        ..started.clone()
+    }));
     if spool.flush().is_err() {
         return;
     }
     let (node, key, code) = (&inherited.folder, task.key.clone(), task.code.clone());
     let folders = Folders::of(&task, node);
+    let is_container = task.rented.as_ref().is_some_and(|terms| terms.is_container);
+    // Nothing reaches a replica without the server, so it does not hold its machine.
+    task.rented.take_if(|_| task.serving.as_ref().is_some_and(|serving| serving.notebook_token.is_none()));
     let terms = task.rented.clone().inspect(|terms| rented::begin(node, &key, terms));
-    if terms.as_ref().is_some_and(|terms| terms.is_container) {
+    let notebook = serving::Notebook::of(&task, serves_on, node);
+    let has_shells = notebook.is_some();
+    if is_container {
         task.env = helpers::host_environment(std::mem::take(&mut task.env));
         task.env = task.env.iter().filter(|(name, _)| !NODE_VARIABLES.contains(name)).collect();
     }
@@ -79,7 +91,7 @@ fn run(mut task: Task, started: &Started, spool: File, inherited: &Inheritance) 
     let exit = runner.map_or_else(
         |exit| *exit,
         |runner| {
-            let (exit, task) = runner.supervise();
+            let (exit, task) = Runner { notebook, ..runner }.supervise();
             let warning = outputs::gather(&task, &folders.output, made_at);
             if matches!(code, Code::Git { .. }) && Path::new(".git").exists() && helpers::is_clean_checkout() {
                 let _ = towline_files::remove(&node.workdirs().join(&key));
@@ -87,6 +99,9 @@ fn run(mut task: Task, started: &Started, spool: File, inherited: &Inheritance) 
             Exit { warning, ..exit }
         },
     );
+    if terms.is_none() && has_shells {
+        let _ = std::fs::remove_file(node.shells(&key));
+    }
     if code != Code::InPlace {
         workdir::touch(node, &key);
         let _ = workdir::put_away(node, &key, &code, made_at);

@@ -2,12 +2,13 @@
 
 pub mod exec;
 pub mod files;
+pub mod tunnel;
 pub mod usage;
 
 use std::{
     fs::File,
     io::{self, Read, Write},
-    net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpStream},
+    net::{Shutdown, TcpStream},
     os::fd::AsFd,
 };
 
@@ -45,7 +46,8 @@ impl Write for Stdio {
 
 /// All that the service starts ends with it or with the task.
 pub fn within_task(node: &NodeFolder, key: &str, service: &Service) -> io::Result<()> {
-    let _in_use = File::open(node.shells(key)).inspect(|shells| drop(shells.lock_shared()));
+    let is_user = !matches!(service, Service::Tunnel { .. });
+    let _in_use = File::open(node.shells(key)).ok().filter(|shells| is_user && shells.lock_shared().is_ok());
     if node.0.as_os_str() != INSIDE {
         let spool = File::open(node.spools().join(key))?;
         std::thread::spawn(move || {
@@ -61,6 +63,8 @@ pub fn within_task(node: &NodeFolder, key: &str, service: &Service) -> io::Resul
 pub fn enter_task(node: &NodeFolder, key: &str, service: &Service) -> io::Result<()> {
     nix::sys::prctl::set_child_subreaper(true)?;
     let result = match (Handle::load(node, key), service) {
+        // Containers have their host's network.
+        (_, Service::Tunnel { .. }) => tunnel::serve(node, key),
         (Some(container), _) => {
             container.command(&container.enter).args([INSIDE, &service.argument()]).status().map(drop)
         }
@@ -86,8 +90,8 @@ fn leave() -> ! {
 }
 
 fn connect(port: u16) -> io::Result<()> {
-    let connected = TcpStream::connect(SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
-    match connected.or_else(|error| TcpStream::connect((Ipv6Addr::LOCALHOST, port)).or(Err(error))) {
+    let [first, second] = tunnel::loopbacks(port);
+    match TcpStream::connect(first).or_else(|error| TcpStream::connect(second).or(Err(error))) {
         Ok(socket) => join(socket),
         Err(error) => writeln!(Stdio::open()?, "nothing answers on port {port} of the job's machine: {error}"),
     }

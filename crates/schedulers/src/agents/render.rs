@@ -6,17 +6,18 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use towline_core::{
     Time,
     board::Launch,
-    job::{Command, ImagePull, InfiniBand, StartIn},
+    job::{Command, ImagePull, InfiniBand, Kind, StartIn},
     launch::{self, Position},
     run::{Cause, End, Part},
-    target::Settings,
+    service::NOTEBOOK_TOKEN,
+    target::{Settings, TargetType},
 };
 use towline_files::Manifest;
 use towline_protocol::{
     batch::blank,
     network::endpoints,
     rented::Rented,
-    task::{self as wire, Code, Container, InPod, Mount, NODE_VARIABLES, OnCluster, Step, Task, Variables},
+    task::{self as wire, Code, Container, InPod, Mount, NODE_VARIABLES, OnCluster, Serving, Step, Task, Variables},
 };
 
 use super::translate;
@@ -44,7 +45,8 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
     let code = code(launch, target);
     let own = own_variables(part, launch, target);
     let (early, late): (&[_], &[_]) = if target.is_cluster() { (&[], &own) } else { (&own, &[]) };
-    let (env, expanded) = variables(launch, target, secrets, early, code == Code::InPlace && container.is_none());
+    let (mut env, expanded) = variables(launch, target, secrets, early, code == Code::InPlace && container.is_none());
+    let serving = job.kind.has_endpoint().then(|| Box::new(serving(launch, target, &code, &mut env)));
     let shared = target.hf_home.iter().filter(|path| job.mounts.iter().all(|mount| mount.path != **path));
     let shared = shared.map(|path| Mount { from: path.clone(), path: path.clone(), read_only: false });
     let name = job.output_dir.as_ref().map_or(part.run.to_string(), |name| {
@@ -97,6 +99,7 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
             .collect(),
         cluster: target.is_batch().then(|| Box::new(OnCluster { late: late(), ..OnCluster::default() })),
         pod: None,
+        serving,
         rented: rent.map(|rent| {
             Box::new(Rented {
                 hold_ms: (rent.hold.0.0, rent.hold.1.0),
@@ -110,6 +113,26 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
         }),
     };
     Ok(Box::new(if target.has_pods() { in_pod(task, launch, target, late()) } else { task }))
+}
+
+/// Also adds the variables of a replica or a notebook.
+fn serving(launch: &Launch, target: &Settings, code: &Code, env: &mut Variables) -> Serving {
+    let job = &launch.submission.job;
+    // Elsewhere a runner chooses it.
+    if target.kind == TargetType::RunAi || target.has_pods() && job.kind.is_service() {
+        env.add_missing("PORT", &job.port_in_pod().to_string());
+    }
+    if let Some(token) = launch.submission.environment.0.get(NOTEBOOK_TOKEN).filter(|_| job.kind == Kind::Notebook) {
+        env.add_missing(NOTEBOOK_TOKEN, token);
+    }
+    if job.runs_own_notebook() && *code != Code::InPlace && job.start_in == StartIn::Workdir {
+        env.add_missing("TOWLINE_SHIPPED", "1");
+    }
+    let token = || job.written_token().or(env.get(NOTEBOOK_TOKEN).map(Into::into)).unwrap_or_default();
+    Serving {
+        fixed_port: if target.is_cluster() { job.fixed_port() } else { launch.claim.port },
+        notebook_token: (job.kind == Kind::Notebook).then(|| [("TOKEN", token())].into_iter().collect()),
+    }
 }
 
 /// The cluster gives it its mounts, devices and CPUs.
@@ -185,7 +208,12 @@ fn variables(
     let (job, caller) = (&launch.submission.job, &launch.submission.environment.0);
     let mut all = BTreeMap::from([("PYTHONUNBUFFERED", "1")]);
     // A caller that is itself a job has these, and they are not this run's.
-    let inherited = caller.iter().filter(|(name, _)| inherits && !name.starts_with("PET_") && *name != "MASTER_PORT");
+    let is_others = |name: &str| {
+        name.starts_with("PET_")
+            || ["MASTER_PORT", "TOWLINE_SHIPPED"].contains(&name)
+            || name == "PORT" && job.kind.has_endpoint()
+    };
+    let inherited = caller.iter().filter(|(name, _)| inherits && !is_others(name));
     all.extend(inherited.map(|(name, value)| (name.as_str(), value.as_str())));
     for (name, value) in own {
         if !INTERFACE_VARIABLES.contains(name) || !all.contains_key(name) {

@@ -271,7 +271,15 @@ impl Results {
 
     /// Whether another attempt could follow, and want the checkpoint.
     async fn may_go_on(&self, part: Part, end: &End) -> bool {
-        !end.is_success() || self.agent.store.run(part.run).await.ok().flatten().is_none_or(|run| run.summary.nodes > 1)
+        !end.is_success()
+            || self
+                .agent
+                .store
+                .run(part.run)
+                .await
+                .ok()
+                .flatten()
+                .is_none_or(|run| run.summary.nodes > 1 || run.summary.kind == towline_core::job::Kind::Notebook)
     }
 
     async fn publish(&self, part: Part, url: &str, folder: PathBuf) -> towline_store::Result<()> {

@@ -1,6 +1,7 @@
 //! Clusters: back ends with a queue and a scheduler of their own. One connection stands for all their machines.
 
 pub(crate) mod answer;
+pub(crate) mod archive;
 pub(crate) mod desk;
 pub(crate) mod inventory;
 pub(crate) mod log;
@@ -15,6 +16,8 @@ use towline_core::{
     board::Launch,
     name::member_name,
     node::Claim,
+    pool::LabelChanges,
+    quota::Quota,
     run::Part,
     target::{Settings, TargetType},
 };
@@ -36,6 +39,31 @@ pub(crate) trait Cluster: Sync {
         Box::pin(std::future::ready(None))
     }
     fn enter<'a>(&self, agent: &'a Agent, key: String, service: Service) -> BoxFuture<'a, io::Result<Stream>>;
+
+    /// None where a runner leads to the part.
+    fn way_to(&self, _agent: &Agent, _part: Part) -> Option<io::Result<Arc<dyn crate::way::Way>>> {
+        None
+    }
+
+    /// None where Towline cannot change its nodes.
+    fn label<'a>(
+        &self,
+        _agent: &'a Agent,
+        _node: &'a str,
+        _changes: &'a LabelChanges,
+    ) -> Option<BoxFuture<'a, Result<(), BadValue>>> {
+        None
+    }
+
+    /// Has the cluster keep the project to its quota too, where it can.
+    fn set_quota<'a>(
+        &self,
+        _agent: &'a Agent,
+        _project: &'a str,
+        _quota: Option<&'a Quota>,
+    ) -> BoxFuture<'a, Result<(), BadValue>> {
+        Box::pin(std::future::ready(Ok(())))
+    }
 }
 
 pub(crate) fn of(target: &Settings) -> Option<&'static dyn Cluster> {
@@ -61,6 +89,16 @@ impl Agent {
     /// Refuses a job that its cluster could never run, chooses its nodes, and returns notices.
     pub async fn settle(&self, job: &mut Job) -> Result<Vec<String>, BadValue> {
         self.cluster().settle(self, job).await
+    }
+
+    pub async fn label(&self, node: &str, changes: &LabelChanges) -> Result<(), BadValue> {
+        let theirs =
+            || BadValue(format!("{node} is a node of `{}`, whose admins choose its pool and labels", self.target.name));
+        self.cluster().label(self, node, changes).ok_or_else(theirs)?.await
+    }
+
+    pub async fn set_quota(&self, project: &str, quota: Option<&Quota>) -> Result<(), BadValue> {
+        self.cluster().set_quota(self, project, quota).await
     }
 
     /// What the cluster would be sent for a settled submission.
@@ -89,6 +127,7 @@ pub(crate) fn first_launch(submission: &Arc<Submission>, target: &Settings) -> (
         port: None,
         cluster_job: None,
         rent: None,
+        service: job.kind.is_service().then_some((submission.id, 1)),
     };
     (Part { run: submission.id, attempt: 1, rank: 0 }, launch)
 }

@@ -159,7 +159,11 @@ impl Api {
     ) -> Answer<T> {
         let patience = Duration::from(self.target.check_in()).max(Duration::from_secs(10)) * 3;
         let once = async |login: &Login| {
-            let kind = if method == Method::PATCH { "application/apply-patch+yaml" } else { "application/json" };
+            let kind = match method {
+                Method::PATCH if path.contains("fieldManager=") => "application/apply-patch+yaml",
+                Method::PATCH => "application/merge-patch+json",
+                _ => "application/json",
+            };
             let request = Request::builder().method(method.clone()).uri(path).header(CONTENT_TYPE, kind);
             let request =
                 request.body(body.map(Value::to_string).unwrap_or_default().into()).map_err(Failure::silence)?;
@@ -228,6 +232,27 @@ impl Api {
     pub async fn stream(&self, path: &str) -> Answer<std::pin::Pin<Box<dyn AsyncBufRead + Send>>> {
         let open = |client: Client, request| async move { client.request_stream(request).await };
         Ok(Box::pin(self.call((Method::GET, path, None), open).await?))
+    }
+
+    /// Makes the object, or gives it these fields.
+    pub async fn apply(&self, collection: &str, object: &Value) -> Answer<()> {
+        let path = format!(
+            "{collection}/{}?fieldManager=towline&force=true",
+            object["metadata"]["name"].as_str().unwrap_or_default()
+        );
+        self.send::<serde::de::IgnoredAny>(Method::PATCH, &path, Some(object)).await.map(drop)
+    }
+
+    pub async fn merge(&self, path: &str, patch: &Value) -> Answer<()> {
+        self.send::<serde::de::IgnoredAny>(Method::PATCH, path, Some(patch)).await.map(drop)
+    }
+
+    pub async fn forward(&self, namespace: &str, pod: &str, port: u16) -> Answer<crate::way::Socket> {
+        let open = |client: Client, _| async move {
+            kube::Api::<k8s_openapi::api::core::v1::Pod>::namespaced(client, namespace).portforward(pod, &[port]).await
+        };
+        let stream = self.call((Method::GET, "/", None), open).await?.take_stream(port);
+        Ok(Box::new(stream.ok_or_else(|| Failure::silence("its port was not forwarded"))?))
     }
 
     pub async fn socket(&self, path: &str) -> Answer<Connection> {

@@ -71,7 +71,7 @@ pub async fn follow(workload: Workload) {
     workload.close(Vec::new(), false).await;
 }
 
-async fn copy_log(
+pub async fn copy_log(
     door: PodDoor,
     mut copy: LogCopy,
     is_over: watch::Receiver<bool>,

@@ -19,13 +19,14 @@ use towline_protocol::{
 use super::{
     nodes::{Layout, POOL},
     objects::{ATTEMPT, INSTALLATION, KUEUE, Kind, MAIN, Object, RUN, TARGET},
+    template,
 };
 use crate::{
     agents::render::{self, Secrets},
     cluster::spec::{self, without_blanks},
 };
 
-const LONGEST_NAME: usize = 63;
+pub const LONGEST_NAME: usize = 63;
 const TASK: &str = "worker";
 /// How long a Job that ended without the server stays, with its pods' logs.
 const KEPT_SECONDS: u32 = 7 * 24 * 3600;
@@ -41,6 +42,8 @@ pub struct Blueprint {
     pub installation: String,
     pub retries_left: u32,
     pub secrets: Secrets,
+    /// A service's workdir, as a compressed tar file.
+    pub code: Option<Vec<u8>>,
 }
 
 pub fn namespace<'a>(job: &'a Job, target: &'a Settings) -> &'a str {
@@ -48,7 +51,11 @@ pub fn namespace<'a>(job: &'a Job, target: &'a Settings) -> &'a str {
 }
 
 impl Blueprint {
-    pub fn new(part: Part, launch: Launch, target: &Settings, installation: &str) -> Self {
+    /// The replicas of one version share their objects, which go by their service and that version.
+    pub fn new(mut part: Part, mut launch: Launch, target: &Settings, installation: &str) -> Self {
+        if let Some((run, attempt)) = launch.service {
+            (part, launch.name) = (Part { run, attempt, rank: 0 }, launch.submission.job.name());
+        }
         let job = &launch.submission.job;
         let target = Settings { kubernetes: job.kubernetes_on(target), ..target.clone() };
         Self {
@@ -58,6 +65,7 @@ impl Blueprint {
             target,
             installation: installation.into(),
             secrets: Secrets::new(),
+            code: None,
         }
     }
 
@@ -78,12 +86,28 @@ impl Blueprint {
     }
 
     pub fn kind(&self) -> Kind {
-        if self.options().is_volcano() { Kind::VolcanoJob } else { Kind::Job }
+        match () {
+            () if self.is_service() => Kind::Deployment,
+            () if self.options().is_volcano() => Kind::VolcanoJob,
+            () => Kind::Job,
+        }
+    }
+
+    pub fn is_service(&self) -> bool {
+        self.job().kind.is_service()
+    }
+
+    pub fn has_runner(&self) -> bool {
+        !self.job().use_entrypoint && !self.is_service()
     }
 
     /// A unique run's own, where that leaves room for its pods' host names.
     pub fn name(&self) -> String {
         let (name, is_volcano) = (&self.launch.name, self.options().is_volcano());
+        if self.is_service() {
+            let version = if self.part.attempt > 1 { format!("-v{}", self.part.attempt) } else { String::new() };
+            return format!("{}{version}", name[..name.len().min(LONGEST_NAME - version.len())].trim_end_matches('-'));
+        }
         let room = LONGEST_NAME - format!("-{}", self.nodes() - 1).len() - if is_volcano { TASK.len() + 1 } else { 0 };
         // Volcano names a Service after it.
         let stem = if is_volcano && name.starts_with(|first: char| first.is_ascii_digit()) {
@@ -133,10 +157,10 @@ impl Blueprint {
     }
 
     pub fn can_restart_alone(&self) -> bool {
-        !self.job().use_entrypoint && (self.options().pvc.is_some() || self.target.artifact_store.is_some())
+        self.has_runner() && (self.options().pvc.is_some() || self.target.artifact_store.is_some())
     }
 
-    /// Towline's, and those by which gpuctl knows a training.
+    /// Towline's, and those by which gpuctl knows its own.
     pub fn labels(&self) -> Value {
         json!({
             "app.kubernetes.io/managed-by": "towline",
@@ -145,21 +169,24 @@ impl Blueprint {
             TARGET: self.target.name,
             RUN: self.part.run,
             ATTEMPT: self.part.attempt.to_string(),
-            "runwhere.ai/job-type": "training",
+            "runwhere.ai/job-type": self.job().kind,
             "runwhere.ai/namespace": self.namespace(),
             "runwhere.ai/priority": self.job().priority,
             POOL: self.job().resources.pool.as_deref().unwrap_or(DEFAULT_POOL),
         })
     }
 
-    fn metadata(&self, name: &str, owner: Option<&Object>) -> Value {
+    pub fn metadata(&self, name: &str, owner: Option<&Object>) -> Value {
         let mut metadata = json!({"name": name, "namespace": self.namespace(), "labels": self.labels()});
         if let Some(owner) = owner {
-            let (name, uid) = (&owner.metadata.name, &owner.metadata.uid);
-            metadata["ownerReferences"] =
-                json!([{"apiVersion": self.api_version(), "kind": "Job", "name": name, "uid": uid}]);
+            metadata["ownerReferences"] = json!([self.reference(owner)]);
         }
         metadata
+    }
+
+    pub fn reference(&self, owner: &Object) -> Value {
+        let (version, kind) = if self.is_service() { ("apps/v1", "Deployment") } else { (self.api_version(), "Job") };
+        json!({"apiVersion": version, "kind": kind, "name": owner.metadata.name, "uid": owner.metadata.uid})
     }
 
     fn api_version(&self) -> &'static str {
@@ -212,7 +239,7 @@ impl Blueprint {
         let selector = json!({RUN: self.part.run, ATTEMPT: self.part.attempt.to_string()});
         let spec = json!({"clusterIP": "None", "publishNotReadyAddresses": true, "selector": selector});
         let metadata = self.metadata(&self.companion(""), owner);
-        (!self.options().is_volcano())
+        (self.kind() == Kind::Job)
             .then(|| json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}))
     }
 
@@ -221,11 +248,27 @@ impl Blueprint {
         suffix: &str,
         kind: &str,
         owner: &Object,
-        entries: impl IntoIterator<Item = (String, String)>,
+        entries: impl IntoIterator<Item = (String, impl AsRef<[u8]>)>,
     ) -> Value {
         let data: Value = entries.into_iter().map(|(key, value)| (key, STANDARD.encode(value))).collect();
         let metadata = self.metadata(&self.companion(suffix), Some(owner));
         json!({"apiVersion": "v1", "kind": "Secret", "type": kind, "metadata": metadata, "data": data})
+    }
+
+    /// The registry's login, and what pods without a runner cannot be sent.
+    pub fn given_secrets(&self, owner: &Object) -> Result<Vec<Value>, String> {
+        let login = self.registry_login().transpose()?.map(|login| [(".dockerconfigjson".to_owned(), login)]);
+        let own = self.secrets.iter().filter(|(name, _)| !self.has_runner() && self.job().secrets.contains(name));
+        let own =
+            Some(own.map(|(name, value)| (name.clone(), value)).collect::<Vec<_>>()).filter(|own| !own.is_empty());
+        let all = [
+            login.map(|login| self.secret(template::LOGIN, "kubernetes.io/dockerconfigjson", owner, login)),
+            own.map(|own| self.secret(template::VARIABLES, "Opaque", owner, own)),
+            self.code
+                .as_ref()
+                .map(|code| self.secret(template::CODE, "Opaque", owner, [("code.tgz".to_owned(), code)])),
+        ];
+        Ok(all.into_iter().flatten().collect())
     }
 
     /// Docker's JSON, if the registry's login is one of Towline's secrets and not one of the cluster's.

@@ -37,6 +37,12 @@ pub struct Known {
     since: Instant,
 }
 
+impl Known {
+    pub fn with(&self, object: Object) -> Self {
+        Self { object: Arc::new(object), ..self.clone() }
+    }
+}
+
 /// One run's objects, by their uid.
 #[derive(Clone, Debug, Default)]
 pub struct View {

@@ -3,9 +3,11 @@
 //! A run has one Job at a time, and its pods serve one attempt after another. Nothing is installed in the cluster, and
 //! no pod calls the server: the node program goes in over `exec`, and what the cluster does comes from watches.
 
+mod admin;
 mod api;
 mod attended;
 mod bare;
+mod deployment;
 mod exec;
 mod logs;
 mod manifest;
@@ -13,6 +15,7 @@ mod mirror;
 mod nodes;
 mod objects;
 mod reasons;
+mod replica;
 mod staging;
 mod template;
 mod workload;
@@ -24,15 +27,18 @@ use std::{
     time::Duration,
 };
 
-pub use api::context;
+pub use api::{context, encode};
 use futures_util::future::{BoxFuture, join_all};
 use http::Method;
+pub use nodes::GPU_TYPE;
 use serde_json::Value;
 use tokio::{
     sync::{OnceCell, Semaphore},
     time::{Instant, timeout},
 };
-use towline_core::{BadValue, Job, Submission, network::Reach, node::Node, run::Part};
+use towline_core::{
+    BadValue, Job, Submission, network::Reach, node::Node, pool::LabelChanges, quota::Quota, run::Part,
+};
 use towline_protocol::{pod::FOLDER, service::Service};
 
 use self::{
@@ -46,7 +52,11 @@ use self::{
 };
 use crate::{
     agents::{Agent, Stream, Transport},
-    cluster::{Cluster, Inventory, Seen, desk::Desk, first_launch},
+    cluster::{
+        Cluster, Inventory, Seen,
+        desk::{Desk, Handed},
+        first_launch,
+    },
     locked,
 };
 
@@ -75,6 +85,7 @@ struct Session {
     inventory: Mutex<Option<Arc<Inventory>>>,
     /// The pod of each part that is running, and its namespace.
     doors: Mutex<HashMap<Part, (String, String)>>,
+    services: deployment::Services,
     turns: Semaphore,
     program_staged: OnceCell<()>,
 }
@@ -102,14 +113,19 @@ impl Session {
             layout: tokio::sync::Mutex::default(),
             inventory: Mutex::default(),
             doors: Mutex::default(),
+            services: deployment::Services::default(),
             turns: Semaphore::new(TURNS),
             program_staged: OnceCell::new(),
         });
         let _presence = session.desk.open(&session, node, HashSet::new());
         session.desk.spawn(session.clone().delete_strays());
-        let follow = |handed| {
+        let follow = |handed: Handed| {
             let session = session.clone();
+            session.services.remember(&handed);
             async move {
+                if handed.launch.service.is_some() {
+                    return Box::pin(replica::follow(session, handed)).await;
+                }
                 let workload = Workload::new(session, handed).await;
                 if workload.plan.job().use_entrypoint {
                     Box::pin(bare::follow(workload)).await
@@ -128,6 +144,10 @@ impl Session {
             Some(pinned) => vec![pinned.clone()],
             None => self.agent.store.projects().await.unwrap_or_default(),
         };
+        for namespace in &namespaces {
+            let listed = self.deployments(namespace, None).await.unwrap_or_default();
+            listed.iter().filter_map(Object::run).for_each(|service| self.look_after(namespace, service));
+        }
         for (namespace, kind) in
             namespaces.iter().flat_map(|namespace| [(namespace, Kind::Job), (namespace, Kind::VolcanoJob)])
         {
@@ -203,12 +223,19 @@ impl Session {
                 Some(job) if job.run() == Some(plan.part.run) && !job.is_being_deleted() => return Ok(job),
                 // The last run of this name has ended, and its Job is about to go.
                 Some(job) if job.label(INSTALLATION) != Some(&self.installation) => {
-                    let (name, kind) = (plan.name(), if plan.options().is_volcano() { "vcjob" } else { "job" });
+                    let (name, (noun, kind)) = (
+                        plan.name(),
+                        match plan.kind() {
+                            Kind::Deployment => ("Deployment", "deployment"),
+                            Kind::VolcanoJob => ("Job", "vcjob"),
+                            _ => ("Job", "job"),
+                        },
+                    );
                     format!(
-                        "`{namespace}` has a Job `{name}` already; run this one under another `--name`, or after `kubectl -n {namespace} delete {kind} {name}`"
+                        "`{namespace}` has a {noun} `{name}` already; run this one under another `--name`, or after `kubectl -n {namespace} delete {kind} {name}`"
                     )
                 }
-                _ => return Err(Failure::silence(format!("an earlier Job `{}` is still there", plan.name()))),
+                _ => return Err(Failure::silence(format!("an earlier `{}` is still there", plan.name()))),
             },
             403 | 404 if lacks_volcano().await => NO_VOLCANO.into(),
             404 if plan.target.namespace.is_some() => {
@@ -232,9 +259,20 @@ async fn draft(agent: &Agent, submission: &Arc<Submission>) -> Result<(Blueprint
     let installation = agent.store.installation().await.map_err(|error| BadValue(error.to_string()))?;
     let mut plan = Blueprint::new(part, launch, &agent.target, &installation);
     plan.secrets = agent.secrets_for(&plan.launch, &plan.target).await.unwrap_or_default();
-    let workload = plan
-        .workload(&*known_layout(agent, &submission.job).await)
-        .map_err(|end| BadValue(end.detail.unwrap_or_default()))?;
+    // A plan is asked for before the code is uploaded.
+    let is_here = submission.code.snapshot.as_ref().is_none_or(|id| agent.store.files.snapshots.has(id));
+    plan.code = if is_here {
+        deployment::packed_code(agent, submission).await.map_err(BadValue)?
+    } else {
+        plan.is_service().then(Vec::new)
+    };
+    let layout = known_layout(agent, &submission.job).await;
+    let workload = if plan.is_service() {
+        plan.deployment(&layout, submission.job.service.replicas.clamp(1))
+    } else {
+        plan.workload(&layout)
+    };
+    let workload = workload.map_err(|end| BadValue(end.detail.unwrap_or_default()))?;
     Ok((plan, workload))
 }
 
@@ -281,17 +319,19 @@ impl Cluster for Kubernetes {
             let notes = [
                 (!submission.job.sweep.is_empty(), "# This is the sweep's first run. Each of the others is like it.\n"),
                 (
-                    !submission.job.use_entrypoint,
+                    plan.has_runner(),
                     "# Its pods wait for the server, which gives them the runner, the code and the commands.\n",
                 ),
                 (
-                    plan.can_restart_alone() || plan.registry_login().is_some(),
+                    plan.can_restart_alone() || plan.registry_login().is_some() || plan.code.is_some(),
                     "# The Secrets that Towline would make are not shown.\n",
                 ),
             ];
             let yaml = |object: &Value| serde_saphyr::to_string(object).expect("an object is plain data");
-            let objects: Vec<String> =
-                std::iter::once(workload).chain(plan.service(None)).map(|object| yaml(&object)).collect();
+            let objects: Vec<String> = std::iter::once(workload)
+                .chain(if plan.is_service() { Some(plan.front(&[])) } else { plan.service(None) })
+                .map(|object| yaml(&object))
+                .collect();
             Ok(notes.iter().filter(|(holds, _)| *holds).map(|(_, note)| *note).collect::<String>()
                 + &objects.join("---\n"))
         })
@@ -299,10 +339,36 @@ impl Cluster for Kubernetes {
 
     fn refusal<'a>(&self, agent: &'a Agent, submission: &'a Arc<Submission>) -> BoxFuture<'a, Option<String>> {
         Box::pin(async {
-            let (session, (plan, workload)) = (agent.session::<Session>()?, draft(agent, submission).await.ok()?);
+            let (plan, workload) = match draft(agent, submission).await {
+                Ok(draft) => draft,
+                Err(error) => return submission.job.kind.is_service().then_some(error.0),
+            };
+            let session = agent.session::<Session>()?;
             let failure = timeout(PATIENCE, session.create(&plan, &workload, true)).await.ok()?.err()?;
             failure.is_final().then(|| format!("`{}` does not take the job: {failure}", agent.target.name))
         })
+    }
+
+    fn way_to(&self, agent: &Agent, part: Part) -> Option<io::Result<Arc<dyn crate::way::Way>>> {
+        agent.session::<Session>()?.services.way_to(part).map(Ok)
+    }
+
+    fn label<'a>(
+        &self,
+        agent: &'a Agent,
+        node: &'a str,
+        changes: &'a LabelChanges,
+    ) -> Option<BoxFuture<'a, Result<(), BadValue>>> {
+        Some(Box::pin(admin::label(agent, node, changes)))
+    }
+
+    fn set_quota<'a>(
+        &self,
+        agent: &'a Agent,
+        project: &'a str,
+        quota: Option<&'a Quota>,
+    ) -> BoxFuture<'a, Result<(), BadValue>> {
+        Box::pin(admin::set_quota(agent, project, quota))
     }
 
     fn enter<'a>(&self, agent: &'a Agent, key: String, service: Service) -> BoxFuture<'a, io::Result<Stream>> {
@@ -312,7 +378,7 @@ impl Cluster for Kubernetes {
             let lacking = || {
                 io::Error::new(
                     io::ErrorKind::Unsupported,
-                    "the server has no runner in that pod; for a job with `use_entrypoint`, use kubectl",
+                    "the server has no runner in that pod; for a replica, or a job with `use_entrypoint`, use kubectl",
                 )
             };
             let (pod, namespace) = place.ok_or_else(lacking)?;

@@ -19,10 +19,11 @@ use crate::cluster::{Inventory, Machine, inventory::Usage};
 
 /// gpuctl's.
 pub const POOL: &str = "runwhere.ai/pool";
+pub const GPU_TYPE: &str = "runwhere.ai/gpu-type";
 /// NVIDIA's, gpuctl's in all its spellings, Google's and AMD's.
 const GPU_TYPES: [&str; 7] = [
     "nvidia.com/gpu.product",
-    "runwhere.ai/gpu-type",
+    GPU_TYPE,
     "runwhere.ai/gpuType",
     "nvidia.com/gpu-type",
     "nvidia.com/gpuType",
@@ -101,8 +102,10 @@ impl Layout {
             None if options.node_selector.contains_key(POOL) => None,
             None => Some(json!({"key": POOL, "operator": "DoesNotExist"})),
         };
-        let always: Vec<Value> =
-            pool.into_iter().chain((!job.use_entrypoint).then(|| among(ARCHITECTURE, &[architecture()]))).collect();
+        let always: Vec<Value> = pool
+            .into_iter()
+            .chain((!job.use_entrypoint && !job.kind.is_service()).then(|| among(ARCHITECTURE, &[architecture()])))
+            .collect();
         let wanted = &job.resources.gpu_type;
         let found: BTreeSet<(&str, String)> = self
             .nodes

@@ -22,6 +22,7 @@ pub const VOLCANO_INDEX: &str = "volcano.sh/task-index";
 pub enum Kind {
     Job,
     VolcanoJob,
+    Deployment,
     PodGroup,
     Pod,
     Event,
@@ -32,6 +33,7 @@ impl Kind {
         let (group, plural) = match self {
             Self::Job => ("apis/batch/v1", "jobs"),
             Self::VolcanoJob => ("apis/batch.volcano.sh/v1alpha1", "jobs"),
+            Self::Deployment => ("apis/apps/v1", "deployments"),
             Self::PodGroup => ("apis/scheduling.volcano.sh/v1beta1", "podgroups"),
             Self::Pod => ("api/v1", "pods"),
             Self::Event => ("api/v1", "events"),
@@ -72,7 +74,7 @@ read! {
         owner_references: Vec<Reference>,
     }
     Reference { kind: String, uid: String }
-    Spec { node_name: String, suspend: bool, unschedulable: bool, taints: Vec<Value>, containers: Vec<Container> }
+    Spec { node_name: String, replicas: u32, suspend: bool, unschedulable: bool, taints: Vec<Value>, containers: Vec<Container> }
     Container { resources: Resources }
     Resources { requests: BTreeMap<String, String> }
     Status {
@@ -89,7 +91,7 @@ read! {
         allocatable: BTreeMap<String, String>,
     }
     Condition { r#type: String, status: String, reason: String, message: String }
-    ContainerStatus { name: String, image: String, state: States }
+    ContainerStatus { name: String, image: String, state: States, last_state: States, restart_count: u32 }
     States { waiting: Option<State>, running: Option<State>, terminated: Option<State> }
     State { phase: String, reason: String, message: String, exit_code: i32, started_at: Option<Time>, finished_at: Option<Time> }
 }

@@ -42,18 +42,7 @@ pub fn of_workload(workload: &Object, group: Option<&Object>, mirror: &Mirror) -
     }
     let event = mirror.event(workload);
     if let Some(event) = event.as_ref().filter(|event| event.reason == "FailedCreate") {
-        let words = brief(event.message.split_once("is forbidden: ").map_or(&event.message, |(_, why)| why));
-        return Some(if words.starts_with("exceeded quota") {
-            let advice = format!("See what uses it with `kubectl -n {namespace} describe quota`.");
-            Wait::new(Wait::QUOTA, format!("the namespace `{namespace}` has no room for it: {words}"))
-                .advise(advice)
-                .into()
-        } else {
-            Holdup {
-                wait: Wait::new("FailedCreate", format!("its pods are refused: {words}")),
-                ends: Some((Cause::Refused, false)),
-            }
-        });
+        return Some(of_refusal(&event.message, namespace));
     }
     let condition =
         group.and_then(|group| group.condition("Unschedulable", "True")).map(|condition| &condition.message);
@@ -67,6 +56,20 @@ pub fn of_workload(workload: &Object, group: Option<&Object>, mirror: &Mirror) -
         )
         .into(),
     )
+}
+
+/// For pods that the API server will not take.
+pub fn of_refusal(message: &str, namespace: &str) -> Holdup {
+    let words = brief(message.split_once("is forbidden: ").map_or(message, |(_, why)| why));
+    if words.starts_with("exceeded quota") {
+        let advice = format!("See what uses it with `kubectl -n {namespace} describe quota`.");
+        Wait::new(Wait::QUOTA, format!("the namespace `{namespace}` has no room for it: {words}")).advise(advice).into()
+    } else {
+        Holdup {
+            wait: Wait::new("FailedCreate", format!("its pods are refused: {words}")),
+            ends: Some((Cause::Refused, false)),
+        }
+    }
 }
 
 /// Why a pod's job container is not running.

@@ -24,6 +24,8 @@ use crate::cluster::spec::{literal, size, without_blanks};
 
 /// Past the job's own grace period: the time to fetch the checkpoint from a pod that is being deleted.
 const COLLECTING: Duration = Duration::from_mins(2);
+pub const CODE: &str = "-code";
+pub const CODE_FOLDER: &str = "/towline-code";
 pub const LOGIN: &str = "-login";
 pub const RESTART: &str = "-restart";
 pub const VARIABLES: &str = "-variables";
@@ -50,6 +52,7 @@ impl Blueprint {
                 (Value::Null, words.iter().map(|word| literal(word)).collect())
             }
             _ if job.use_entrypoint => (Value::Null, Vec::new()),
+            _ if self.is_service() => (self.own_command()?.iter().map(|word| literal(word)).collect(), Vec::new()),
             _ if options.helper_image.is_some() => (json!(keep), Vec::new()),
             _ => (waiting(&format!("exec {}", keep.join(" "))), Vec::new()),
         };
@@ -81,11 +84,11 @@ impl Blueprint {
             init(&format!("init-{number}"), &container.image, container.run.iter().map(|word| literal(word)).collect())
         });
         let helper =
-            options.helper_image.iter().filter(|_| !job.use_entrypoint).map(|image| init(HELPER, image, waiting(":")));
+            options.helper_image.iter().filter(|_| self.has_runner()).map(|image| init(HELPER, image, waiting(":")));
         let login = self.registry_login().map(|_| self.companion(LOGIN)).or(job.image_pull_secret.clone());
         let on_gpu_nodes = (job.resources.gpus > 0)
             .then(|| json!({"key": options.gpu_device(), "operator": "Exists", "effect": "NoSchedule"}));
-        let grace = Duration::from(job.limits.grace()) + if job.use_entrypoint { Duration::ZERO } else { COLLECTING };
+        let grace = Duration::from(job.limits.grace()) + if self.has_runner() { COLLECTING } else { Duration::ZERO };
         let spec = json!({
             "restartPolicy": "Never",
             "subdomain": self.service(None).map(|_| self.companion("")),
@@ -108,6 +111,9 @@ impl Blueprint {
         // A mesh's sidecar would come between the ranks.
         let metadata = json!({"labels": self.labels(), "annotations": {"sidecar.istio.io/inject": "false"}});
         let mut template = json!({"metadata": metadata, "spec": without_blanks(spec)});
+        if self.is_service() {
+            patch(&mut template, self.serving().as_object().expect("it is a map"));
+        }
         patch(&mut template, &options.pod_patch);
         // Pods are found by these, whatever the patch says.
         let own = json!({"metadata": {"labels": self.own_labels()}});
@@ -175,7 +181,10 @@ impl Blueprint {
                 without_blanks(json!({"medium": "Memory", "sizeLimit": job.resources.shm.map(|shm| size(shm.0))}));
             add("shm", ("emptyDir", shared), "/dev/shm", None, false);
         }
-        if let Some(name) = &self.options().pvc {
+        if self.code.is_some() {
+            add("towline-code", ("secret", json!({"secretName": self.companion(CODE)})), CODE_FOLDER, None, true);
+        }
+        if let Some(name) = self.options().pvc.as_ref().filter(|_| !self.is_service()) {
             add("towline-pvc", claim(name), CLAIM, Some("towline".into()), false);
         }
         if self.can_restart_alone() {
@@ -215,13 +224,17 @@ impl Blueprint {
         let mut all = vec![
             json!({"name": RANK, "valueFrom": {"fieldRef": {"fieldPath": format!("metadata.labels['{index}']")}}}),
         ];
+        if self.is_service() {
+            all = vec![json!({"name": RANK, "value": "0"})];
+        }
         let theirs = self.options().secrets.iter().filter(|(name, _)| self.job().secrets.contains(name));
         all.extend(theirs.map(|(variable, secret)| from_secret(variable, &secret.name, &secret.key)));
-        if !self.job().use_entrypoint {
+        if self.has_runner() {
             all.push(json!({"name": KEEPING, "value": json!(self.keeping()).to_string()}));
             return Ok(all);
         }
-        let (task, names, port) = (self.task()?, self.host_names(), self.port().to_string());
+        let names = if self.is_service() { vec!["127.0.0.1".into()] } else { self.host_names() };
+        let (task, port) = (self.task()?, self.port().to_string());
         let plain = task.env.iter().filter(|(name, _)| !self.secrets.contains_key(*name));
         let mut env: Variables = plain.map(|(name, value)| (name, literal(value))).collect();
         let (addresses, rank) = (names.iter().map(String::as_str).collect(), format!("$({RANK})"));

@@ -3,7 +3,6 @@
 use std::{io, sync::Arc, time::Duration};
 
 use futures_util::future::OptionFuture;
-use http::Method;
 use serde_json::Value;
 use tokio::{
     sync::watch,
@@ -23,7 +22,7 @@ use super::{
     mirror::{Known, Mirror, View},
     objects::{KUEUE, Kind, MAIN, Object},
     reasons::{self, Holdup},
-    staging, template,
+    staging,
 };
 use crate::{
     Cancel,
@@ -59,7 +58,7 @@ impl From<Failure> for Setback {
     }
 }
 
-fn ends(cause: Cause, detail: &str) -> Setback {
+pub fn ends(cause: Cause, detail: &str) -> Setback {
     Setback::Ends(Box::new(end(cause, Some(detail))))
 }
 
@@ -266,25 +265,15 @@ impl Workload {
     }
 
     async fn apply(&self, plural: &str, object: &Value) -> Result<(), Setback> {
-        let (namespace, name) = (&self.mirror.namespace, object["metadata"]["name"].as_str().unwrap_or_default());
-        let path = format!("/api/v1/namespaces/{namespace}/{plural}/{name}?fieldManager=towline&force=true");
-        self.session.api.send::<serde::de::IgnoredAny>(Method::PATCH, &path, Some(object)).await?;
-        Ok(())
+        Ok(self.session.api.apply(&format!("/api/v1/namespaces/{}/{plural}", self.mirror.namespace), object).await?)
     }
 
     async fn add_companions(&self, job: &Object) -> Result<(), Setback> {
         let (plan, _turn) = (&self.plan, self.session.turns.acquire().await);
-        if let Some(login) = plan.registry_login() {
-            let login = login.map_err(|why| ends(Cause::StartFailed, &format!("could not start, since {why}")))?;
-            let entries = [(".dockerconfigjson".into(), login)];
-            self.apply("secrets", &plan.secret(template::LOGIN, "kubernetes.io/dockerconfigjson", job, entries))
-                .await?;
-        }
-        let own =
-            plan.secrets.iter().filter(|(name, _)| plan.job().use_entrypoint && plan.job().secrets.contains(name));
-        let own: Vec<(String, String)> = own.map(|(name, value)| (name.clone(), value.clone())).collect();
-        if !own.is_empty() {
-            self.apply("secrets", &plan.secret(template::VARIABLES, "Opaque", job, own)).await?;
+        for secret in
+            plan.given_secrets(job).map_err(|why| ends(Cause::StartFailed, &format!("could not start, since {why}")))?
+        {
+            self.apply("secrets", &secret).await?;
         }
         if let Some(service) = plan.service(Some(job)) {
             self.apply("services", &service).await?;

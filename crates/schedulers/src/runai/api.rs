@@ -92,7 +92,7 @@ impl Api {
     }
 
     /// `refused` is one that must not be given again.
-    async fn token(&self, refused: Option<&str>) -> Answer<String> {
+    pub async fn token(&self, refused: Option<&str>) -> Answer<String> {
         let mut known = self.token.lock().await;
         if let Some((token, _)) =
             known.as_ref().filter(|(token, until)| Some(token.as_str()) != refused && Instant::now() < *until)

@@ -17,6 +17,7 @@ use towline_protocol::{mask::Mask, now};
 
 use super::{
     Session,
+    gateway::Gateway,
     logs::Copier,
     parcels,
     records::{Event, Pod, Workload},
@@ -102,6 +103,7 @@ pub async fn follow(session: Arc<Session>, Handed { part, launch, stop }: Handed
         Ok(id) => attempt.track(&id).await,
         Err(end) => vec![*end; nodes as usize],
     };
+    locked(&attempt.session.ways).remove(&part);
     let has_run = ends.iter().any(|end| end.cause != Some(Cause::Withdrawn));
     let (results, mut delivered) = (Results::new(agent.clone()), Vec::new());
     let mut trouble = if has_run { parcels::collect(&agent, part, nodes).await.err() } else { None };
@@ -111,7 +113,7 @@ pub async fn follow(session: Arc<Session>, Handed { part, launch, stop }: Handed
         end.log_bytes = Spools::length(&agent.store.files.logs, part);
         delivered.push(results.deliver(part, end, troubles).await);
     }
-    if delivered.iter().all(End::is_success) {
+    if delivered.iter().all(End::is_success) && !attempt.job().kind.has_endpoint() {
         let _ = towline_files::remove(&agent.store.files.checkpoint_copies(part.run));
     }
     attempt.session.desk.finish(part, delivered).await;
@@ -276,6 +278,7 @@ impl Attempt {
         if self.stop.borrow().is_some() {
             self.delete(Cause::Stopped).await?;
         }
+        self.publish(workload)?;
         let is_back = workload.phase == "Pending" && self.has_begun();
         let wants_pods = !workload.name.is_empty()
             && workload.deleted_at.is_none()
@@ -338,6 +341,16 @@ impl Attempt {
         Ok(Step::Again(again))
     }
 
+    fn publish(&self, workload: &Workload) -> Answer<()> {
+        let url = workload.urls.iter().flatten().flatten().next().filter(|_| self.job().kind.has_endpoint());
+        if let Some(url) = url.filter(|_| !locked(&self.session.ways).contains_key(&self.part)) {
+            let way = Gateway::new(&self.session, url, self.job().needs_token()).map_err(Failure::silence)?;
+            locked(&self.session.ways).insert(self.part, Arc::new(way));
+            self.session.desk.report(self.part, Report::Published(url.clone()));
+        }
+        Ok(())
+    }
+
     async fn find_pods(&mut self, id: &str, workload: &Workload) -> Answer<()> {
         let (session, nodes) = (self.session.clone(), self.ranks.len() as u32);
         let pods: Vec<Pod> = session.api.list(&format!("workloads/{id}/pods"), "pods", &[]).await?;
@@ -350,7 +363,10 @@ impl Attempt {
             if !own.has_copier {
                 let copy = LogCopy::open(&session.agent.store.files.logs, part, &self.secrets.iter().collect())
                     .map_err(Failure::silence)?;
-                let kind = if nodes > 1 { "distributed/pytorch" } else { "training/runai" };
+                let kind = match request::kind(&self.launch.submission.job) {
+                    "distributed" => "distributed/pytorch".into(),
+                    plural => format!("{}/runai", plural.trim_end_matches('s')),
+                };
                 let base = format!(
                     "{}/cluster-api/api/v1/{}/workloads/{kind}/{}/logs",
                     session.domain, session.project.name, workload.name

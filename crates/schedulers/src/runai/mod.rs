@@ -5,6 +5,7 @@
 
 mod api;
 mod attempt;
+mod gateway;
 mod logs;
 mod parcels;
 mod records;
@@ -48,6 +49,7 @@ use crate::{
         first_launch,
     },
     locked,
+    way::Way,
 };
 
 /// The least time between two lists. After a change they come this often, and then ever less so.
@@ -68,6 +70,8 @@ struct Session {
     domain: String,
     /// By id. One that Run:ai does not know is deleted, and has no name.
     tracked: Mutex<HashMap<String, watch::Sender<Workload>>>,
+    /// Where Run:ai serves each replica and notebook.
+    ways: Mutex<HashMap<Part, Arc<dyn Way>>>,
     hurry: Notify,
     turns: Semaphore,
     inventory: Mutex<Option<Arc<Inventory>>>,
@@ -116,6 +120,7 @@ impl Session {
             project,
             domain,
             tracked: Mutex::default(),
+            ways: Mutex::default(),
             hurry: Notify::new(),
             turns: Semaphore::new(TURNS),
             inventory: Mutex::default(),
@@ -142,7 +147,8 @@ impl Session {
                 continue;
             };
             if self.desk.live(part.run).await.is_none_or(|run| run.attempt_number() != part.attempt) {
-                let kind = if workload.kind.eq_ignore_ascii_case("distributed") { "distributed" } else { "trainings" };
+                let kind = workload.kind.to_lowercase();
+                let kind = if kind == "distributed" { kind } else { kind + "s" };
                 let _ = self.api.delete(&format!("workloads/{kind}/{}", workload.id)).await;
             }
         }
@@ -302,6 +308,11 @@ impl Cluster for RunAi {
             let secrets = agent.store.secrets_for(&submission.job, &agent.target).await.unwrap_or_default();
             request::refusal(agent, submission, &secrets)
         })
+    }
+
+    fn way_to(&self, agent: &Agent, part: Part) -> Option<io::Result<Arc<dyn Way>>> {
+        let way = agent.session::<Session>().and_then(|session| locked(&session.ways).get(&part).cloned());
+        Some(way.ok_or_else(|| io::Error::other("Run:ai has given it no URL yet")))
     }
 
     fn enter<'a>(&self, _: &'a Agent, _: String, _: Service) -> BoxFuture<'a, io::Result<Stream>> {

@@ -10,12 +10,15 @@ use std::{
 
 use http::Method;
 use towline_core::{Submission, run::Part, target::Settings};
-use towline_files::{Kind, Snapshots, folder};
+use towline_files::folder;
 use towline_store::Files;
 
 use crate::{
     agents::{Agent, output_place},
-    cluster::staged,
+    cluster::{
+        archive::{add_code, code},
+        staged,
+    },
 };
 
 /// Below the server's URL.
@@ -38,43 +41,11 @@ pub fn has_route(target: &Settings) -> bool {
     target.server_url.is_some() || target.artifact_store.is_some()
 }
 
-/// The snapshot, if it has anything in it.
-pub fn code<'a>(files: &Files, submission: &'a Submission) -> Option<&'a String> {
-    submission
-        .code
-        .snapshot
-        .as_ref()
-        .filter(|id| !files.snapshots.manifest(id).is_ok_and(|code| code.entries().is_empty()))
-}
-
 fn pack(path: &Path, fill: impl FnOnce(&mut tar::Builder<BufWriter<File>>) -> io::Result<()>) -> io::Result<()> {
     let mut archive = tar::Builder::new(BufWriter::new(File::create(path)?));
     archive.follow_symlinks(false);
     fill(&mut archive)?;
     archive.into_inner()?.flush()
-}
-
-fn add_code(archive: &mut tar::Builder<impl Write>, snapshots: &Snapshots, id: &str) -> io::Result<()> {
-    for entry in snapshots.manifest(id)?.entries() {
-        let mut header = tar::Header::new_gnu();
-        header.set_mode(if entry.executable || entry.kind != Kind::File { 0o755 } else { 0o644 });
-        header.set_mtime(towline_protocol::now() as u64 / 1000 - 3600);
-        header.set_size(if entry.kind == Kind::File { entry.size } else { 0 });
-        header.set_uid(0);
-        header.set_gid(0);
-        match entry.kind {
-            Kind::File => archive.append_data(&mut header, &entry.path, File::open(snapshots.blob(entry)?)?)?,
-            Kind::Folder => {
-                header.set_entry_type(tar::EntryType::Directory);
-                archive.append_data(&mut header, &entry.path, io::empty())?;
-            }
-            Kind::Link => {
-                header.set_entry_type(tar::EntryType::Symlink);
-                archive.append_link(&mut header, &entry.path, &entry.link)?;
-            }
-        }
-    }
-    Ok(())
 }
 
 /// Packs the code, and each rank's checkpoint with the newest last. Returns their names.

@@ -20,6 +20,7 @@ pub struct Workload {
     pub phase_message: Option<String>,
     pub phase_reason: Option<String>,
     pub deleted_at: Option<String>,
+    pub urls: Option<Vec<Option<String>>>,
     /// Only the owner's is kept, since the script is long.
     #[serde(rename = "environmentVariables", deserialize_with = "owner")]
     pub owner: Option<String>,

@@ -8,7 +8,7 @@ use towline_core::{
     board::Launch,
     check::MAX_TEXT,
     gpu::Gpu,
-    job::{Command, DEFAULT_POOL, ImagePull, InfiniBand, Mount, Priority},
+    job::{Command, DEFAULT_POOL, ImagePull, InfiniBand, Kind, Mount, Priority},
     options::patch,
     run::Part,
     target::Settings,
@@ -56,7 +56,12 @@ pub struct Request<'a> {
 
 /// The word in Run:ai's routes.
 pub fn kind(job: &Job) -> &'static str {
-    if job.resources.nodes > 1 { "distributed" } else { "trainings" }
+    match job.kind {
+        Kind::Inference | Kind::Compute => "inferences",
+        Kind::Notebook => "workspaces",
+        _ if job.resources.nodes > 1 => "distributed",
+        Kind::Training => "trainings",
+    }
 }
 
 pub fn name(part: Part, launch: &Launch) -> String {
@@ -81,7 +86,7 @@ pub fn refusal(agent: &Agent, submission: &Submission, secrets: &Secrets) -> Opt
     let is_word =
         |word: &String| !word.is_empty() && !word.contains(|c: char| c.is_whitespace() || "'\"\\".contains(c));
     let own = job.secrets.iter().find(|name| secrets.contains_key(*name));
-    Some(if !parcels::has_route(target) && parcels::code(&agent.store.files, submission).is_some() {
+    Some(if !parcels::has_route(target) && crate::cluster::archive::code(&agent.store.files, submission).is_some() {
         format!(
             "`workdir` cannot be shipped, since Run:ai takes no upload; {route}, or run without it by adding `--start-in image`"
         )
@@ -157,6 +162,7 @@ impl Request<'_> {
             "labels": pairs(&labels),
             "annotations": pairs(&notes),
         }));
+        patch(&mut spec, self.serving().as_object().expect("it is a map"));
         patch(&mut spec, &options.spec_patch);
         Ok(without_blanks(json!({
             "name": name(self.part, self.launch),
@@ -165,6 +171,25 @@ impl Request<'_> {
             "spec": spec,
             "masterSpecSameAsWorker": is_distributed.then_some(true),
         })))
+    }
+
+    /// Each replica is a workload of its own, so that Towline rolls and scales them as it does anywhere.
+    fn serving(&self) -> Value {
+        let (job, port) = (self.job(), self.job().port_in_pod());
+        match job.kind {
+            Kind::Inference | Kind::Compute => json!({
+                "servingPort": {"container": port, "protocol": "http", "authorizationType": if job.needs_token() { "authenticatedUsers" } else { "public" }},
+                "autoscaling": {"minReplicas": 1, "maxReplicas": 1},
+                "backoffLimit": null,
+                "restartPolicy": null,
+                "terminateAfterPreemption": null,
+                "terminationGracePeriodSeconds": null,
+            }),
+            Kind::Notebook => {
+                json!({"exposedUrls": [{"name": "jupyter", "container": port, "toolType": "jupyter-notebook", "toolName": "Jupyter"}]})
+            }
+            Kind::Training => json!({}),
+        }
     }
 
     fn variables(&self, has_claim: bool) -> Result<Vec<Value>, String> {

@@ -198,7 +198,19 @@ fn terms(
         ("afterwards", Some(after)),
         ("server away", Some(format!("the job goes on, and its results are {saved}held for {hold}, which is billed"))),
     ];
-    terms.into_iter().filter_map(|(name, words)| Some((name.into(), words?))).collect()
+    let most = job.service.replicas.bounds().1;
+    let own = |name, words| match name {
+        "limits" if job.kind.is_service() => Some(format!(
+            "up to {} ({} a day) until it is deleted{budget}",
+            count(most, "replica"),
+            price.times(most * 24)
+        )),
+        "server away" if job.kind.is_service() => {
+            Some(format!("nothing reaches it, and its machines end after {}", target.patience().abandon_after))
+        }
+        _ => words,
+    };
+    terms.into_iter().filter_map(|(name, words)| Some((name.into(), own(name, words)?))).collect()
 }
 
 /// `72h`, where `Display` has `3d`.

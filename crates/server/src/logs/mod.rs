@@ -87,10 +87,10 @@ struct Open {
 
 impl Streamer {
     async fn stream(&mut self) -> Result<()> {
-        if self.top.run.members.is_none() {
-            self.stream_run(None).await?;
-        } else {
+        if self.top.run.is_group() {
             self.stream_members().await?;
+        } else {
+            self.stream_run(None).await?;
         }
         self.put_run(Kind::End);
         self.flush().await;

@@ -81,13 +81,17 @@ fn lifetime(request: &NewToken) -> std::result::Result<Option<Period>, BadValue>
 }
 
 fn shown(name: String, token: &towline_store::Token, secret: Option<String>) -> Token {
-    Token { name, secret, created_at: token.created_at, expires_at: token.expires_at }
+    let endpoint = if let Holder::Endpoint { project, service, .. } = &token.holder {
+        Some(format!("{project}/{service}"))
+    } else {
+        None
+    };
+    Token { name, endpoint, secret, created_at: token.created_at, expires_at: token.expires_at }
 }
 
 async fn user_tokens(app: &App) -> Result<Vec<Token>> {
-    let user = |token: &towline_store::Token| match &token.holder {
-        Holder::User(name) if !auth::has_expired(token) => Some(shown(name.clone(), token, None)),
-        _ => None,
+    let user = |token: &towline_store::Token| {
+        Some(shown(token.name().filter(|_| !auth::has_expired(token))?.into(), token, None))
     };
     let mut tokens: Vec<Token> = app.store.tokens().await?.iter().filter_map(user).collect();
     tokens.sort_by_key(|token| token.created_at);
@@ -101,15 +105,32 @@ pub async fn tokens(State(app): Shared) -> Result<Json<Vec<Token>>> {
 }
 
 /// Makes a token.
-#[utoipa::path(post, path = "/tokens", request_body = NewToken, responses((status = CREATED, body = Token), (status = "4XX", body = Failure)))]
-pub async fn create_token(State(app): Shared, Json(request): Json<NewToken>) -> Result<(StatusCode, Json<Token>)> {
-    let name = request.name.clone().unwrap_or_default();
+#[utoipa::path(post, path = "/tokens", params(towline_api::Scope), request_body = NewToken, responses((status = CREATED, body = Token), (status = "4XX", body = Failure)))]
+pub async fn create_token(
+    State(app): Shared,
+    Query(scope): Query<towline_api::Scope>,
+    Json(request): Json<NewToken>,
+) -> Result<(StatusCode, Json<Token>)> {
+    let service = match &request.endpoint {
+        Some(service) => Some(super::find(&app, service, scope.project.as_deref()).await.map_err(Error::into_invalid)?),
+        None => None,
+    };
+    if let Some(run) = service.as_ref().filter(|run| run.serving.is_none()) {
+        return Err(Error::Invalid(format!("{} is not a service; `towline ps` lists those", run.label())));
+    }
+    let numbered = |run: &towline_core::Run| towline_core::name::member_name(&run.name, fastrand::u32(1000..10_000));
+    let name = request.name.clone().or(service.as_ref().map(numbered)).unwrap_or_default();
+    let holder = service.map_or(Holder::User(name.clone()), |run| Holder::Endpoint {
+        name: name.clone(),
+        project: run.project,
+        service: run.name,
+    });
     check_name(&name)?;
     let _changing = app.fleet.changing.lock().await;
     if user_tokens(&app).await?.iter().any(|token| token.name == name) {
         return Err(Error::Conflict(format!("there is a token `{name}` already; delete it, or choose another name")));
     }
-    let (token, secret) = auth::issue(&app, Holder::User(name.clone()), lifetime(&request)?).await?;
+    let (token, secret) = auth::issue(&app, holder, lifetime(&request)?).await?;
     Ok((StatusCode::CREATED, Json(shown(name, &token, Some(secret)))))
 }
 
@@ -117,7 +138,14 @@ pub async fn create_token(State(app): Shared, Json(request): Json<NewToken>) -> 
 #[utoipa::path(delete, path = "/tokens/{name}", params(("name" = String, Path)), responses((status = NO_CONTENT), (status = "4XX", body = Failure)))]
 pub async fn delete_token(State(app): Shared, Path(name): Path<String>) -> Result<StatusCode> {
     let missing = Error::NotFound(format!("there is no token {}; `towline tokens list` shows them", quoted(&name)));
-    auth::revoke(&app, &Holder::User(name)).await?.then_some(StatusCode::NO_CONTENT).ok_or(missing)
+    let token = app
+        .store
+        .tokens()
+        .await?
+        .into_iter()
+        .find(|token| token.name() == Some(&name) && !auth::has_expired(token))
+        .ok_or(missing)?;
+    auth::revoke(&app, &token.holder).await.map(|_| StatusCode::NO_CONTENT)
 }
 
 /// Makes a code with which one machine can join a dedicated target.

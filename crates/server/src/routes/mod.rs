@@ -7,7 +7,10 @@ mod credentials;
 mod files;
 mod nodes;
 mod parcels;
+mod pools;
+mod quotas;
 mod runs;
+mod services;
 mod streams;
 mod submit;
 mod system;
@@ -63,6 +66,8 @@ fn documented() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(runs::cancel))
         .routes(routes!(runs::retry))
         .routes(routes!(runs::cancel_many))
+        .routes(routes!(services::scale))
+        .routes(routes!(services::notebook))
         .routes(routes!(streams::exec))
         .routes(routes!(streams::port))
         .routes(routes!(streams::history))
@@ -78,6 +83,11 @@ fn documented() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(files::put_result))
         .routes(routes!(nodes::list))
         .routes(routes!(nodes::change, nodes::remove))
+        .routes(routes!(pools::label))
+        .routes(routes!(pools::list))
+        .routes(routes!(pools::put, pools::delete))
+        .routes(routes!(quotas::list))
+        .routes(routes!(quotas::put, quotas::delete))
         .routes(routes!(clouds::offers))
         .routes(routes!(clouds::images))
         .routes(routes!(clouds::instances))

@@ -83,9 +83,13 @@ pub async fn survey(app: &App, targets: &[Target]) -> Result<Vec<Survey>> {
 /// Lists the machines, with what is free on each.
 #[utoipa::path(get, path = "/nodes", operation_id = "nodes", responses((status = OK, body = Vec<Node>)))]
 pub async fn list(State(app): Shared) -> Result<Json<Vec<Node>>> {
+    all_nodes(&app).await.map(Json)
+}
+
+pub async fn all_nodes(app: &App) -> Result<Vec<Node>> {
     let mut targets = app.fleet.targets();
     targets.retain(|target| !target.settings.is_local() || target.settings.name == LOCAL_TARGET);
-    Ok(Json(survey(&app, &targets).await?.into_iter().flat_map(|survey| survey.nodes).collect()))
+    Ok(survey(app, &targets).await?.into_iter().flat_map(|survey| survey.nodes).collect())
 }
 
 async fn find_node(app: &App, name: &str) -> Result<Node> {

@@ -144,7 +144,8 @@ pub async fn cancel_many(
     Ok(Json(cancelled))
 }
 
-/// Queues a failed or cancelled run again, or such members of a sweep. Checkpoints are kept.
+/// Queues a failed or cancelled run again, or such members of a sweep. Checkpoints are kept. A service that runs
+/// gets new replicas, one by one.
 #[utoipa::path(post, path = "/runs/{run}/retry", params(RunPath, Scope, Force), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
 pub async fn retry(
     State(app): Shared,
@@ -179,10 +180,8 @@ pub async fn retry(
 #[utoipa::path(delete, path = "/runs/{run}", params(RunPath, Scope), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
 pub async fn remove(State(app): Shared, Named(run): Named) -> Result<Json<api::Run>> {
     if let Some(sweep) = run.parent {
-        return Err(Error::Conflict(format!(
-            "{} is a member of a sweep; remove the whole with `towline rm {sweep}`",
-            run.label()
-        )));
+        let what = if run.replica.is_some() { "a replica" } else { "a member of a sweep" };
+        return Err(Error::Conflict(format!("{} is {what}; remove the whole with `towline rm {sweep}`", run.label())));
     }
     let mut runs = app
         .store

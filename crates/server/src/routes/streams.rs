@@ -44,6 +44,10 @@ async fn reach_into(
     upgrade: WebSocketUpgrade,
     service: impl FnOnce(String) -> Service,
 ) -> Result<Response> {
+    let replicas = towline_store::Filter { parent: Some(run.id), limit: u32::MAX, ..Default::default() };
+    let replicas = if run.serving.is_some() { app.store.list(&replicas).await? } else { Vec::new() };
+    let run =
+        replicas.iter().find(|run| run.state() == towline_core::State::Running).or(replicas.first()).unwrap_or(run);
     if run.members.is_some() {
         return Err(Error::Invalid(format!(
             "{} is a sweep; name one of its members, which `towline ps {}` lists",

@@ -7,9 +7,9 @@ use towline_api::{Failure, Plan, PlannedCommand, Submit, Submitted};
 use towline_core::{
     Job, RunId, Submission,
     cloud::Usd,
-    job::{Command, LOCAL_TARGET, StartIn},
+    job::{Command, Kind, LOCAL_TARGET, StartIn},
     launch,
-    placement::Request,
+    service::NOTEBOOK_TOKEN,
     submission::{Code, Environment, GitState},
     target::Settings,
     words::{count, quoted},
@@ -19,12 +19,12 @@ use towline_formats::Source;
 use super::{Shared, find};
 use crate::{
     App,
-    auth::Caller,
+    auth::{self, Caller},
     clouds::{
         credentials::{self, Grant},
         quote::quote,
     },
-    controller::Change,
+    controller::{Change, Handing, objection},
     error::{Error, Result},
     fleet, view,
 };
@@ -37,6 +37,7 @@ pub async fn submit(
     Json(request): Json<Submit>,
 ) -> Result<(StatusCode, Json<Submitted>)> {
     let agreed = request.agreed_price.map(|price| price.to_string().parse::<Usd>()).transpose()?;
+    let is_applied = request.apply;
     let Accepted { mut submission, git, after, notices, targets, environment } =
         accept(&app, request, caller.is_none()).await?;
     let mut grants = Vec::new();
@@ -52,17 +53,29 @@ pub async fn submit(
     if let Some(why) = refusal(&app, &submission).await {
         return Err(Error::Invalid(why));
     }
-    let id = submission.id;
-    let missing_secret = missing_secret(&app, &submission).await?;
-    let change = Change::Submit { submission, git, after, missing_secret };
+    let (missing_secret, user) = (missing_secret(&app, &submission).await?, app.user(caller.as_deref()));
+    let reserved =
+        submission.job.kind.has_endpoint().then(|| app.endpoints.reserve(&app, &submission.job)).transpose()?;
+    let handing = Handing {
+        submission,
+        git,
+        after,
+        missing_secret,
+        user,
+        port: reserved.as_ref().map(|held| held.port),
+        is_applied,
+    };
+    let (answer, answered) = tokio::sync::oneshot::channel();
+    let change = Change::Submit(Box::new(handing), answer);
     if grants.is_empty() {
         app.controller.change(change).await?;
     } else {
         let submitted = submit_renting(&app, change, targets, &grants).await;
         submitted.and(credentials::drop_unused(&app).await)?;
     }
+    let (id, effect) = answered.await.map_err(|error| Error::Internal(error.to_string()))?;
     let run = find(&app, id.as_str(), None).await?;
-    Ok((StatusCode::CREATED, Json(Submitted { run: view::run(&run, &app), notices })))
+    Ok((StatusCode::CREATED, Json(Submitted { run: view::run(&run, &app), effect: effect.into(), notices })))
 }
 
 /// Makes the targets that were only implied, and keeps the caller's keys for as long as the run needs them.
@@ -88,7 +101,7 @@ pub async fn plan(
     Json(request): Json<Submit>,
 ) -> Result<Json<Plan>> {
     let Accepted { submission, notices, targets, environment, .. } = accept(&app, request, caller.is_none()).await?;
-    let (job, need) = (&submission.job, Request::of(&submission));
+    let (job, asked, user) = (&submission.job, submission.clone(), app.user(caller.as_deref()));
     let setup = job.setup.clone().map(|script| PlannedCommand { name: "setup".into(), script });
     let steps = launch::steps(job).map(|(name, command)| PlannedCommand {
         name: name.map_or("run".into(), |name| format!("step {name}")),
@@ -109,7 +122,7 @@ pub async fn plan(
         script,
         quote,
         name: job.name(),
-        targets: need.targets.clone(),
+        targets: submission.targets().map(Into::into).collect(),
         runs: job.sweep.size(),
         resources: job.resources.describe(),
         job: serde_json::to_value(job).expect("a job is plain data"),
@@ -119,7 +132,11 @@ pub async fn plan(
             .into_iter()
             .chain(missing_secret(&app, &submission).await?.map(|why| format!("it {why}")))
             .collect(),
-        refusal: app.controller.look(move |board| board.never_fits(&need)).await?.or(refusal(&app, &submission).await),
+        refusal: app.controller.look(move |board| objection(board, &asked, &user)).await?.or(refusal(
+            &app,
+            &submission,
+        )
+        .await),
     }))
 }
 
@@ -189,6 +206,13 @@ async fn accept(app: &App, request: Submit, is_here: bool) -> Result<Accepted> {
         )));
     }
     environment.retain(|name, _| in_place || job.env.get(name) == Some(&None));
+    if job.kind == Kind::Notebook && !job.env.contains_key(NOTEBOOK_TOKEN) {
+        environment.insert(NOTEBOOK_TOKEN.into(), auth::random_word()?);
+    }
+    if job.kind == Kind::Notebook && job.written_token().is_some_and(|token| token.is_empty()) {
+        notices
+            .push("its command switches Jupyter's token off, so anyone who reaches its endpoint can run code".into());
+    }
     let git = request.git.map(|git| GitState {
         commit: git.commit.chars().filter(char::is_ascii_hexdigit).take(64).collect(),
         dirty: git.dirty,
@@ -239,7 +263,7 @@ async fn missing_secret(app: &App, submission: &Submission) -> Result<Option<Str
 }
 
 async fn unasked_gpus(app: &App, submission: &Submission) -> Result<Vec<String>> {
-    if submission.job.resources.gpus > 0 {
+    if submission.job.resources.gpus > 0 || submission.job.kind == Kind::Compute {
         return Ok(Vec::new());
     }
     let target = submission.targets().next().unwrap_or(LOCAL_TARGET).to_owned();

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use towline_api as api;
 use towline_core::{
-    Cpus, Reason, Run, State,
+    Cpus, Run, State,
     board::Board,
     job::{Kind, LOCAL_TARGET},
     run::{Attempt, Rank},
@@ -18,12 +18,12 @@ use towline_schedulers::cluster::Machine;
 use crate::App;
 
 pub fn run(run: &Run, app: &App) -> api::Run {
-    let outcome = run.outcome.as_ref();
+    let (outcome, serving) = (run.outcome.as_ref(), run.serving.as_deref());
     let ranks = run.live_attempt().into_iter().flat_map(|attempt| &attempt.ranks).filter(|rank| rank.end.is_none());
     let is_silent = |node: &String| node != LOCAL_TARGET && !app.controller.online.borrow().contains(node);
     let mut out_of_contact: Vec<String> = ranks.map(|rank| rank.claim.node.clone()).filter(is_silent).collect();
     out_of_contact.dedup();
-    let (reason, mut message) = standing(run);
+    let (reason, mut message) = run.standing();
     if !out_of_contact.is_empty() {
         message = Some(format!("out of contact with {}", list(&out_of_contact, "and")));
     }
@@ -48,11 +48,11 @@ pub fn run(run: &Run, app: &App) -> api::Run {
                 memory_bytes: rank.claim.memory.0,
             }
         });
-    let own = |path: std::path::PathBuf| run.members.is_none().then(|| path.to_string_lossy().into_owned());
+    let own = |path: std::path::PathBuf| (!run.is_group()).then(|| path.to_string_lossy().into_owned());
     api::Run {
         id: run.id.to_string(),
         name: run.name.clone(),
-        kind: Kind::Training.to_string(),
+        kind: run.summary.kind.to_string(),
         project: run.project.clone(),
         target: run.target().into(),
         state: run.state().to_string(),
@@ -65,7 +65,21 @@ pub fn run(run: &Run, app: &App) -> api::Run {
         started_at: run.started_at(),
         finished_at: outcome.map(|outcome| outcome.at),
         cost_usd: run.cost(crate::now()).0,
-        endpoint: None,
+        endpoint: endpoint(run, app),
+        ready: serving.map_or(run.is_ready(), |serving| serving.is_settled() && run.state() == State::Running),
+        replicas: serving.map(|serving| {
+            let (min, max) = serving.replicas.bounds();
+            api::Replicas {
+                wanted: serving.goal(),
+                ready: serving.ready,
+                outdated: serving.outdated,
+                min,
+                max,
+                rejected: serving.rejected.clone(),
+            }
+        }),
+        version: serving.map(|serving| serving.version).or(run.replica.as_ref().map(|replica| replica.version)),
+        user: run.summary.user.clone(),
         description: run.description.clone(),
         priority: run.summary.priority.to_string(),
         nodes: run.summary.nodes,
@@ -97,9 +111,20 @@ pub fn run(run: &Run, app: &App) -> api::Run {
         scheduler_job: attempt.and_then(|attempt| attempt.ticket.as_ref()?.job.clone()),
         stale: stale.is_some(),
         out_of_contact,
-        warnings: warnings(run).into_iter().chain(app.controller.rented.borrow().alarms_of(run)).collect(),
+        warnings: warnings(run)
+            .into_iter()
+            .chain(serving.and_then(|serving| serving.rejected.clone()))
+            .chain(app.controller.rented.borrow().alarms_of(run))
+            .collect(),
         sequence: run.sequence,
     }
+}
+
+/// A notebook that its cluster publishes is opened there, since the cluster may want its user to sign in.
+pub fn endpoint(run: &Run, app: &App) -> Option<String> {
+    let (protocol, port) = run.endpoint.filter(|_| run.outcome.is_none())?;
+    let published = run.health().and_then(|health| health.url.clone()).filter(|_| run.summary.kind == Kind::Notebook);
+    Some(published.unwrap_or_else(|| app.endpoints.url(protocol, port)))
 }
 
 /// Those of its last attempt. Nodes other than the first need not have the outputs, so only its word on that counts.
@@ -110,22 +135,6 @@ pub fn warnings(run: &Run) -> Vec<String> {
         warning.lines().filter(move |one| number == 0 || !one.ends_with(" was not found"))
     });
     each.map(Into::into).collect()
-}
-
-fn standing(run: &Run) -> (Option<Reason>, Option<String>) {
-    let ticket = run.live_attempt().and_then(|attempt| attempt.ticket.as_ref());
-    let renting = run.renting.as_deref().filter(|_| matches!(run.state(), State::Queued | State::Provisioning));
-    match (&run.outcome, run.waits_for.first()) {
-        (Some(outcome), _) if outcome.state == State::Cancelled => (outcome.reason, Some(outcome.summary())),
-        (Some(outcome), _) => (outcome.reason, Some(outcome.message.clone())),
-        (None, Some(first)) => (Some(Reason::Dependency), Some(format!("waits for {first}"))),
-        _ if let Some(wait) = ticket.and_then(|ticket| ticket.wait.as_ref()).or(renting) => {
-            (wait.reason(), Some(wait.meaning.clone()))
-        }
-        _ if ticket.is_some() && run.state() == State::Queued => (None, Some("handed to the cluster".into())),
-        _ if run.state() == State::Queued => (Some(Reason::NoCapacity), Some("waits for room".into())),
-        _ => (None, run.live_attempt().and_then(|attempt| attempt.ranks[0].step.clone())),
-    }
 }
 
 pub fn nodes(board: &Board) -> Vec<api::Node> {
@@ -153,7 +162,8 @@ pub fn nodes(board: &Board) -> Vec<api::Node> {
             online: node.online,
             drained: node.drained,
             partitions: Vec::new(),
-            pool: None,
+            pool: node.labels.get(towline_core::pool::POOL).cloned(),
+            labels: node.labels.clone(),
             details: serde_json::Map::new(),
             last_seen: node.last_seen,
             trouble: None,

@@ -113,6 +113,9 @@ pub struct TargetFlags {
     /// Kill a job whose node is out of contact this long, so that it can be retried elsewhere
     #[arg(long, value_name = "TIME")]
     pub lease: Option<Period>,
+    /// Let `high` runs take the room of `low` ones, which go back to the queue
+    #[arg(long, num_args = 0..=1, default_missing_value = "true", value_name = "BOOL")]
+    pub preempt: Option<bool>,
     /// How often checkpoints are copied to the server; 0 for only at the end [default: 10m]
     #[arg(long, value_name = "TIME")]
     pub checkpoint_every: Option<Period>,
@@ -173,6 +176,13 @@ pub enum NodesCommand {
     /// Let a drained node take work again
     #[command(alias = "undrain")]
     Resume { node: String },
+    /// Set a node's labels, which `--label` and `resources.labels` choose by
+    Label {
+        node: String,
+        /// KEY=VALUE, or KEY- to take one away
+        #[arg(required = true, value_name = "LABEL")]
+        labels: Vec<String>,
+    },
     /// Remove a node, and revoke its agent's credential
     #[command(visible_alias = "revoke")]
     Remove {
@@ -218,12 +228,15 @@ pub enum SecretsCommand {
 
 #[derive(Subcommand)]
 pub enum TokensCommand {
-    /// Print a new token, which gives full access to the server
+    /// Print a new token, which gives full access to the server unless it is for an endpoint
     Create {
-        #[arg(required_unless_present = "flag")]
+        #[arg(required_unless_present_any = ["flag", "endpoint"])]
         name: Option<String>,
         #[arg(long = "name", id = "flag", hide = true, conflicts_with = "name")]
         flag: Option<String>,
+        /// It opens only this service, and serves as an OpenAI API key
+        #[arg(long, value_name = "SERVICE")]
+        endpoint: Option<String>,
         /// [default: never]
         #[arg(long, value_name = "TIME")]
         expires_in: Option<Period>,

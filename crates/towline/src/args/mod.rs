@@ -60,10 +60,10 @@ pub fn variable(name: &str) -> Option<String> {
 pub enum Command {
     /// Submit a job and follow it; exits with the job's exit code
     Run(Box<RunArgs>),
-    /// List the runs that are queued or going, or the members of a sweep
+    /// List the runs that are queued or going, or those of a sweep or a service
     #[command(visible_alias = "ls")]
     Ps {
-        /// List this sweep's members
+        /// List this sweep's members, or this service's replicas
         sweep: Option<String>,
         /// Finished runs too
         #[arg(short, long)]
@@ -99,7 +99,7 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Queue a failed or cancelled run again; it keeps its checkpoints
+    /// Queue a failed or cancelled run again, with its checkpoints; or restart a service's replicas
     Retry {
         run: String,
         /// Also if its node is out of contact, where it may still be running
@@ -162,16 +162,29 @@ pub enum Command {
     /// Manage the groups of machines that jobs run on
     #[command(subcommand)]
     Targets(TargetsCommand),
-    /// Make the targets that files describe, or bring them up to date
-    Apply(Manifests),
-    /// Delete the targets that files describe
+    /// Make the services, notebooks, pools, quotas and targets that files describe, or bring them up to date
+    Apply(Box<ApplyArgs>),
+    /// Undo `apply`
     Delete {
         #[command(flatten)]
         manifests: Manifests,
-        /// Also if they have runs
+        /// Also targets and pools that have runs. Services are killed at once
         #[arg(long)]
         force: bool,
     },
+    /// Set a service's replicas
+    Scale {
+        run: String,
+        /// A number, or MIN..MAX to follow the load
+        #[arg(value_name = "N")]
+        replicas: String,
+    },
+    /// Start JupyterLab, and print its URL. One of the same name that has ended is opened again, with its files
+    Notebook(Box<NotebookArgs>),
+    /// List the pools, with their GPUs
+    Pools,
+    /// List the quotas, with what is in use
+    Quotas,
     /// Manage the secrets of a target or a project
     Secrets(SecretsArgs),
     /// Compare the clouds' prices
@@ -298,6 +311,32 @@ pub struct RunArgs {
 }
 
 #[derive(Args)]
+pub struct ApplyArgs {
+    #[command(flatten)]
+    pub manifests: Manifests,
+    /// Wait until each service is ready; exits with 1 if one fails, or its update is given up
+    #[arg(short, long)]
+    pub wait: bool,
+    /// Rent without asking
+    #[arg(short, long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub job: JobFlags,
+}
+
+#[derive(Args)]
+pub struct NotebookArgs {
+    /// Print its URL without waiting until it is ready
+    #[arg(short, long)]
+    pub detach: bool,
+    /// Rent without asking
+    #[arg(short, long)]
+    pub yes: bool,
+    #[command(flatten)]
+    pub job: JobFlags,
+}
+
+#[derive(Args)]
 pub struct LogsArgs {
     pub run: String,
     /// Go on until the run has finished
@@ -306,6 +345,9 @@ pub struct LogsArgs {
     /// Only this node, by its rank
     #[arg(long, value_name = "N")]
     pub node: Option<u32>,
+    /// Only this replica of a service, by the number that ends its name
+    #[arg(long, value_name = "N")]
+    pub replica: Option<u32>,
     /// Only the last N lines
     #[arg(short = 'n', long, value_name = "N")]
     pub tail: Option<u64>,

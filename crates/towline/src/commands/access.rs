@@ -55,17 +55,23 @@ pub fn logout() -> Exit {
 
 pub async fn tokens(connection: &Connection, command: TokensCommand, json: bool) -> Exit {
     match command {
-        TokensCommand::Create { name, flag, expires_in } => {
-            let request = NewToken { name: name.or(flag), expires_in: expires_in.map(|time| time.to_string()) };
+        TokensCommand::Create { name, flag, endpoint, expires_in } => {
+            let request =
+                NewToken { name: name.or(flag), endpoint, expires_in: expires_in.map(|time| time.to_string()) };
             let token = connection.call_once(async |client| client.create_token(&request).await).await?;
             output::json_or(json, &token, || output::print(token.secret.as_deref().unwrap_or_default()));
         }
         TokensCommand::List => {
             let tokens = connection.call(async |client| client.tokens().await).await?;
             let rows = tokens.iter().map(|token| {
-                vec![token.name.clone(), moment(token.created_at), token.expires_at.map_or("never".into(), moment)]
+                vec![
+                    token.name.clone(),
+                    token.endpoint.clone().unwrap_or("everything".into()),
+                    moment(token.created_at),
+                    token.expires_at.map_or("never".into(), moment),
+                ]
             });
-            output::json_or(json, &tokens, || output::table(&["NAME", "CREATED", "EXPIRES"], rows.collect()));
+            output::json_or(json, &tokens, || output::table(&["NAME", "OPENS", "CREATED", "EXPIRES"], rows.collect()));
         }
         TokensCommand::Delete { name } => {
             connection.call_once(async |client| client.delete_token(&name).await).await?;

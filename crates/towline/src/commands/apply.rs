@@ -1,145 +1,169 @@
-//! `apply`, `delete` and `targets import`: targets that files describe.
+//! `apply` and `delete`: whatever files describe. Doing either again changes nothing.
 
-use std::{collections::BTreeSet, path::Path};
+use std::path::Path;
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use serde_json::{Map, Value, json};
-use towline_api::{Target, TargetSettings};
-use towline_core::{target::Settings, words::list};
-use towline_formats::{Dialect, Document, Source, TargetFile};
+use towline_api::{Applied, Cancellation, Listing, PoolNodes, QuotaLimits};
+use towline_core::{Cpus, job::DEFAULT_PROJECT, quota::Quota};
+use towline_formats::{Document, Source};
 
-use super::{Exit, targets};
+use super::{Exit, handing::Handing, ps, services, target_files, wait::until_finished};
 use crate::{
-    args::{Global, Manifests, TargetFlags},
+    args::{ApplyArgs, Global, Manifests},
     connection::Connection,
+    job_flags::{self, Input, Prepared},
     output,
 };
 
-fn read(file: &Path, dialect: Option<Dialect>) -> anyhow::Result<Vec<TargetFile>> {
-    let target = |document| match document {
-        Document::Target(target) => Ok(*target),
-        _ => bail!(
-            "{} describes something other than a target; jobs and scenarios are started with `towline run`",
-            file.display()
-        ),
-    };
-    towline_formats::read_all(&Source::open(file)?, dialect)?.into_iter().map(target).collect()
-}
-
-/// Every file is read before anything changes.
-fn read_all(manifests: &Manifests) -> anyhow::Result<Vec<(&Path, TargetFile)>> {
+fn read(manifests: &Manifests) -> anyhow::Result<Vec<(&Path, Source, Document)>> {
     let mut all = Vec::new();
     for file in &manifests.files {
-        all.extend(read(file, manifests.format.dialect)?.into_iter().map(|target| (file.as_path(), target)));
+        let source = Source::open(file)?;
+        for document in towline_formats::read_all(&source, manifests.format.dialect)? {
+            if matches!(document, Document::Scenario(_) | Document::Test) {
+                bail!("{} is a scenario or one of its tests; those are started with `towline run`", file.display());
+            }
+            all.push((file.as_path(), source.clone(), document));
+        }
     }
     Ok(all)
 }
 
-pub async fn apply(manifests: &Manifests, global: &Global) -> Exit {
-    let (all, connection, mut applied) = (read_all(manifests)?, Connection::open(global).await?, Vec::new());
-    for (file, target) in all {
-        applied.push(put(&connection, file, target, Map::new()).await?);
+fn tell(applied: &Applied) -> Value {
+    let what = if applied.kind == "pool" {
+        format!("the pool `{}`", applied.name)
+    } else {
+        format!("the quota of {}", applied.name)
+    };
+    output::say(match applied.effect.as_str() {
+        "unchanged" => format!("{what} is unchanged"),
+        "absent" => format!("{what} is gone already"),
+        verb => format!("{verb} {what}"),
+    });
+    applied.notices.iter().for_each(output::warn);
+    json!(applied)
+}
+
+async fn set_quota(connection: &Connection, quota: &Quota, is_wanted: bool) -> anyhow::Result<Value> {
+    let limits = QuotaLimits {
+        gpus: quota.gpus,
+        cpus: quota.cpus.map(Cpus::as_f64),
+        memory_bytes: quota.memory.map(|memory| memory.0),
+    };
+    let (owner, limits) = (quota.owner(), Some(&limits).filter(|_| is_wanted));
+    let (kind, name) = owner.split_once(' ').unwrap_or_default();
+    Ok(tell(&connection.call(async |client| client.set_quota(kind, name, limits).await).await?))
+}
+
+/// Every file is read and checked before anything changes. Jobs come last, since they may need the rest.
+pub async fn apply(args: &ApplyArgs, global: &Global) -> Exit {
+    let (mut others, mut jobs, mut applied): (Vec<_>, Vec<Prepared>, _) = (Vec::new(), Vec::new(), Vec::new());
+    for (file, source, document) in read(&args.manifests)? {
+        match document {
+            Document::Job(_) => jobs.push(job_flags::prepare(
+                Input { file: Some(file.into()), source, document },
+                &args.job,
+                &[],
+                global,
+            )?),
+            other => others.push((file, other)),
+        }
+    }
+    others.sort_by_key(|(_, document)| !matches!(document, Document::Target(_)));
+    let connection = Connection::open(global).await?;
+    for (file, document) in others {
+        match document {
+            Document::Target(target) => {
+                applied.push(json!(target_files::put(&connection, file, *target, Map::new()).await?))
+            }
+            Document::Pool(pool) => {
+                let nodes = PoolNodes { nodes: pool.nodes };
+                applied.push(tell(&connection.call(async |client| client.put_pool(&pool.name, &nodes).await).await?));
+            }
+            Document::Quotas(quotas) => {
+                for quota in &quotas {
+                    applied.push(set_quota(&connection, quota, true).await?);
+                }
+            }
+            _ => {}
+        }
+    }
+    let (mut submitted, mut are_ready) = (Vec::new(), true);
+    for job in jobs {
+        let mut handing = Handing::new(job, &connection).await?;
+        handing.request.apply = true;
+        let (_, one) = handing.send(&connection, args.yes, false).await?;
+        services::announce(&connection, &one).await?;
+        submitted.push(one);
+    }
+    for mut one in submitted {
+        if args.wait && one.run.endpoint.is_some() {
+            are_ready &= services::until_ready(&connection, &mut one.run).await?;
+        }
+        applied.push(json!(one));
     }
     output::json_or(global.json, &applied, || {});
-    Ok(0)
+    Ok((!are_ready).into())
 }
 
-pub async fn import(
-    connection: &Connection,
-    file: &Path,
-    name: Option<String>,
-    flags: &TargetFlags,
-    global: &Global,
-) -> Exit {
-    let mut all = read(file, None)?;
-    anyhow::ensure!(all.len() == 1, "{} describes several targets; make them with `towline apply -f`", file.display());
-    let mut target = all.remove(0);
-    target.settings.name = name.unwrap_or(target.settings.name);
-    let changes = targets::changes(flags, target.settings.kind, connection, global)?.0;
-    let made = put(connection, file, target, changes).await?;
-    output::json_or(global.json, &made, || {});
-    Ok(0)
-}
-
-async fn put(
-    connection: &Connection,
-    file: &Path,
-    target: TargetFile,
-    mut changes: Map<String, Value>,
-) -> anyhow::Result<Target> {
-    target.warnings.iter().for_each(output::warn);
-    let (mut settings, known) = (target.settings, connection.call(async |client| client.targets().await).await?);
-    let before = known.into_iter().find(|known| known.name == settings.name);
-    if let Some(before) = before.as_ref().filter(|_| target.is_foreign).map(targets::settings_of).transpose()? {
-        settings = towline_formats::system_over(settings, before);
-    }
-    let (mut all, app_secret) =
-        (json!(settings), changes.shift_remove("app_secret").or(target.app_secret.map(Into::into)));
-    for (key, value) in changes {
-        match (all[&key].as_object_mut(), value) {
-            (Some(known), Value::Object(more)) => known.extend(more),
-            (_, value) => all[&key] = value,
-        }
-    }
-    let mut settings: Settings = serde_json::from_value(all)?;
-    if connection.remote.is_none() {
-        let start = std::path::absolute(file.parent().filter(|_| !target.is_foreign).unwrap_or("".as_ref()).join("."))?;
-        let home = std::env::home_dir().context("HOME is not set")?;
-        for path in settings.files() {
-            *path = path.strip_prefix("~/").map_or(start.join(&path), |rest| home.join(rest)).to_string_lossy().into();
-        }
-        // As CloudAI does.
-        if let Some(file) = settings
-            .kubeconfig
-            .take_if(|file| target.is_foreign && !file.split(':').all(|file| Path::new(file).is_file()))
-        {
-            output::warn(format!("{file} is not a file, so kubectl's own kubeconfig is used"));
-        }
-        if settings.hosts.is_empty() {
-            settings.anchor(&start.to_string_lossy(), &home.to_string_lossy());
-        }
-    }
-    let mut body = TargetSettings(json!(settings).as_object().cloned().unwrap_or_default());
-    body.0.extend(app_secret.map(|secret| ("app_secret".into(), secret)));
-    match before.as_ref().map(|before| before.settings.get("kubeconfig")) {
-        Some(kept) => kept.into_iter().for_each(|file| _ = body.0.entry("kubeconfig").or_insert(file.clone())),
-        None => targets::add_defaults(&mut body, connection),
-    }
-    let after = connection.call(async |client| client.put_target(&settings.name, &body).await).await?;
-    output::say(match before {
-        None => format!("made the target `{}` ({})", after.name, after.id),
-        Some(before) if before.settings == after.settings => format!("`{}` is unchanged", after.name),
-        Some(before) => format!(
-            "changed `{}`: {}",
-            after.name,
-            list(differences(&json!(before.settings), &json!(after.settings)), "and")
-        ),
-    });
-    targets::reach_hosts(connection, after.clone(), false).await?;
-    Ok(after)
-}
-
-/// The keys whose values differ, with dots between their parts.
-fn differences(before: &Value, after: &Value) -> BTreeSet<String> {
-    let keys = [before, after].into_iter().filter_map(Value::as_object).flat_map(Map::keys);
-    let paths = |key: &String| match differences(&before[key], &after[key]) {
-        inner if inner.is_empty() => vec![key.clone()],
-        inner => inner.iter().map(|rest| format!("{key}.{rest}")).collect(),
-    };
-    keys.filter(|key| before[key] != after[key]).flat_map(paths).collect()
-}
-
+/// Jobs go first, and targets last.
 pub async fn delete(manifests: &Manifests, force: bool, global: &Global) -> Exit {
-    let (all, connection, mut deleted) = (read_all(manifests)?, Connection::open(global).await?, Vec::new());
-    let known = connection.call(async |client| client.targets().await).await?;
-    for name in all.iter().map(|(_, target)| &target.settings.name) {
-        if let Some(target) = known.iter().find(|known| known.name == *name) {
-            deleted.push(connection.call_once(async |client| client.delete_target(&target.id, force).await).await?);
-            output::say(format!("deleted `{name}`"));
-        } else {
-            output::say(format!("`{name}` is gone already"));
+    let (mut all, connection, mut deleted) = (read(manifests)?, Connection::open(global).await?, Vec::new());
+    all.sort_by_key(|(.., document)| (!matches!(document, Document::Job(_)), matches!(document, Document::Target(_))));
+    for (file, _, document) in all {
+        match document {
+            Document::Job(draft) => deleted.extend(
+                end_runs(&connection, job_flags::identity(&draft.job, file, global), draft.job.kind.as_str(), force)
+                    .await?,
+            ),
+            Document::Pool(pool) => {
+                deleted.push(tell(&connection.call(async |client| client.delete_pool(&pool.name, force).await).await?))
+            }
+            Document::Quotas(quotas) => {
+                for quota in &quotas {
+                    deleted.push(set_quota(&connection, quota, false).await?);
+                }
+            }
+            Document::Target(target) => deleted.extend(delete_target(&connection, &target.settings.name, force).await?),
+            _ => {}
         }
     }
     output::json_or(global.json, &deleted, || {});
     Ok(0)
+}
+
+/// Their logs and files stay until `towline rm`.
+async fn end_runs(
+    connection: &Connection,
+    (name, project): (String, Option<String>),
+    kind: &str,
+    force: bool,
+) -> anyhow::Result<Vec<Value>> {
+    let mut runs =
+        ps::list_all(connection, Listing { project: project.or(Some(DEFAULT_PROJECT.into())), ..Listing::default() })
+            .await?;
+    runs.retain(|run| run.name == name && run.kind == kind);
+    let cancellation =
+        Cancellation { runs: runs.iter().map(|run| run.id.clone()).collect(), now: force, force, all: false };
+    connection.call(async |client| client.cancel(&cancellation).await).await?;
+    for run in &mut runs {
+        until_finished(connection, run).await?;
+        output::say(format!("ended {}", run.label()));
+    }
+    if runs.is_empty() {
+        output::say(format!("`{name}` is gone already"));
+    }
+    Ok(runs.iter().map(|run| json!(run)).collect())
+}
+
+async fn delete_target(connection: &Connection, name: &str, force: bool) -> anyhow::Result<Option<Value>> {
+    let known = connection.call(async |client| client.targets().await).await?;
+    let Some(target) = known.iter().find(|known| known.name == name) else {
+        output::say(format!("`{name}` is gone already"));
+        return Ok(None);
+    };
+    let deleted = connection.call_once(async |client| client.delete_target(&target.id, force).await).await?;
+    output::say(format!("deleted `{name}`"));
+    Ok(Some(json!(deleted)))
 }

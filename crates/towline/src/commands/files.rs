@@ -13,16 +13,27 @@ use crate::{
     output,
 };
 
-/// The file's jobs and targets in Towline's own form. A scenario is checked with its tests, if they can be found.
+fn of_kind(kind: &str, fields: &impl serde::Serialize) -> Value {
+    let mut keys = Map::from_iter([("kind".into(), kind.into())]);
+    keys.extend(json!(fields).as_object().cloned().unwrap_or_default());
+    keys.into()
+}
+
+/// All that the file describes, in Towline's own form. A scenario is checked with its tests, if they can be found.
 fn read(file: &Path, dialect: Option<Dialect>, scenarios: Option<&ScenarioFiles>) -> Result<Vec<Value>, Invalid> {
     let (source, mut all) = (Source::open(file)?, Vec::new());
     for document in towline_formats::read_all(&source, dialect)? {
         match (document, scenarios) {
-            (Document::Target(target), _) => {
-                let mut keys = Map::from_iter([("kind".into(), "target".into())]);
-                keys.extend(json!(target.settings).as_object().cloned().unwrap_or_default());
-                all.push(keys.into());
+            (Document::Target(target), _) => all.push(of_kind("target", &target.settings)),
+            (Document::Pool(pool), _) => {
+                let nodes: Value = pool
+                    .nodes
+                    .iter()
+                    .map(|(name, model)| (name, json!(model.as_ref().map(|model| json!({"gpu_type": model})))))
+                    .collect();
+                all.push(json!({"kind": "pool", "name": pool.name, "nodes": nodes}));
             }
+            (Document::Quotas(quotas), _) => all.extend(quotas.iter().map(|quota| of_kind("quota", quota))),
             (Document::Scenario(scenario), Some(ScenarioFiles { tests_dir, hook_dir }))
                 if tests_dir.is_some() || scenario.stands_alone() =>
             {

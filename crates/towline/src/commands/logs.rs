@@ -9,13 +9,26 @@ use super::Exit;
 use crate::{
     args::LogsArgs,
     connection::Connection,
-    follow::{Viewer, follow, follow_nodes},
+    follow::{Viewer, follow, follow_all},
     output,
 };
 
 pub async fn logs(connection: &Connection, args: &LogsArgs, json: bool) -> Exit {
     // By id from here on, since a name may pass to a newer run while this one is followed.
     let run = connection.call(async |client| client.run(&args.run).await).await?;
+    let run = match args.replica {
+        Some(number) => {
+            let listing = towline_api::Listing { parent: Some(run.id.clone()), all: Some(true), ..Default::default() };
+            let found = super::list_all(connection, listing)
+                .await?
+                .into_iter()
+                .find(|replica| replica.name.ends_with(&format!("-{number}")));
+            found.ok_or_else(|| {
+                anyhow::anyhow!("{} has no replica {number}; `towline ps --all {}` lists them", run.label(), run.id)
+            })?
+        }
+        None => run,
+    };
     let query = LogQuery { follow: Some(args.follow), node: args.node, tail: args.tail, ..LogQuery::default() };
     if json {
         let each = (0..run.nodes).filter(|rank| args.node.is_none_or(|only| only == *rank) || run.nodes == 1).map(
@@ -29,7 +42,7 @@ pub async fn logs(connection: &Connection, args: &LogsArgs, json: bool) -> Exit 
         );
         futures_util::future::try_join_all(each).await?;
     } else {
-        let run = follow_nodes(connection, &run, query, &mut Bytes).await?;
+        let run = follow_all(connection, &run, query, &mut Bytes).await?;
         if args.follow || run.state == "queued" {
             Bytes.note(&output::standing(&run)).await;
         }

@@ -9,6 +9,7 @@ mod credentials;
 mod doctor;
 mod exec;
 mod files;
+mod handing;
 mod instances;
 mod interrupts;
 mod logs;
@@ -18,8 +19,11 @@ mod ps;
 mod run;
 mod scenario;
 mod server;
+mod services;
+mod sharing;
 mod status;
 mod systemd;
+mod target_files;
 mod targets;
 mod top;
 mod transfers;
@@ -27,6 +31,7 @@ mod trial;
 mod wait;
 mod why;
 
+pub use ps::list_all;
 use tokio::runtime::Builder;
 
 use crate::{
@@ -89,7 +94,11 @@ async fn with_server(command: Command, global: &Global) -> Exit {
             )
             .await
         }
-        Command::Apply(manifests) => apply::apply(&manifests, global).await,
+        Command::Apply(args) => apply::apply(&args, global).await,
+        Command::Scale { run, replicas } => services::scale(&connect().await?, &run, &replicas, json).await,
+        Command::Notebook(args) => services::notebook(&args, global).await,
+        Command::Pools => sharing::pools(&connect().await?, json).await,
+        Command::Quotas => sharing::quotas(&connect().await?, json).await,
         Command::Delete { manifests, force } => apply::delete(&manifests, force, global).await,
         Command::Exec { run, node, command } => exec::exec(&connect().await?, &run, node, command).await,
         Command::PortForward { run, port, node } => exec::port_forward(&connect().await?, &run, node, &port).await,

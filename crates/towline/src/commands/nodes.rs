@@ -1,6 +1,6 @@
 //! `nodes`: the machines, and what is free on each.
 
-use towline_api::{Node, NodeChange};
+use towline_api::{Labels, Node, NodeChange};
 use towline_core::Bytes;
 
 use super::Exit;
@@ -22,12 +22,24 @@ pub async fn nodes(connection: &Connection, command: Option<NodesCommand>, json:
         }
         Some(NodesCommand::Drain { node, undo }) => (drain(&node, !undo).await?, None),
         Some(NodesCommand::Resume { node }) => (drain(&node, false).await?, None),
+        Some(NodesCommand::Label { node, labels }) => {
+            let labels = Labels(labels.iter().map(|text| label(text)).collect::<anyhow::Result<_>>()?);
+            (connection.call(async |client| client.label_node(&node, &labels).await).await?, Some("labelled"))
+        }
         Some(NodesCommand::Remove { node, force }) => {
             (connection.call_once(async |client| client.remove_node(&node, force).await).await?, Some("removed"))
         }
     };
     output::json_or(json, &node, || output::say(format!("{} is {}", node.name, state.unwrap_or(&node.state))));
     Ok(0)
+}
+
+fn label(text: &str) -> anyhow::Result<(String, Option<String>)> {
+    match (text.split_once('='), text.strip_suffix('-')) {
+        (Some((key, value)), _) => Ok((key.into(), Some(value.into()))),
+        (None, Some(key)) => Ok((key.into(), None)),
+        _ => anyhow::bail!("`{text}` is not a label; write KEY=VALUE, or KEY- to take one away"),
+    }
 }
 
 pub fn show(nodes: &[Node]) {
@@ -44,6 +56,7 @@ pub fn show(nodes: &[Node]) {
         "RUNS",
         "PARTITIONS",
         "POOL",
+        "LABELS",
         "NVLINK",
         "TAINTS",
     ];
@@ -99,6 +112,12 @@ fn row(node: &Node) -> Vec<String> {
         node.runs.len().to_string(),
         node.partitions.join(","),
         plain(node.pool.as_deref().unwrap_or_default()),
+        node.labels
+            .iter()
+            .filter(|(key, _)| *key != towline_core::pool::POOL)
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect::<Vec<_>>()
+            .join(","),
         plain(
             &["nvLinkDomainUid", "nvLinkCliqueId"]
                 .iter()

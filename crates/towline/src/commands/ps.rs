@@ -27,11 +27,16 @@ pub async fn list_all(connection: &Connection, mut listing: Listing) -> anyhow::
 pub async fn ps(connection: &Connection, sweep: Option<String>, all: bool, global: &Global) -> Exit {
     let listing =
         Listing { all: Some(all || sweep.is_some()), project: global.project(), parent: sweep, ..Listing::default() };
-    let runs = list_all(connection, listing.clone()).await?;
+    let mut runs = list_all(connection, listing.clone()).await?;
+    if let Some(service) =
+        runs.first().filter(|run| run.version.is_some() && !all).and_then(|replica| replica.parent.clone())
+    {
+        runs = crate::follow::replicas(connection, &service).await?;
+    }
     if global.json {
         output::json(&runs);
     } else if let (true, Some(sweep)) = (runs.is_empty(), &listing.parent) {
-        anyhow::bail!("`{sweep}` is not a sweep; see it with `towline status {sweep}`");
+        anyhow::bail!("`{sweep}` has no members or replicas; see it with `towline status {sweep}`");
     } else if runs.is_empty() {
         output::say(if all {
             "there are no runs; try `towline run -- echo hello`"
@@ -76,6 +81,11 @@ fn detail(run: &Run) -> String {
     let params = run.params.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ");
     let attempt = if run.attempt > 1 { format!("attempt {}", run.attempt) } else { String::new() };
     let message = run.message.clone().filter(|_| !run.succeeded() && run.state != "cancelled").unwrap_or_default();
-    let parts: Vec<String> = [params, attempt, message].into_iter().filter(|part| !part.is_empty()).collect();
+    let version =
+        run.version.filter(|_| run.parent.is_some()).map(|version| format!("version {version}")).unwrap_or_default();
+    let parts: Vec<String> = [run.endpoint.clone().unwrap_or_default(), version, params, attempt, message]
+        .into_iter()
+        .filter(|part| !part.is_empty())
+        .collect();
     console::truncate_str(&plain(&parts.join("; ")), LONGEST_DETAIL, "…").into_owned()
 }

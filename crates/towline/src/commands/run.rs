@@ -1,25 +1,22 @@
 //! `run`: submit a job and follow it.
 
-use std::{io::IsTerminal, path::Path};
+use std::io::IsTerminal;
 
 use anyhow::bail;
-use futures_util::future::OptionFuture;
 use indicatif::{ProgressBar, ProgressStyle};
 use towline_api::{
-    ClientError, Plan, Run, Submit, UNCONFIRMED,
+    Plan, Run,
     log::{Kind, LogQuery},
 };
-use towline_core::{Bytes, RunId, job::LOCAL_TARGET, words::count};
-
+use towline_core::{Bytes, words::count};
 use towline_formats::Document;
 
-use super::{Exit, interrupts::Interrupts, offers, wait::exit_code};
+use super::{Exit, handing::Handing, services, wait::exit_code};
 use crate::{
     args::{Global, RunArgs},
     connection::Connection,
-    follow::{self, Viewer, follow_nodes},
-    git,
-    job_flags::{Input, Prepared, prepare},
+    follow::{self, Viewer, follow_all},
+    job_flags::{Input, prepare},
     output::{self, BOLD, DIM, paint, plain},
     snapshot::Snapshot,
 };
@@ -31,92 +28,35 @@ pub async fn run(args: &RunArgs, global: &Global) -> Exit {
     } else if global.json && !args.detach && !args.dry_run {
         bail!("stdout carries the job's output, so `--json` needs `--detach` or `--dry-run`");
     }
-    let prepared = prepare(input, args, global)?;
+    if args.scenario.tests_dir.is_some() || args.output_dir.is_some() {
+        bail!("`--tests-dir` and `--output-dir` are for scenarios; fetch a job's outputs with `towline outputs`");
+    }
+    let prepared = prepare(input, &args.job, &args.command, global)?;
     let connection = Connection::open(global).await?;
-    let id = RunId::from_random(fastrand::u64(..)).to_string();
-    let snapshot = snapshot(&prepared, &connection)?;
-    let Prepared { job, mut environment, .. } = prepared;
-    environment.retain(|name, _| connection.remote.is_none() || job.env.get(name) == Some(&None));
-    let git = match &job.git {
-        Some(repository) => git::resolve(repository).await,
-        None => job.workdir.as_deref().and_then(|workdir| git::state(Path::new(workdir))),
-    };
-    let snapshot_id = snapshot.as_ref().map(|snapshot| snapshot.id.clone());
-    let mut submit = Submit {
-        agreed_price: None,
-        id: Some(id.clone()),
-        job: serde_json::value::to_raw_value(&job)?,
-        environment,
-        git,
-        snapshot: snapshot_id,
-    };
+    let handing = Handing::new(prepared, &connection).await?;
     if args.dry_run {
-        let plan = connection.call(async |client| client.plan(&submit).await).await?;
-        show_plan(&plan, snapshot.as_ref(), global.json);
+        let plan = connection.call(async |client| client.plan(&handing.request).await).await?;
+        show_plan(&plan, handing.snapshot.as_ref(), global.json);
         return Ok(0);
     }
-    if let Some(snapshot) = &snapshot {
-        // A job that would be refused is told so before its code is uploaded.
-        let check = async || {
-            connection.call(async |client| client.plan(&submit).await).await?.refusal.map_or(Ok(()), |why| bail!(why))
-        };
-        snapshot.upload(&connection, check).await?;
+    let (interrupts, submitted) = handing.send(&connection, args.yes, !args.detach).await?;
+    if submitted.run.endpoint.is_some() {
+        services::announce(&connection, &submitted).await?;
     }
-    let (interrupts, submitted) = loop {
-        // Caught from before the submission, so that no signal leaves a job behind that nobody was told of.
-        let interrupts = (!args.detach).then(Interrupts::catch).transpose()?;
-        match connection.call(async |client| client.submit(&submit).await).await {
-            Err(error) if submit.agreed_price.is_none() && is_unconfirmed(&error) => {
-                let asking = async {
-                    let quote =
-                        connection.call(async |client| client.plan(&submit).await).await?.quote.unwrap_or_default();
-                    let yes = args.yes;
-                    tokio::task::spawn_blocking(move || offers::confirm(&quote, yes)).await?
-                };
-                let agreed = tokio::select! {
-                    agreed = asking => agreed?,
-                    Some(()) = OptionFuture::from(interrupts.map(Interrupts::first)) => bail!("nothing was rented"),
-                };
-                submit.agreed_price = Some(agreed);
-            }
-            result => break (interrupts, result?),
-        }
-    };
-    submitted.notices.iter().for_each(output::warn);
     let Some(interrupts) = interrupts else {
         if global.json {
             output::json(&submitted.run);
         } else {
-            output::print(id);
+            output::print(&submitted.run.id);
         }
         return Ok(0);
     };
     let mut screen = Screen::new(&connection, &submitted.run, interrupts.handle(global.project(), &submitted.run));
     let run =
-        follow_nodes(&connection, &submitted.run, LogQuery { follow: Some(true), ..LogQuery::default() }, &mut screen)
+        follow_all(&connection, &submitted.run, LogQuery { follow: Some(true), ..LogQuery::default() }, &mut screen)
             .await?;
     screen.conclude(&run).await;
     Ok(exit_code(&run))
-}
-
-fn is_unconfirmed(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(ClientError::Refused(failure)) if failure.error == UNCONFIRMED)
-}
-
-/// Of the workdir, if the job may run where that is not.
-fn snapshot(prepared: &Prepared, connection: &Connection) -> anyhow::Result<Option<Snapshot>> {
-    let travels = connection.remote.is_some() || prepared.job.target.iter().any(|target| target != LOCAL_TARGET);
-    let Some(workdir) = prepared.job.workdir.as_deref().map(Path::new).filter(|_| travels) else { return Ok(None) };
-    let is_home =
-        std::env::home_dir().and_then(|home| home.canonicalize().ok()).is_some_and(|home| home.starts_with(workdir));
-    if !prepared.named_workdir && (is_home || workdir.parent().is_none()) {
-        output::warn(format!(
-            "{} is not shipped unless `--workdir` names it, so the job starts in an empty folder",
-            workdir.display()
-        ));
-        return Ok(None);
-    }
-    Snapshot::take(workdir, &connection.home).map(Some)
 }
 
 pub fn show_plan(plan: &Plan, snapshot: Option<&Snapshot>, json: bool) {

@@ -35,7 +35,18 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
         ("description", run.description.as_deref().map(plain)),
         ("state", Some(state(&run))),
         ("members", run.counts.as_ref().map(output::progress)),
-        ("sweep", run.parent.as_ref().map(|sweep| format!("{sweep}, with {params}"))),
+        ("kind", (run.kind != "training").then(|| run.kind.clone())),
+        ("endpoint", super::services::address(connection, &run).await),
+        (
+            "scales",
+            run.replicas
+                .as_ref()
+                .filter(|own| own.min < own.max)
+                .map(|own| format!("from {} to {} replicas", own.min, own.max)),
+        ),
+        ("version", run.version.map(|version| version.to_string())),
+        ("service", run.parent.clone().filter(|_| run.version.is_some())),
+        ("sweep", run.parent.as_ref().filter(|_| run.version.is_none()).map(|sweep| format!("{sweep}, with {params}"))),
         ("attempt", (run.attempt > 1).then(|| run.attempt.to_string())),
         ("project", Some(run.project.clone())),
         (

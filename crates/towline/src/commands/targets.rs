@@ -11,7 +11,7 @@ use towline_core::{
     words::count,
 };
 
-use super::{Exit, apply, instances, nodes, offers, trial};
+use super::{Exit, instances, nodes, offers, target_files, trial};
 use crate::{
     args::{CodeCommand, Global, TargetFlags, TargetKind, TargetsCommand, variable},
     connection::Connection,
@@ -42,7 +42,7 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
             reach_hosts(connection, target, json).await?;
         }
         TargetsCommand::Import { file, name, settings } => {
-            return apply::import(connection, &file, name, &settings, global).await;
+            return target_files::import(connection, &file, name, &settings, global).await;
         }
         TargetsCommand::Update { target, settings, unset } => {
             // A cloud's name is a target before there is one.
@@ -51,16 +51,7 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
             let kind = known.and_then(|known| Ok(known.kind.parse()?)).or_else(|error| implied.ok_or(error))?;
             let mut settings = changes(&settings, kind, connection, global)?;
             for key in unset {
-                match key.split_once('.') {
-                    Some(("env", name)) => settings.0.entry("env").or_insert(json!({}))[name] = Value::Null,
-                    Some((system @ ("slurm" | "lsf" | "kubernetes" | "runai" | "cloud"), key)) => {
-                        settings.0.entry(system).or_insert(json!({}))[key.replace('-', "_")] = Value::Null
-                    }
-                    None if Cloud::KEYS.contains(&key.replace('-', "_").as_str()) => {
-                        settings.0.entry("cloud").or_insert(json!({}))[key.replace('-', "_")] = Value::Null
-                    }
-                    _ => drop(settings.0.insert(key.replace('-', "_"), Value::Null)),
-                }
+                clear(&mut settings, &key);
             }
             let target = connection.call(async |client| client.update_target(&target, &settings).await).await?;
             output::say(format!("changed `{}`", target.name));
@@ -104,7 +95,7 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
             return Ok(nodes.iter().any(|node| !node.online).into());
         }
         TargetsCommand::RegistrationCode(CodeCommand::Create { target, expires_in }) => {
-            let request = NewToken { name: None, expires_in: expires_in.map(|time| time.to_string()) };
+            let request = NewToken { name: None, endpoint: None, expires_in: expires_in.map(|time| time.to_string()) };
             let code = connection.call(async |client| client.create_code(&target, &request).await).await?;
             let secret = code.secret.as_deref().unwrap_or_default();
             output::json_or(json, &json!({"code": secret, "target": code.name, "expires_at": code.expires_at}), || {
@@ -120,6 +111,19 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
         }
     }
     Ok(0)
+}
+
+fn clear(settings: &mut TargetSettings, key: &str) {
+    match key.split_once('.') {
+        Some(("env", name)) => settings.0.entry("env").or_insert(json!({}))[name] = Value::Null,
+        Some((system @ ("slurm" | "lsf" | "kubernetes" | "runai" | "cloud"), key)) => {
+            settings.0.entry(system).or_insert(json!({}))[key.replace('-', "_")] = Value::Null
+        }
+        None if Cloud::KEYS.contains(&key.replace('-', "_").as_str()) => {
+            settings.0.entry("cloud").or_insert(json!({}))[key.replace('-', "_")] = Value::Null
+        }
+        _ => drop(settings.0.insert(key.replace('-', "_"), Value::Null)),
+    }
 }
 
 fn type_of(named: Option<TargetType>, kind: Option<TargetKind>) -> anyhow::Result<Option<TargetType>> {
@@ -245,6 +249,7 @@ pub fn changes(
         "network": flags.network,
         "check_in": flags.check_in,
         "lease": flags.lease,
+        "preempt": flags.preempt,
         "checkpoint_every": flags.checkpoint_every,
         "monitor_interval": flags.monitor_interval,
         "output_path": flags.output_path,

@@ -67,6 +67,7 @@ pub async fn test_cluster(connection: &Connection, target: &Target, nodes: &[Nod
     let request = |job: &serde_json::Value| {
         serde_json::value::to_raw_value(job).map(|job| Submit {
             agreed_price: None,
+            apply: false,
             id: None,
             job,
             environment: [].into(),

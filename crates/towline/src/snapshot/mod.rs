@@ -28,8 +28,9 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub fn take(root: &Path, home: &Home) -> anyhow::Result<Self> {
+    pub fn take(root: &Path, without: Option<&Path>, home: &Home) -> anyhow::Result<Self> {
         let mut entries = listing::list(root, home.path())?;
+        entries.retain(|(entry, _)| without.is_none_or(|file| root.join(&entry.path) != file));
         listing::check_size(root, &entries)?;
         let mut files: Vec<_> = entries.iter_mut().filter(|(entry, _)| entry.kind == Kind::File).collect();
         if files.len() < WORTH_CACHING.0 && files.iter().map(|(entry, _)| entry.size).sum::<u64>() < WORTH_CACHING.1 {

@@ -148,7 +148,10 @@ fn a_gpuctl_file_starts_as_its_image_says_and_has_its_name_to_itself() {
         let id = team.laptop.ok("run -d tune.yaml");
         has(&team.laptop.fails(&format!("retry {}", earlier.trim()), 1), &["is still"]);
         has(&team.laptop.fails("run tune.yaml", 125), &[id.trim(), "is still", "--name"]);
-        has(&team.laptop.fails("run tune.yaml --name other --pool fast", 125), &["no pool `fast`", "--pool default"]);
+        has(
+            &team.laptop.fails("run tune.yaml --name other --pool fast", 125),
+            &["no node in the pool `fast`", "are in default"],
+        );
         team.laptop.ok("run tune.yaml --project other --pool default -- true");
         team.laptop.reaches(id.trim(), "running");
         assert_eq!(team.laptop.ok("exec tune -- pwd"), "/etc\n");

@@ -111,7 +111,9 @@ impl Namespace {
 
     #[track_caller]
     pub fn is_cleaned_up(&self) {
-        let left = || self.kubectl("get jobs,pods,services,secrets -l app.kubernetes.io/managed-by=towline -o name");
+        let left = || {
+            self.kubectl("get jobs,deployments,pods,services,secrets -l app.kubernetes.io/managed-by=towline -o name")
+        };
         until("Towline's objects to go", || left().is_empty().then_some(()));
     }
 

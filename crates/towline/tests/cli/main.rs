@@ -22,6 +22,8 @@ mod processes;
 mod queue;
 mod runai;
 mod sandbox;
+mod serving;
+mod sharing;
 mod shipping;
 mod slurm;
 mod slurm_faults;

@@ -296,3 +296,38 @@ fn files_travel_through_a_bucket_and_with_curl_alone() {
     };
     until("the staged files to go", || (!listing().contains("<Key>")).then_some(()));
 }
+
+#[test]
+fn a_replica_is_an_inference_and_a_notebook_is_a_workspace() {
+    use crate::serving::{curl, deploy, free_port};
+    let Some(service) = Service::start() else { return };
+    let (client, port) = (service.client(""), free_port());
+    let run = "echo serving; exec python3 -m http.server -b 127.0.0.1 $PORT";
+    let url = deploy(
+        &client,
+        &json!({"run": run, "start_in": "image", "service": {"port": port, "auth": null, "health_check": "/"}}),
+    );
+    let token = client.ok("tokens create --endpoint web");
+    has(&curl(&client, &format!("-u :{} {url}", token.trim())).out(), &["Directory listing"]);
+    log_shows(&client, "web", "[web-1] serving");
+    has(&service.place.shell("cat web-1-*.json"), &["authenticatedUsers", &format!("\"container\": {port}")]);
+    client.ok("delete -f web.json");
+    service.is_cleaned_up();
+
+    client.write(
+        "lab.json",
+        json!({"kind": "notebook", "run": run, "start_in": "image", "service": {"port": port}}).to_string(),
+    );
+    has(
+        &client.fails("apply --idle-timeout 1h -f lab.json", 1),
+        &["cannot run `kind: notebook` with an `idle_timeout`"],
+    );
+    client.ok("apply --wait -f lab.json");
+    has(&client.ok("status lab"), &[&format!("http://127.0.0.1:{port}/vision/lab-"), "/lab?token="]);
+    client.ok("delete -f lab.json");
+    service.is_cleaned_up();
+    assert_eq!(
+        [service.requests("POST /api/v1/workloads/inferences"), service.requests("POST /api/v1/workloads/workspaces")],
+        [1, 1]
+    );
+}

@@ -60,6 +60,8 @@ impl Sandbox {
             ("TOWLINE_HOME", format!("{path}/home")),
             ("HOME", path),
             ("TOWLINE_CPUS", "8".into()),
+            // Wide, so that no other test takes a port while its server restarts.
+            ("TOWLINE_ENDPOINT_PORTS", "10000-19999".into()),
             ("TOWLINE_GPUS", "A100:4".into()),
         ];
         Self { root, network: None, env: env.map(|(name, value)| (name.into(), value)).into() }

@@ -122,6 +122,7 @@ class Workload:
             names = ["master-0", *(f"worker-{n}" for n in range(self.size - 1))] if self.size > 1 else ["0-0"]
             for rank, name in enumerate(names):
                 variables = {"PATH": settings.get("path", "/usr/bin:/bin")}
+                variables |= {"RUNAI_PROJECT": "vision", "RUNAI_JOB_NAME": self.name}
                 if self.size > 1:
                     master = {"MASTER_ADDR": f"{self.name}-master-0", "MASTER_PORT": "23456"}
                     variables |= master | {"RANK": str(rank), "WORLD_SIZE": str(self.size)}
@@ -149,9 +150,13 @@ class Workload:
 
     def record(self):
         variables = {one["name"]: one.get("value", "") for one in self.spec.get("environmentVariables", [])}
-        kind = {"trainings": "Training", "distributed": "Distributed"}[self.kind]
+        kind = self.kind.capitalize().removesuffix("s")
+        # Pods have this machine's network, so a port is published as it is.
+        ports = [self.spec["servingPort"]] if "servingPort" in self.spec else self.spec.get("exposedUrls", [])
+        below = f"/vision/{self.name}" if self.kind == "workspaces" else ""
+        urls = {"urls": [f"http://127.0.0.1:{port['container']}{below}" for port in ports]}
         own = {"id": self.id, "name": self.name, "type": kind, "phase": self.phase, "deletedAt": self.deleted_at}
-        return own | self.notes | {"projectId": PROJECT["id"], "environmentVariables": variables}
+        return own | self.notes | urls | {"projectId": PROJECT["id"], "environmentVariables": variables}
 
 
 def page(key, items, query):
@@ -193,7 +198,7 @@ def submit(kind, body):
         raise Refusal(409, "a workload of this name already exists")
     if any(pool not in ("default", "spare") for pool in spec.get("nodePools", [])):
         raise Refusal(400, f"the node pool {spec['nodePools'][0]} is not in this project")
-    if (spec.get("backoffLimit"), spec.get("restartPolicy")) != (0, "Never"):
+    if kind != "inferences" and (spec.get("backoffLimit"), spec.get("restartPolicy")) != (0, "Never"):
         violate(["a failed pod would be run again"])
     if kind == "distributed" and not (spec.get("distributedFramework") and body.get("masterSpecSameAsWorker")):
         violate(["the master is not described"])
@@ -318,6 +323,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_log(self, path, query, token):
         kinds = {"training/runai": "trainings", "distributed/pytorch": "distributed"}
+        kinds |= {"inference/runai": "inferences", "workspace/runai": "workspaces"}
         route = re.fullmatch(r"/cluster-api/api/v1/vision/workloads/(\w+/\w+)/([^/]+)/logs(/download)?", path)
         violate([] if route and set(query) <= {"pod", "follow"} else [f"there is no {self.path}"])
         with lock:

@@ -69,7 +69,8 @@ impl Board {
         let price = machine.offer.price;
         machine.stints.push(Stint { from, payers });
         for (run, share) in shares {
-            if self.runs.contains_key(&run) {
+            let service = self.runs.get(&run).and_then(|run| run.parent);
+            for run in [run].into_iter().chain(service).filter(|run| self.runs.contains_key(run)).collect::<Vec<_>>() {
                 self.update(run, from, |run, _| run.meter.get_or_insert_default().change(Usd(price.0 * share), from));
             }
         }
@@ -105,7 +106,11 @@ impl Board {
                     self.stop(run, Stop::MaxCost, now);
                 }
             }
-            self.fail_waiting(id, &Outcome::failed(now, Reason::MaxCost, format!("reached its max_cost of {most}")));
+            let outcome = Outcome::failed(now, Reason::MaxCost, format!("reached its max_cost of {most}"));
+            self.fail_waiting(id, &outcome);
+            if self.runs[&id].serving.is_some() {
+                self.end_service(id, outcome, Stop::Cancel, now);
+            }
         }
     }
 

@@ -50,7 +50,7 @@ impl Board {
     }
 
     fn demand(&self, now: Time) -> Demand {
-        let (mut demand, mut rooms) = (Demand::default(), self.rented_rooms());
+        let (mut demand, mut rooms, mut ledger) = (Demand::default(), self.rented_rooms(), self.ledger());
         for entry in self.rentals.renters.iter().filter_map(|order| self.renter(order.submission)) {
             let id = entry.submission.id;
             for run in self.movable(entry) {
@@ -58,6 +58,13 @@ impl Board {
                 if now < spills_at {
                     demand.spills.push(spills_at);
                     break;
+                }
+                // One in a cluster's queue is counted already.
+                if run.live_attempt().is_none() {
+                    if ledger.admit(&self.runs[&id], entry) == 0 {
+                        break;
+                    }
+                    ledger.take(&self.runs[&id], entry);
                 }
                 let ready = self.rented_room(&rooms, entry, true, now);
                 let Some(claims) = ready.clone().or_else(|| self.rented_room(&rooms, entry, false, now)) else {
@@ -153,7 +160,9 @@ impl Board {
             && (machine.has_engine || target.rents_containers() || job.image_on(target).is_none())
             && offer.fits(&job.resources)
             && offer.price.times(job.resources.nodes) <= rental.max_price
-            && machine.deadline.is_none_or(|deadline| now + target.longest_stay(job) <= deadline)
+            && machine
+                .deadline
+                .is_none_or(|deadline| job.kind.is_service() || now + target.longest_stay(job) <= deadline)
     }
 
     fn release_unwanted(&mut self, awaited: &HashMap<String, RunId>, now: Time) {

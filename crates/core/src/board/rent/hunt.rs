@@ -166,14 +166,10 @@ impl Board {
     fn launch_machines(&mut self, id: RunId, offer: &Offer, target: &Settings, now: Time) {
         let submission = self.entries[&id].submission.clone();
         for _ in 0..submission.job.resources.nodes {
-            self.rentals.random = self.rentals.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            let suffix = self.new_id();
             let credential = submission.rental.as_ref().and_then(|rental| rental.credentials.get(&target.name));
             let machine = Machine {
-                name: format!(
-                    "{}{}",
-                    Machine::prefix(&self.rentals.installation),
-                    RunId::from_random(self.rentals.random >> 8)
-                ),
+                name: format!("{}{}", Machine::prefix(&self.rentals.installation), suffix),
                 account: target.account(credential.cloned()),
                 rented_for: Some(id),
                 ..Machine::ordered(&submission.job, target, offer, now)

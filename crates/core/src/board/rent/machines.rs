@@ -92,6 +92,7 @@ impl Board {
             let entry = &self.entries[id];
             entry.request.targets.iter().any(|name| self.is_cloud(name) && is_meant(name))
                 && (!entry.waiting.is_empty()
+                    || self.runs[id].serving.is_some()
                     || self.runs[id].renting.is_some()
                     || self.movable(entry).next().is_some())
         };
@@ -131,7 +132,7 @@ impl Board {
     fn needed_until(&self, name: &str) -> Time {
         let until = |part: Part| {
             let (run, rank) = (&self.runs[&part.run], self.live_rank(part)?);
-            let attempt = run.live_attempt().filter(|attempt| attempt.stop.is_none())?;
+            let attempt = run.live_attempt().filter(|attempt| attempt.stop.is_none() && run.replica.is_none())?;
             let stay = attempt.rent.as_ref()?.longest_stay(&self.entries[&run.submission()].submission.job);
             // It may have started without the server's hearing of it.
             Some(rank.started_at.unwrap_or(attempt.rent.as_ref()?.since) + stay)

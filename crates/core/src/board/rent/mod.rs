@@ -70,9 +70,7 @@ pub(super) struct Rentals {
     hunts: HashMap<RunId, Hunt>,
     changed: BTreeSet<String>,
     errands: Vec<Errand>,
-    wake_at: Option<Time>,
-    /// Stirred for each new name.
-    random: u64,
+    pub wake_at: Option<Time>,
 }
 
 #[derive(Debug, Default)]
@@ -120,9 +118,9 @@ impl Rentals {
 }
 
 impl Board {
-    /// Takes over the machines that the store has as unfinished. `random` must differ from one start to the next.
-    pub fn restore_machines(&mut self, installation: String, machines: Vec<Machine>, random: u64, now: Time) {
-        (self.rentals.installation, self.rentals.random) = (installation, random);
+    /// Takes over the machines that the store has as unfinished.
+    pub fn restore_machines(&mut self, installation: String, machines: Vec<Machine>, now: Time) {
+        self.rentals.installation = installation;
         self.rentals.wake_at = (!machines.is_empty() || !self.rentals.renters.is_empty()).then_some(now);
         for machine in machines {
             self.rentals.watches.insert(machine.name.clone(), Watch::restored(&machine, now));
@@ -130,7 +128,7 @@ impl Board {
         }
     }
 
-    pub fn set_clouds(&mut self, targets: impl IntoIterator<Item = Settings>) {
+    pub(super) fn set_clouds(&mut self, targets: impl IntoIterator<Item = Settings>) {
         let clouds = targets.into_iter().filter(Settings::is_cloud);
         self.rentals.clouds = clouds.map(|target| (target.name.clone(), target)).collect();
     }
@@ -141,11 +139,6 @@ impl Board {
 
     pub fn machines(&self) -> impl Iterator<Item = &Machine> {
         self.rentals.machines.values().filter(|machine| machine.phase != Phase::Ended)
-    }
-
-    /// When [`Self::dispatch`] has something to do though nothing has happened.
-    pub fn wake_at(&self) -> Option<Time> {
-        self.rentals.wake_at
     }
 
     /// Those that a machine or an unfinished run depends on.

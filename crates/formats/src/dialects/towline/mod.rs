@@ -3,12 +3,15 @@
 mod batch;
 mod cloud;
 mod kubernetes;
+mod service;
+mod sharing;
 mod target;
 
 use towline_core::{
-    Job,
-    job::{Command, Git, GpuRequest, Limits, Mount, Resources},
+    BadValue, Job,
+    job::{Command, Git, GpuRequest, Kind, Limits, Mount, Resources},
     sweep::{Axis, Sweep},
+    words::not_one_of,
 };
 
 use crate::{
@@ -52,12 +55,13 @@ static JOB: Section = Section {
         "after",
         "sweep",
         "max_parallel",
+        "service",
         "slurm",
         "lsf",
         "kubernetes",
         "runai",
     ],
-    unbuilt: &["service", "stages"],
+    unbuilt: &["stages"],
     synonyms: &[
         ("command", "run"),
         ("commands", "run"),
@@ -71,12 +75,12 @@ static JOB: Section = Section {
         ("depends_on", "after"),
         ("namespace", "project"),
     ],
-    related: &[&RESOURCES, &LIMITS, &batch::SLURM, &batch::LSF, &kubernetes::KUBERNETES],
+    related: &[&RESOURCES, &LIMITS, &service::SERVICE, &batch::SLURM, &batch::LSF, &kubernetes::KUBERNETES],
 };
 
 static RESOURCES: Section = Section {
     name: "`resources`",
-    keys: &["nodes", "gpus", "gpu_type", "cpus", "memory", "disk", "shm", "ib", "pool", "spot"],
+    keys: &["nodes", "gpus", "gpu_type", "cpus", "memory", "disk", "shm", "ib", "pool", "labels", "spot"],
     unbuilt: &[],
     synonyms: &[("accelerators", "gpus"), ("ram", "memory"), ("cores", "cpus"), ("gpu", "gpus"), ("cpu", "cpus")],
     related: &[&JOB, &LIMITS],
@@ -115,10 +119,20 @@ static MOUNT: Section = Section {
 };
 
 pub fn read(document: &Node, reader: &mut Reader) -> Document {
-    if document.get("kind").and_then(Node::as_text).is_some_and(|kind| kind.trim().eq_ignore_ascii_case("target")) {
-        return Document::Target(Box::new(target::read(document, reader)));
+    match document.get("kind").and_then(Node::as_text).unwrap_or_default().trim().to_lowercase().as_str() {
+        "target" => Document::Target(Box::new(target::read(document, reader))),
+        "pool" => Document::Pool(sharing::pool(document, reader)),
+        "quota" => Document::Quotas(vec![sharing::quota(document, reader)]),
+        _ => Document::Job(Box::new(Draft {
+            job: job(document, reader),
+            document: Some(document.clone()),
+            ..Draft::default()
+        })),
     }
-    Document::Job(Box::new(Draft { job: job(document, reader), document: Some(document.clone()), ..Draft::default() }))
+}
+
+fn kind(text: &str) -> Result<Kind, BadValue> {
+    text.parse().map_err(|_| not_one_of(text, "kind", &[Kind::WORDS, &["target", "pool", "quota"]].concat()))
 }
 
 fn job(document: &Node, reader: &mut Reader) -> Job {
@@ -126,7 +140,7 @@ fn job(document: &Node, reader: &mut Reader) -> Job {
     for (key, node) in reader.fields(document, &JOB, "run: python train.py") {
         match key {
             "name" => job.name = reader.text(node),
-            "kind" => job.kind = reader.parsed(node).unwrap_or_default(),
+            "kind" => job.kind = reader.parsed_with(node, kind).unwrap_or_default(),
             "description" => job.description = reader.text(node),
             "project" => job.project = reader.text(node),
             "target" => job.target = reader.texts(node),
@@ -158,6 +172,7 @@ fn job(document: &Node, reader: &mut Reader) -> Job {
             "retries" => job.retries = reader.count(node).unwrap_or_default(),
             "worker_retries" => job.worker_retries = reader.count(node).unwrap_or_default(),
             "limits" => job.limits = limits(node, reader),
+            "service" => job.service = service::read(node, reader),
             "after" => job.after = reader.texts(node),
             "sweep" => job.sweep = Sweep(reader.map(node, "sweep: {LR: [1e-4, 3e-4], SEED: 1..5}", axis)),
             "max_parallel" => job.max_parallel = reader.count(node),
@@ -239,6 +254,7 @@ fn resources(node: &Node, reader: &mut Reader) -> Resources {
             "memory" => resources.memory = reader.parsed(node),
             "shm" => resources.shm = reader.parsed(node),
             "pool" => resources.pool = reader.text(node),
+            "labels" => resources.labels = reader.map(node, "labels: {disk: ssd}", Reader::text).into_iter().collect(),
             "spot" => resources.spot = reader.yes_or_no(node).unwrap_or_default(),
             "ib" => resources.ib = reader.parsed(node),
             "disk" => resources.disk = reader.parsed(node),
@@ -281,6 +297,7 @@ mod tests {
             (&JOB, &schema),
             (&RESOURCES, &properties["resources"]),
             (&LIMITS, &properties["limits"]),
+            (&service::SERVICE, &properties["service"]),
             (&kubernetes::KUBERNETES, &properties["kubernetes"]),
             (&kubernetes::RUNAI, &properties["runai"]),
         ] {

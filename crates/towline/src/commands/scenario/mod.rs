@@ -42,6 +42,7 @@ impl Launcher<'_> {
         Ok(Submit {
             id,
             agreed_price: None,
+            apply: false,
             job: serde_json::value::to_raw_value(&job)?,
             environment,
             git: None,

@@ -159,7 +159,8 @@ impl World {
         self.nodes.values().for_each(|node| self.board.know_node(node.clone()));
         self.board.set_clouds([self.target.clone()]);
         let live = self.machines.values().filter(|machine| machine.ended_at.is_none()).cloned().collect();
-        self.board.restore_machines(INSTALLATION.into(), live, self.random.u64(..), self.now);
+        self.board.restore_counters(0, self.random.u64(..));
+        self.board.restore_machines(INSTALLATION.into(), live, self.now);
         self.soon(Event::Sweep(self.life));
     }
 

@@ -1,5 +1,7 @@
 //! Scenarios, and seeded random histories checked for the board's promises.
 
+mod services;
+
 use std::collections::{HashMap, HashSet, VecDeque};
 
 use super::*;
@@ -8,6 +10,7 @@ use crate::{
     diagnosis::Cause as Why,
     gpu::Gpu,
     job::{Priority, Resources},
+    quota::Quota,
     run::{Cause, End, Stop},
     submission::Environment,
     sweep::{Axis, Sweep},
@@ -18,7 +21,11 @@ use crate::{
 struct World {
     board: Board,
     nodes: Vec<Node>,
-    submissions: Vec<Arc<Submission>>,
+    submissions: BTreeMap<RunId, Arc<Submission>>,
+    /// The GPUs of the project `default`.
+    quota: Option<u32>,
+    preempts: bool,
+    now: Time,
     stored: BTreeMap<RunId, Run>,
     running: BTreeMap<Part, Launch>,
     waiting: Vec<(Part, Launch)>,
@@ -60,6 +67,9 @@ impl World {
     fn reconnect(&mut self) {
         self.waiting.clear();
         self.reports.clear();
+        let quota = |gpus| Quota { project: Some("default".into()), gpus: Some(gpus), ..Quota::default() };
+        self.board.set_quotas(self.quota.map(quota).into_iter().collect(), self.now);
+        self.board.preempting = self.preempts.then(|| "local".into()).into_iter().collect();
         for node in self.nodes.clone() {
             let running =
                 self.running.iter().filter(|(_, launch)| launch.claim.node == node.id).map(|(part, _)| (*part, None));
@@ -69,9 +79,9 @@ impl World {
                 .filter(|(_, (on, _))| *on == node.id)
                 .map(|(part, (_, end))| (*part, Some(end.clone())));
             let held: Vec<_> = running.chain(ended).collect();
-            self.board.node_connected(node.clone(), &held.iter().map(|(part, _)| *part).collect(), NOW);
+            self.board.node_connected(node.clone(), &held.iter().map(|(part, _)| *part).collect(), self.now);
             for (part, end) in held {
-                self.board.report(&node.id, part, Report::Started { at: NOW, port: 1 }, NOW);
+                self.board.report(&node.id, part, Report::Started { at: self.now, port: 1 }, self.now);
                 self.reports.extend(end.map(|end| (node.id.clone(), part, Report::Ended(end))));
             }
         }
@@ -79,7 +89,7 @@ impl World {
 
     fn restart_server(&mut self) {
         self.board = Board::default();
-        for submission in &self.submissions {
+        for submission in self.submissions.values() {
             let mut runs: Vec<Run> = self
                 .stored
                 .values()
@@ -89,6 +99,11 @@ impl World {
             runs.sort_by_key(|run| run.sequence);
             self.board.restore(submission.clone(), runs);
         }
+        for (service, replica) in self.board.proven_replicas() {
+            self.board.restore_proven(service, Submission::clone(&self.submissions[&replica]), self.now);
+        }
+        self.counter += 1000;
+        self.board.restore_counters(self.counter, self.counter);
         self.reconnect();
     }
 
@@ -103,13 +118,12 @@ impl World {
             environment: Environment::default(),
             code: crate::submission::Code::default(),
         });
-        let runs = submission.runs(self.counter, None, NOW, || {
+        let runs = submission.runs(self.counter, None, self.now, || {
             number += 1;
             RunId::from_random(number << 5)
         });
         let after: Vec<Run> = after.iter().map(|id| self.stored[id].clone()).collect();
-        self.board.submit(submission.clone(), runs, &after, NOW);
-        self.submissions.push(submission.clone());
+        self.board.submit(submission.clone(), runs, &after, self.now);
         self.commit();
         submission.id
     }
@@ -130,14 +144,15 @@ impl World {
             .collect();
         if !again.is_empty() && top.state() != State::Stopping {
             let after: Vec<Run> = top.waits_for.iter().map(|id| self.stored[id].clone()).collect();
-            let submission = self.submissions.iter().find(|submission| submission.id == top.id).unwrap().clone();
-            self.board.retry(&submission, top, again, &after, NOW);
+            let submission = self.submissions[&top.id].clone();
+            self.board.retry(&submission, top, again, &after, self.now);
         }
     }
 
     fn commit(&mut self) {
-        self.board.dispatch(NOW);
+        self.board.dispatch(self.now);
         let changes = self.board.take_changes();
+        self.submissions.extend(changes.submissions.into_iter().map(|submission| (submission.id, submission)));
         for run in changes.runs {
             let json = serde_json::to_string(&run).unwrap();
             self.stored.insert(run.id, serde_json::from_str(&json).unwrap());
@@ -149,7 +164,7 @@ impl World {
                 (Verb::Release, _) => drop(self.unreleased.remove(&part)),
                 (_, Some(at)) => {
                     self.waiting.remove(at);
-                    self.reports.push_back((node, part, Report::Ended(End::because(Cause::Withdrawn, NOW, None))));
+                    self.reports.push_back((node, part, Report::Ended(End::because(Cause::Withdrawn, self.now, None))));
                 }
                 (Verb::Stop | Verb::Kill, None) => drop(self.asked_to_stop.insert(part)),
                 (Verb::Withdraw, None) => {}
@@ -176,6 +191,8 @@ impl World {
             );
             assert!(self.starts.insert(part, 1).is_none(), "{part} ran twice");
             let job = &launch.submission.job;
+            let held: usize = self.running.values().chain([&launch]).map(|other| other.claim.gpus.len()).sum();
+            assert!(held <= self.quota.unwrap_or(u32::MAX) as usize, "the quota was passed");
             let lanes: HashSet<u64> = self
                 .running
                 .values()
@@ -184,7 +201,7 @@ impl World {
                 .map(|other| other.lane)
                 .collect();
             assert!(lanes.len() <= job.max_parallel.unwrap_or(u32::MAX) as usize);
-            self.reports.push_back((launch.claim.node.clone(), part, Report::Started { at: NOW, port: 1 }));
+            self.reports.push_back((launch.claim.node.clone(), part, Report::Started { at: self.now, port: 1 }));
             self.running.insert(part, launch);
         }
     }
@@ -203,7 +220,7 @@ impl World {
 
     fn deliver_one(&mut self) -> bool {
         let Some((node, part, report)) = self.reports.pop_front() else { return false };
-        self.board.report(&node, part, report, NOW);
+        self.board.report(&node, part, report, self.now);
         true
     }
 
@@ -331,7 +348,7 @@ fn the_first_rank_to_fail_stops_the_others_and_is_named() {
 #[test]
 fn what_can_never_fit_is_told_what_there_is() {
     let world = World::new(1, 4);
-    let request = |resources| Request { resources, targets: vec!["local".into()] };
+    let request = |resources| Request { port: None, resources, targets: vec!["local".into()] };
     assert_eq!(world.board.never_fits(&request(job(4).resources)), None);
     assert_eq!(
         world.board.never_fits(&request(job(8).resources)).unwrap(),
@@ -344,14 +361,16 @@ fn what_can_never_fit_is_told_what_there_is() {
 fn random_histories_keep_every_promise() {
     for seed in 0..60 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut world = World::new(2, 4);
+        let mut world = World { quota: (seed % 3 == 0).then_some(6), preempts: seed % 2 == 0, ..World::new(2, 4) };
+        world.reconnect();
         for _ in 0..250 {
             let some_run = random.choice(world.stored.keys().copied());
             match (random.u32(..100), some_run) {
                 (0..8, _) => {
                     let mut job = Job { retries: random.u32(..2), ..job(random.u32(..=4)) };
                     job.priority = random.choice([Priority::High, Priority::Medium, Priority::Low]).unwrap();
-                    job.resources.nodes = 1 + u32::from(random.u32(..5) == 0);
+                    job.resources.nodes =
+                        1 + u32::from(random.u32(..5) == 0 && job.resources.gpus * 2 <= world.quota.unwrap_or(8));
                     if random.bool() {
                         job = Job { max_parallel: random.bool().then_some(2), ..sweep(random.u32(1..20), job) };
                     }

@@ -1,9 +1,12 @@
-//! gpuctl's `kind: training`, as its guide spells it and as its code does.
+//! gpuctl's files, as its guide spells them and as its code does.
+
+mod sharing;
 
 use towline_core::{
     Job,
-    job::{DEFAULT_POOL, Mount},
-    words::quoted,
+    job::{Command, DEFAULT_POOL, Kind, Mount},
+    service::{Protocol, Replicas},
+    words::not_one_of,
 };
 
 use super::pod;
@@ -15,6 +18,9 @@ use crate::{
 
 /// The `backoffLimit` that gpuctl gives every Job.
 const RETRIES: u32 = 3;
+const SERVICE_PORT: u16 = 8000;
+const JUPYTER_PORT: u16 = 8888;
+const KINDS: [&str; 6] = ["training", "inference", "notebook", "compute", "pool", "quota"];
 
 static FILE: Section = Section::plain(
     "a gpuctl file",
@@ -39,6 +45,7 @@ static RESOURCES: Section = Section::plain(
         "memory",
     ],
 );
+static SERVICE: Section = Section::plain("`service`", &["replicas", "port", "healthCheck", "timeout"]);
 static STORAGE: Section = Section::plain("`storage`", &["workdirs"]);
 static WORKDIR: Section = Section::plain("a workdir", &["path"]);
 
@@ -52,6 +59,7 @@ const PLACES: Places = &[
     ("env", "environment.env"),
     ("resources.gpus", "resources.gpu"),
     ("mounts", "storage.workdirs"),
+    ("service.health_check", "service.healthCheck"),
 ];
 
 pub fn recognises(document: &Node) -> bool {
@@ -62,14 +70,19 @@ pub fn recognises(document: &Node) -> bool {
 }
 
 pub fn read(document: &Node, reader: &mut Reader) -> Document {
-    let mut job = Job { retries: RETRIES, ..pod::job() };
-    let kind = document.get("kind").and_then(|node| Some((reader.text(node)?, &node.span)));
-    if let Some((kind, span)) = kind.filter(|(kind, _)| !kind.trim().eq_ignore_ascii_case("training")) {
-        let sentence =
-            format!("gpuctl's kind {} is not supported by this version of Towline; it runs `training`", quoted(&kind));
-        reader.error::<()>(span, &sentence);
-        return Document::Job(Box::default());
-    }
+    let written = document.get("kind").and_then(|node| Some((reader.text(node)?, node)));
+    let kind = match written.as_ref().map(|(text, node)| (text.trim().to_lowercase(), node)) {
+        Some((text, _)) if text == "pool" || text == "resource" => {
+            return Document::Pool(sharing::pool(document, reader));
+        }
+        Some((text, _)) if text == "quota" => return Document::Quotas(sharing::quotas(document, reader)),
+        Some((text, node)) if !KINDS.contains(&text.as_str()) => {
+            reader.check(node, Err(not_one_of(&text, "kind of gpuctl's", &KINDS)));
+            return Document::Job(Box::default());
+        }
+        other => other.and_then(|(text, _)| text.parse::<Kind>().ok()).unwrap_or_default(),
+    };
+    let mut job = Job { kind, retries: if kind.is_service() { 0 } else { RETRIES }, ..pod::job() };
     reader.require(document, &["kind", "job", "environment"], "this gpuctl file");
     for (key, node) in reader.known_fields(document, &FILE, "kind: training") {
         match key {
@@ -77,15 +90,46 @@ pub fn read(document: &Node, reader: &mut Reader) -> Document {
             "environment" => environment(node, reader, &mut job),
             "resources" => resources(node, reader, &mut job),
             "storage" => storage(node, reader, &mut job),
+            "service" if kind.has_endpoint() => service(node, reader, &mut job),
             "service" | "model" => is_unused(key, node, reader),
             _ => {}
         }
     }
+    if kind.has_endpoint() {
+        job.service.port = job.service.port.or(Some(if kind.is_service() { SERVICE_PORT } else { jupyter_port(&job) }));
+    }
     pod::draft(job, document, PLACES, reader)
 }
 
+/// gpuctl would take 8000, where nothing listens.
+fn jupyter_port(job: &Job) -> u16 {
+    let words = job.run.as_ref().map(Command::to_shell).unwrap_or_default();
+    let named = words
+        .split_once("--port")
+        .and_then(|(_, rest)| rest.split(['=', ' ', '\'']).find(|word| !word.is_empty())?.parse().ok());
+    named.unwrap_or(JUPYTER_PORT)
+}
+
+fn service(section: &Node, reader: &mut Reader, job: &mut Job) {
+    let (service, lasts) = (&mut job.service, job.kind.is_service());
+    for (key, node) in reader.known_fields(section, &SERVICE, "service: {port: 8000}") {
+        match key {
+            "port" => service.port = reader.port(node),
+            "replicas" if lasts => service.replicas = reader.count(node).map(Replicas::Fixed).unwrap_or_default(),
+            "healthCheck" if lasts => service.health_check = pod::optional(node, reader),
+            _ => is_unused(key, node, reader),
+        }
+    }
+    if service.protocol() == Protocol::Tcp && service.health_check.take().is_some() {
+        reader.warn(
+            &section.span,
+            "this port is a database's, which speaks no HTTP, so the health check only connects to it",
+        );
+    }
+}
+
 fn is_unused(key: &str, node: &Node, reader: &mut Reader) {
-    reader.warn(&node.span, &format!("`{key}` has no effect on a training, here or in gpuctl"));
+    reader.warn(&node.span, &format!("`{key}` has no effect on this kind, here or in gpuctl"));
 }
 
 fn identity(node: &Node, reader: &mut Reader, job: &mut Job) {
@@ -119,6 +163,8 @@ fn environment(node: &Node, reader: &mut Reader, job: &mut Job) {
     }
     job.use_entrypoint = command.is_empty();
     command.extend(arguments);
+    // Jupyter's own images start what Towline would.
+    job.use_entrypoint &= job.kind != Kind::Notebook || !command.is_empty();
     job.run = (!command.is_empty()).then(|| pod::command(&command, &job.env, &[], reader));
 }
 

@@ -2,6 +2,8 @@
 //!
 //! Each turn takes all that has come in, decides, commits once, and only then replies and gives orders.
 
+mod submit;
+
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
@@ -14,18 +16,21 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 use towline_core::{
-    Reason, Run, RunId, State, Submission,
-    board::{Action, Answer, Board, Errand, Verb},
+    RunId,
+    board::{Action, Answer, Board, Errand, Finding, Served, Verb},
     cloud::{Account, Machine, Patience, Seen},
     job::LOCAL_TARGET,
     node::Node,
-    placement::Request as Need,
-    run::{Outcome, Stop},
-    submission::GitState,
+    pool::LabelChanges,
+    quota::Quota,
+    run::Stop,
+    service::Replicas,
     target::Settings,
 };
 use towline_schedulers::{Cancel, ConnectionId, Observation, Scheduler};
-use towline_store::{Filter, Store};
+use towline_store::Store;
+
+pub use self::submit::{Effect, Handing, objection};
 
 use crate::{
     clouds::Rented,
@@ -45,12 +50,12 @@ const LONGEST_NAP: Duration = Duration::from_secs(30);
 const FIRST_CONTACT: Duration = Duration::from_secs(45);
 
 pub enum Change {
-    Submit {
-        submission: Arc<Submission>,
-        git: Option<GitState>,
-        after: Vec<RunId>,
-        missing_secret: Option<String>,
-    },
+    Submit(Box<Handing>, oneshot::Sender<(RunId, Effect)>),
+    Scale(RunId, Replicas),
+    Autoscale(RunId, u32),
+    Checked(towline_core::run::Part, Finding),
+    Label(String, LabelChanges),
+    Quotas(Vec<Quota>),
     Cancel(Vec<RunId>, Stop),
     Retry(RunId),
     Remove(RunId),
@@ -65,8 +70,7 @@ pub enum Change {
     Evict(String),
     /// With force, also those that have runs.
     RemoveNodes(Vec<String>, bool),
-    /// All targets, of which the board keeps the clouds.
-    Clouds(Vec<Settings>),
+    Targets(Vec<Settings>),
     Answer(Box<Answer>),
     Sweep {
         account: Account,
@@ -93,6 +97,7 @@ pub struct Handle {
     /// The clusters whose scheduler does not answer, and why.
     pub stale: watch::Receiver<HashMap<String, String>>,
     pub rented: watch::Receiver<Rented>,
+    pub served: watch::Receiver<Vec<Served>>,
 }
 
 impl Handle {
@@ -139,17 +144,16 @@ pub struct Controller {
     online: watch::Sender<HashSet<String>>,
     stale: watch::Sender<HashMap<String, String>>,
     rented: watch::Sender<Rented>,
+    served: watch::Sender<Vec<Served>>,
     errands: mpsc::UnboundedSender<Errand>,
     /// For offline nodes with a lease: when their runners have surely killed their jobs.
     lease_ends: HashMap<String, Instant>,
     /// By node, and the node of each current connection.
     schedulers: HashMap<String, Box<dyn Scheduler>>,
     connections: HashMap<ConnectionId, String>,
-    last_sequence: u64,
     /// Runs written since memory was last given back.
     written: usize,
     /// What waits for the next commit.
-    submissions: Vec<Arc<Submission>>,
     replies: Vec<oneshot::Sender<Result<()>>>,
 }
 
@@ -172,19 +176,21 @@ impl Controller {
             online: watch::Sender::default(),
             stale: watch::Sender::default(),
             rented: watch::Sender::default(),
+            served: watch::Sender::default(),
             errands,
             lease_ends: HashMap::new(),
             schedulers: HashMap::new(),
             connections: HashMap::new(),
-            last_sequence: 0,
+
             written: 0,
-            submissions: Vec::new(),
+
             replies: Vec::new(),
         };
         controller.reload().await?;
         let (online, stale, rented) =
             (controller.online.subscribe(), controller.stale.subscribe(), controller.rented.subscribe());
-        Ok((controller, Handle { requests: sender, contact: contact_made, online, stale, rented }))
+        let served = controller.served.subscribe();
+        Ok((controller, Handle { requests: sender, contact: contact_made, online, stale, rented, served }))
     }
 
     async fn reload(&mut self) -> towline_store::Result<()> {
@@ -196,14 +202,17 @@ impl Controller {
             self.lease_ends.extend(lease_end(&node));
             board.know_node(node);
         }
-        board.set_clouds(self.store.targets().await?.into_iter().map(|target| target.settings));
-        board.restore_machines(
-            self.store.installation().await?,
-            self.store.live_machines().await?,
-            fastrand::u64(..),
-            now(),
-        );
-        self.last_sequence = self.last_sequence.max(self.store.last_sequence().await?);
+        for (service, replica) in board.proven_replicas() {
+            if let Some(submission) = self.store.submission(replica).await? {
+                board.restore_proven(service, submission, now());
+            }
+        }
+        board.set_targets(self.store.targets().await?.into_iter().map(|target| target.settings).collect());
+        board.set_quotas(self.store.quotas().await?, now());
+        board.restore_machines(self.store.installation().await?, self.store.live_machines().await?, now());
+        board
+            .restore_counters(self.store.last_sequence().await?.max(self.board.next_sequence() - 1), fastrand::u64(..));
+        self.served.send_replace(board.endpoints());
         self.board = board;
         Ok(())
     }
@@ -313,9 +322,18 @@ impl Controller {
 
     async fn apply(&mut self, change: Change) -> Result<()> {
         match change {
-            Change::Submit { submission, git, after, missing_secret } => {
-                return self.submit(submission, git, &after, missing_secret).await;
+            Change::Submit(handing, answer) => drop(answer.send(self.submit(*handing).await?)),
+            Change::Scale(id, replicas) => {
+                if self.board.run(id).filter(|run| run.outcome.is_none()).and_then(|run| run.serving.as_ref()).is_none()
+                {
+                    return Err(Error::Conflict(format!("{id} is not a service that runs; `towline ps` lists those")));
+                }
+                self.board.scale(id, replicas, now());
             }
+            Change::Autoscale(id, wanted) => self.board.autoscale(id, wanted, now()),
+            Change::Checked(part, finding) => self.board.checked(part, finding, now()),
+            Change::Label(node, changes) => self.board.label(&node, changes),
+            Change::Quotas(quotas) => self.board.set_quotas(quotas, now()),
             Change::Cancel(runs, stop) => runs.into_iter().for_each(|id| self.board.cancel(id, stop, now())),
             Change::CancelOnlyFor(target) => {
                 let runs: Vec<RunId> = self.board.only_for(&target).map(|run| run.id).collect();
@@ -334,7 +352,7 @@ impl Controller {
             Change::Evict(node) => self.board.evict(&node),
             Change::Drain(node, drained) => self.board.drain(&node, drained),
             Change::RemoveNodes(nodes, force) => self.remove_nodes(&nodes, force)?,
-            Change::Clouds(targets) => self.board.set_clouds(targets),
+            Change::Targets(targets) => self.board.set_targets(targets),
             Change::Answer(answer) => self.board.answer(*answer, now()),
             Change::Sweep { account, listed, patience, found } => {
                 drop(found.send(self.board.sweep(&account, listed, patience, now())))
@@ -358,129 +376,13 @@ impl Controller {
         Ok(())
     }
 
-    async fn submit(
-        &mut self,
-        submission: Arc<Submission>,
-        git: Option<GitState>,
-        after: &[RunId],
-        missing_secret: Option<String>,
-    ) -> Result<()> {
-        let id = submission.id;
-        if self.submissions.iter().any(|pending| pending.id == id) {
-            self.commit().await;
-        }
-        if !self.current(&[id]).await?.is_empty() {
-            let repeated = self.store.job(id).await?.is_some_and(|job| job == submission.job);
-            return if repeated {
-                Ok(())
-            } else {
-                Err(Error::Conflict(format!("the id {id} is taken; send another, or none")))
-            };
-        }
-        if let Some(why) = self.board.never_fits(&Need::of(&submission)) {
-            return Err(Error::Invalid(why));
-        }
-        self.refuse_namesake(&submission)?;
-        let after = self.current(after).await?;
-        let runs = submission.runs(self.last_sequence + 1, git, now(), || RunId::from_random(fastrand::u64(..)));
-        self.last_sequence += runs.len() as u64;
-        self.submissions.push(submission.clone());
-        self.board.submit(submission, runs, &after, now());
-        if let Some(why) = missing_secret {
-            self.board.refuse(id, &Outcome::failed(now(), Reason::MissingSecret, why));
-        }
-        Ok(())
-    }
-
-    fn refuse_namesake(&self, Submission { id, job, .. }: &Submission) -> Result<()> {
-        if !job.unique {
-            return Ok(());
-        }
-        let name = job.name();
-        let is_namesake = |run: &&Run| run.name == name && run.project == job.project() && run.submission() != *id;
-        self.board.unfinished().find(is_namesake).map_or(Ok(()), |other| {
-            let (label, state) = (other.label(), other.state());
-            Err(Error::Conflict(format!("{label} is still {state}; cancel it, or run this one under another `--name`")))
-        })
-    }
-
-    async fn retry(&mut self, id: RunId) -> Result<()> {
-        let gone = || Error::NotFound(format!("run {id} was removed"));
-        let run = self.store.run(id).await?.ok_or_else(gone)?;
-        let top = self.store.run(run.submission()).await?.ok_or_else(gone)?;
-        let mut again = vec![run.clone()];
-        if run.members.is_some() {
-            again = self
-                .store
-                .list(&Filter { parent: Some(id), finished_too: true, limit: u32::MAX, ..Filter::default() })
-                .await?;
-        }
-        again.retain(|run| matches!(run.state(), State::Failed | State::Cancelled));
-        if top.state() == State::Stopping {
-            return Err(Error::Conflict(format!(
-                "{} is stopping; wait for it with `towline wait {}`",
-                top.label(),
-                top.id
-            )));
-        } else if again.is_empty() && run.state() == State::Succeeded {
-            return Err(Error::Conflict(format!(
-                "{} succeeded, so there is nothing to retry; submit it again with `towline run`",
-                run.label()
-            )));
-        } else if again.is_empty() {
-            return Err(Error::Conflict(format!(
-                "{} is {}; only what failed or was cancelled can be retried",
-                run.label(),
-                run.state()
-            )));
-        }
-        let submission = self.store.submission(top.id).await?.ok_or_else(gone)?;
-        let after = self.current(&top.waits_for).await?;
-        if let Some(removed) = top.waits_for.iter().find(|id| after.iter().all(|run| run.id != **id)) {
-            return Err(Error::Conflict(format!(
-                "{} waited for {removed}, which was removed; submit it again with `towline run`",
-                top.label()
-            )));
-        }
-        self.refuse_namesake(&submission)?;
-        self.refuse_renting_again(&submission, &top).await?;
-        self.board.retry(&Arc::new(submission), top, again, &after, now());
-        Ok(())
-    }
-
-    async fn refuse_renting_again(&mut self, submission: &Submission, top: &Run) -> Result<()> {
-        let Some(rental) = &submission.rental else { return Ok(()) };
-        let stored = self.store.credentials().await?;
-        let why = if submission.job.limits.max_cost.is_some_and(|most| top.cost(now()).0 >= most.0 - 1e-9) {
-            "has used up its max_cost"
-        } else if rental.credentials.values().any(|name| stored.iter().all(|known| known.name != *name)) {
-            "rented with a key that the server no longer has"
-        } else {
-            return Ok(());
-        };
-        Err(Error::Conflict(format!("{} {why}; submit it again with `towline run`", top.label())))
-    }
-
-    /// The runs as they are now, without those that do not exist.
-    async fn current(&mut self, ids: &[RunId]) -> Result<Vec<Run>> {
-        let mut runs = Vec::new();
-        for &id in ids {
-            match self.board.run(id) {
-                Some(run) => runs.push(run.clone()),
-                None => runs.extend(self.store.run(id).await?),
-            }
-        }
-        Ok(runs)
-    }
-
     async fn commit(&mut self) {
         self.board.dispatch(now());
         let changes = self.board.take_changes();
-        let submissions = std::mem::take(&mut self.submissions);
         let result = if changes.runs.is_empty() && changes.nodes.is_empty() && changes.rentals.machines.is_empty() {
             Ok(())
         } else {
-            self.store.commit(&submissions, &changes).await.map_err(Error::from)
+            self.store.commit(&changes).await.map_err(Error::from)
         };
         let failed = result.is_err();
         self.written += changes.runs.len();
@@ -494,6 +396,10 @@ impl Controller {
             }
             let rented = Rented::of(&self.board);
             self.rented.send_if_modified(|known| std::mem::replace(known, rented) != *known);
+            if Board::touches_endpoints(&changes.runs) {
+                let served = self.board.endpoints();
+                self.served.send_if_modified(|known| std::mem::replace(known, served) != *known);
+            }
             self.watches.publish(changes.runs);
         }
         for reply in self.replies.drain(..) {

@@ -1,0 +1,127 @@
+//! Keeping to quotas. A run counts from the turn that gives it room or hands it to a cluster.
+
+use super::{Board, Entry};
+use crate::{
+    Run, State, Time,
+    diagnosis::{Cause, Explanation},
+    job::Job,
+    quota::{Amounts, Quota},
+    run::EventKind,
+};
+
+/// What each quota's owner holds.
+pub(super) struct Ledger<'a>(Vec<(&'a Quota, Amounts)>);
+
+impl Ledger<'_> {
+    /// How many more of the entry's runs may start. Where none may, later runs do not get what it is short of.
+    pub fn admit(&mut self, top: &Run, entry: &Entry) -> usize {
+        let (need, mut allowed) = (entry.request.resources.amounts(), u64::MAX);
+        for (quota, used) in self.0.iter_mut().filter(|(quota, _)| quota.covers(top)) {
+            let (room, could_fit) = (quota.room(*used, need), !quota.room([0; 3], need).contains(&0));
+            for (used, _) in
+                used.iter_mut().zip(room).filter(|(_, room)| *room == 0 && could_fit && !entry.waiting.is_empty())
+            {
+                *used = u64::MAX;
+            }
+            allowed = room.into_iter().fold(allowed, u64::min);
+        }
+        allowed.try_into().unwrap_or(usize::MAX)
+    }
+
+    pub fn take(&mut self, top: &Run, entry: &Entry) {
+        for (_, used) in self.0.iter_mut().filter(|(quota, _)| quota.covers(top)) {
+            for (used, need) in used.iter_mut().zip(entry.request.resources.amounts()) {
+                *used = used.saturating_add(need);
+            }
+        }
+    }
+
+    fn tightest(&self, top: &Run, entry: &Entry) -> Option<&Quota> {
+        let is_short = |(quota, used): &&(&Quota, Amounts)| {
+            quota.covers(top) && quota.room(*used, entry.request.resources.amounts()).contains(&0)
+        };
+        self.0.iter().find(is_short).map(|(quota, _)| *quota)
+    }
+}
+
+impl Board {
+    pub fn set_quotas(&mut self, quotas: Vec<Quota>, now: Time) {
+        self.quotas = quotas;
+        if self.quotas.is_empty() {
+            for id in self.unfinished().filter(|run| run.short_of_quota.is_some()).map(|run| run.id).collect::<Vec<_>>()
+            {
+                self.update(id, now, |run, _| run.short_of_quota = None);
+            }
+        }
+    }
+
+    pub(super) fn ledger(&self) -> Ledger<'_> {
+        self.ledger_without(None)
+    }
+
+    pub(super) fn ledger_without(&self, left_out: Option<crate::RunId>) -> Ledger<'_> {
+        let mut ledger = Ledger(self.quotas.iter().map(|quota| (quota, [0; 3])).collect());
+        if !self.quotas.is_empty() {
+            for id in self.lanes.values().map(|lane| lane.order.submission).filter(|id| Some(*id) != left_out) {
+                ledger.take(&self.runs[&id], &self.entries[&id]);
+            }
+        }
+        ledger
+    }
+
+    /// Each with what is in use.
+    pub fn quotas(&self) -> Vec<(Quota, Amounts)> {
+        self.ledger().0.into_iter().map(|(quota, used)| (quota.clone(), used)).collect()
+    }
+
+    /// Why the run could not start even if its owners held nothing.
+    pub fn over_quota(&self, job: &Job, user: &str) -> Option<String> {
+        self.quotas.iter().filter(|quota| quota.is_for(job.project(), Some(user))).find_map(|quota| {
+            let shortage = quota.shortage([0; 3], job.resources.amounts())?;
+            Some(format!(
+                "the job asks for {shortage}, which is all that {} may use; ask for less, or have an admin raise it",
+                quota.owner()
+            ))
+        })
+    }
+
+    pub(super) fn note_quota_waits(&mut self, now: Time) {
+        if self.quotas.is_empty() {
+            return;
+        }
+        let (mut ledger, mut changes) = (self.ledger(), Vec::new());
+        for order in &self.queue {
+            let (top, entry) = (&self.runs[&order.submission], &self.entries[&order.submission]);
+            let short = ledger.tightest(top, entry).filter(|_| !entry.waiting.is_empty()).map(Quota::owner);
+            ledger.admit(top, entry);
+            changes.extend((short != top.short_of_quota).then_some((top.id, short)));
+        }
+        for (id, short) in changes {
+            self.update(id, now, |run, _| {
+                if let Some(owner) = short.as_ref().filter(|_| run.members.is_none()) {
+                    run.note(now, EventKind::Held, format!("waits for the quota of {owner}"));
+                }
+                run.short_of_quota = short;
+            });
+        }
+    }
+
+    pub(super) fn explain_quota(&self, run: &Run, entry: &Entry) -> Option<Explanation> {
+        let top = &self.runs[&run.submission()];
+        let waits = !entry.waiting.is_empty()
+            && (run.members.is_some() || run.state() == State::Queued && run.live_attempt().is_none());
+        let owner = top.short_of_quota.as_ref().filter(|_| waits)?;
+        let (quota, used) = self.quotas().into_iter().find(|(quota, _)| quota.owner() == *owner)?;
+        let why = quota.shortage(used, entry.request.resources.amounts());
+        let why = why.map_or("an earlier run waits for what is left".into(), |shortage| format!("it needs {shortage}"));
+        let mut holders: Vec<&Run> =
+            self.lanes.values().map(|lane| &self.runs[&lane.runs[0]]).filter(|run| quota.covers(run)).collect();
+        holders.dedup_by_key(|run| run.id);
+        let details = holders.iter().take(5).map(|run| format!("{} holds a part of it", run.label())).collect();
+        let explanation = Explanation::new(Cause::Quota, format!("It waits for the quota of {owner}: {why}."));
+        Some(
+            Explanation { details, blockers: holders.iter().map(|run| run.id).collect(), ..explanation }
+                .next("It starts by itself when there is room. `towline quotas` shows the limits."),
+        )
+    }
+}

@@ -1,0 +1,83 @@
+//! For tasks that answer requests: their port, and whether a notebook is in use.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+use towline_protocol::{folder::NodeFolder, task::Task};
+
+use crate::{agent::allot, rented, streams::tunnel::loopbacks};
+
+/// The runner reads no output meanwhile.
+const PATIENCE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+fn connect(port: u16) -> Option<TcpStream> {
+    loopbacks(port).iter().find_map(|address| TcpStream::connect_timeout(address, PATIENCE).ok())
+}
+
+/// Sets `PORT`, and returns the ports on which whatever answers is the task.
+pub fn choose_ports(task: &mut Task, started_at: i64) -> Vec<u16> {
+    let Some(serving) = &task.serving else { return Vec::new() };
+    // Runners are forks, and would all draw the same.
+    fastrand::seed(started_at as u64 ^ u64::from(std::process::id()) << 40);
+    let named = task.env.get("PORT").and_then(|port| port.parse().ok());
+    let given = named.or_else(|| allot::serving_port().ok()).unwrap_or_default();
+    task.env.add_missing("PORT", &given.to_string());
+    let ports = [given].into_iter().chain(serving.fixed_port.filter(|fixed| *fixed != given));
+    ports.map(|port| if connect(port).is_none() { port } else { 0 }).collect()
+}
+
+pub struct Notebook {
+    ports: Vec<u16>,
+    token: String,
+    pause: Duration,
+    next_look: Instant,
+    /// Jupyter's own time of its last request or kernel message.
+    last_activity: Value,
+    /// None until Jupyter has answered.
+    pub active_at: Option<Instant>,
+}
+
+impl Notebook {
+    /// None unless the task is a notebook with an idle limit.
+    pub fn of(task: &Task, ports: Vec<u16>, node: &NodeFolder) -> Option<Self> {
+        let token = task.serving.as_ref()?.notebook_token.as_ref()?.get("TOKEN")?.into();
+        let pause = (Duration::from_millis(task.limits.idle_timeout_ms?) / 4).min(LONGEST_PAUSE);
+        rented::count_shells(node, &task.key);
+        Some(Self { ports, token, pause, next_look: Instant::now(), last_activity: Value::Null, active_at: None })
+    }
+
+    /// None if nothing listens, and null for an answer that says nothing.
+    fn ask(&self, path: &str) -> Option<Value> {
+        let (mut socket, mut reply) = (self.ports.iter().copied().find_map(connect)?, String::new());
+        let request = format!(
+            "GET /api/{path}?no_track_activity=1 HTTP/1.0\r\nHost: localhost\r\nAuthorization: token {}\r\n\r\n",
+            self.token
+        );
+        let _ = socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.write_all(request.as_bytes()));
+        let _ = socket.take(1 << 20).read_to_string(&mut reply);
+        let body = reply.split_once("\r\n\r\n").filter(|(head, _)| head.split(' ').nth(1) == Some("200"));
+        Some(body.and_then(|(_, body)| serde_json::from_str(body).ok()).unwrap_or_default())
+    }
+
+    /// Returns when to look again. A Jupyter that will not say counts as in use.
+    pub fn look(&mut self, node: &NodeFolder, key: &str) -> Instant {
+        if Instant::now() >= self.next_look {
+            if let Some((status, kernels)) = self.ask("status").zip(self.ask("kernels")) {
+                let is_busy =
+                    kernels.as_array().is_none_or(|all| all.iter().any(|kernel| kernel["execution_state"] == "busy"));
+                let has_stirred =
+                    std::mem::replace(&mut self.last_activity, status["last_activity"].clone()) != self.last_activity;
+                if is_busy || has_stirred || rented::has_shell(node, key) {
+                    self.active_at = Some(Instant::now());
+                }
+            }
+            self.next_look = Instant::now() + self.pause;
+        }
+        self.next_look
+    }
+}

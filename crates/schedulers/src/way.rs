@@ -1,0 +1,139 @@
+//! The way from the server's endpoints to a replica or a notebook.
+
+use std::{
+    future::poll_fn,
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use futures_util::future::BoxFuture;
+use http::HeaderMap;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, BufStream},
+    net::TcpStream,
+    sync::{mpsc, oneshot},
+};
+use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use towline_core::run::Part;
+use towline_protocol::service::{Listening, MOST_CONNECTIONS, Service};
+
+use crate::{
+    agents::{Agent, Stream},
+    cluster,
+};
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+pub type Socket = Box<dyn Duplex>;
+
+pub trait Way: Send + Sync {
+    fn dial(&self) -> BoxFuture<'_, io::Result<Socket>>;
+
+    /// Another must be found.
+    fn is_broken(&self) -> bool {
+        false
+    }
+
+    /// The replica listens on the port that it was given.
+    fn takes_any_port(&self) -> bool {
+        false
+    }
+
+    /// Its cluster sends it requests too. Until then it cannot take an old replica's place.
+    fn is_published(&self) -> bool {
+        true
+    }
+
+    /// What a gateway on the way wants in each request.
+    fn headers(&self) -> Option<BoxFuture<'_, io::Result<HeaderMap>>> {
+        None
+    }
+}
+
+impl Agent {
+    /// It may wait until the part listens.
+    pub async fn way_to(&self, part: Part) -> io::Result<Arc<dyn Way>> {
+        if let Some(way) = cluster::of(&self.target).and_then(|cluster| cluster.way_to(self, part)) {
+            return way;
+        }
+        let stream = self.enter(part.to_string(), Service::Tunnel { key: part.to_string() }).await?;
+        let line = stream.line().await.map_err(|_| io::Error::other("its node does not lead to it"))?;
+        let listening: Listening = serde_json::from_str(&line)?;
+        if self.target.is_local() {
+            return Ok(Arc::new(Direct(listening.address, listening.is_given)));
+        }
+        let (wishes, wished) = mpsc::unbounded_channel();
+        tokio::spawn(multiplex(stream, wished));
+        Ok(Arc::new(Tunnel(wishes, listening.is_given)))
+    }
+}
+
+struct Direct(SocketAddr, bool);
+
+impl Way for Direct {
+    fn dial(&self) -> BoxFuture<'_, io::Result<Socket>> {
+        Box::pin(async {
+            let socket = TcpStream::connect(self.0).await?;
+            socket.set_nodelay(true)?;
+            Ok(Box::new(socket) as Socket)
+        })
+    }
+
+    fn takes_any_port(&self) -> bool {
+        self.1
+    }
+}
+
+type Wish = oneshot::Sender<yamux::Stream>;
+
+struct Tunnel(mpsc::UnboundedSender<Wish>, bool);
+
+impl Way for Tunnel {
+    fn dial(&self) -> BoxFuture<'_, io::Result<Socket>> {
+        Box::pin(async {
+            let (wish, granted) = oneshot::channel();
+            let _ = self.0.send(wish);
+            let mut stream = granted.await.map_err(|_| io::Error::other("the connection to its node broke"))?.compat();
+            // The node hears of a stream only with its first frame.
+            tokio::io::AsyncWriteExt::write(&mut stream, &[]).await.map(drop)?;
+            stream.read_u8().await.map_err(|_| io::Error::other("its port takes no connection"))?;
+            Ok(Box::new(stream) as Socket)
+        })
+    }
+
+    fn is_broken(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    fn takes_any_port(&self) -> bool {
+        self.1
+    }
+}
+
+/// Until the stream or its [`Tunnel`] ends.
+async fn multiplex(stream: Stream, mut wished: mpsc::UnboundedReceiver<Wish>) -> io::Result<()> {
+    let mut config = yamux::Config::default();
+    config.set_max_num_streams(MOST_CONNECTIONS);
+    let mut tunnel = yamux::Connection::new(BufStream::new(stream.socket()?).compat(), config, yamux::Mode::Client);
+    let mut waiting: Option<Wish> = None;
+    let turn = |context: &mut Context<'_>| loop {
+        if waiting.is_none()
+            && let Poll::Ready(wish) = wished.poll_recv(context)
+        {
+            let Some(wish) = wish else { return Poll::Ready(Ok(())) };
+            waiting = Some(wish);
+        }
+        if waiting.is_some()
+            && let Poll::Ready(opened) = tunnel.poll_new_outbound(context)
+        {
+            let opened = opened.map_err(io::Error::other)?;
+            let _ = waiting.take().map(|wish| wish.send(opened));
+        } else {
+            // This also moves every stream's bytes. A node opens none.
+            return tunnel.poll_next_inbound(context).map(|_| Ok(()));
+        }
+    };
+    poll_fn(turn).await
+}

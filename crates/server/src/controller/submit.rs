@@ -1,0 +1,214 @@
+//! What the controller does with a job that is handed in, or that is to run again.
+
+use std::sync::Arc;
+
+use towline_core::{
+    Reason, Run, RunId, State, Submission, board::Board, job::Kind, placement::Request, run::Outcome,
+    submission::GitState,
+};
+use towline_store::{Filter, Lookup};
+
+use super::Controller;
+use crate::{
+    error::{Error, Result},
+    now,
+};
+
+pub struct Handing {
+    pub submission: Arc<Submission>,
+    pub git: Option<GitState>,
+    pub after: Vec<RunId>,
+    pub missing_secret: Option<String>,
+    pub user: String,
+    /// For its endpoint, unless it has one.
+    pub port: Option<u16>,
+    /// The same job under the same name is not run again.
+    pub is_applied: bool,
+}
+
+pub type Effect = &'static str;
+
+/// Why the job could never start.
+pub fn objection(board: &Board, submission: &Submission, user: &str) -> Option<String> {
+    board.never_fits(&Request::of(submission)).or_else(|| board.over_quota(&submission.job, user))
+}
+
+impl Controller {
+    pub(super) async fn submit(&mut self, handing: Handing) -> Result<(RunId, Effect)> {
+        let Handing { submission, git, after, missing_secret, user, port, is_applied } = handing;
+        let (id, job) = (submission.id, &submission.job);
+        let is_named = is_applied || job.kind.has_endpoint();
+        if is_named || self.board.run(id).is_some() {
+            self.commit().await;
+        }
+        if !self.current(&[id]).await?.is_empty() {
+            let repeated = self.store.job(id).await?.is_some_and(|known| known == *job);
+            return repeated
+                .then_some((id, "made"))
+                .ok_or(Error::Conflict(format!("the id {id} is taken; send another, or none")));
+        }
+        let namesake = if is_named { self.namesake(&submission).await? } else { None };
+        if let Some((run, _)) = namesake.as_ref().filter(|(run, before)| is_unchanged(run, before, &submission)) {
+            return Ok((run.id, "unchanged"));
+        }
+        let lacks = missing_secret.as_ref().filter(|_| job.kind.has_endpoint()).map(|why| format!("it {why}"));
+        if let Some(why) = objection(&self.board, &submission, &user).or(lacks) {
+            return Err(Error::Invalid(why));
+        }
+        let endpoint = port.map(|port| (job.service.protocol(), port));
+        match namesake {
+            Some((run, before)) if run.outcome.is_none() => {
+                refuse_change(&run, &before, &submission)?;
+                self.board.apply(Submission { id: run.id, ..Submission::clone(&submission) }, false, now());
+                return Ok((run.id, "changed"));
+            }
+            Some((run, _)) if job.kind == Kind::Notebook && run.summary.kind == Kind::Notebook => {
+                let id = run.id;
+                self.board.resume(Submission { id, ..Submission::clone(&submission) }, Run { endpoint, ..run }, now());
+                return Ok((id, "resumed"));
+            }
+            _ => self.refuse_namesake(&submission)?,
+        }
+        let after = self.current(&after).await?;
+        let mut runs =
+            submission.runs(self.board.next_sequence(), git, now(), || RunId::from_random(fastrand::u64(..)));
+        for run in &mut runs {
+            run.summary.user = Some(user.clone());
+        }
+        runs[0].endpoint = endpoint;
+        self.board.submit(submission, runs, &after, now());
+        if let Some(why) = missing_secret {
+            self.board.refuse(id, &Outcome::failed(now(), Reason::MissingSecret, why));
+        }
+        Ok((id, "made"))
+    }
+
+    /// The unfinished run of that name, or else the newest.
+    async fn namesake(&mut self, Submission { job, .. }: &Submission) -> Result<Option<(Run, Submission)>> {
+        let name = job.name();
+        let is_it = |run: &&Run| run.name == name && run.project == job.project() && run.parent.is_none();
+        let run = match self.board.unfinished().filter(is_it).max_by_key(|run| (run.serving.is_some(), run.sequence)) {
+            Some(run) => run.clone(),
+            None => match self.store.find(&name, job.project()).await? {
+                Lookup::Found(run) if is_it(&&*run) => *run,
+                _ => return Ok(None),
+            },
+        };
+        Ok(self.store.submission(run.id).await?.map(|submission| (run, submission)))
+    }
+
+    fn refuse_namesake(&self, Submission { id, job, .. }: &Submission) -> Result<()> {
+        if !job.unique {
+            return Ok(());
+        }
+        let name = job.name();
+        let is_namesake = |run: &&Run| run.name == name && run.project == job.project() && run.submission() != *id;
+        self.board.unfinished().find(is_namesake).map_or(Ok(()), |other| {
+            let (label, state) = (other.label(), other.state());
+            Err(Error::Conflict(format!("{label} is still {state}; cancel it, or run this one under another `--name`")))
+        })
+    }
+
+    pub(super) async fn retry(&mut self, id: RunId) -> Result<()> {
+        let gone = || Error::NotFound(format!("run {id} was removed"));
+        let run = self.store.run(id).await?.ok_or_else(gone)?;
+        if let Some(service) = run.parent.filter(|_| run.replica.is_some()) {
+            return Err(Error::Conflict(format!(
+                "{} is a replica, which its service replaces; `towline retry {service}` restarts them all",
+                run.label()
+            )));
+        } else if let Some(submission) =
+            self.board.submission(id).filter(|_| run.serving.is_some() && run.state() != State::Stopping)
+        {
+            self.board.apply(Submission::clone(submission), true, now());
+            return Ok(());
+        }
+        let top = self.store.run(run.submission()).await?.ok_or_else(gone)?;
+        let mut again = vec![run.clone()];
+        if run.members.is_some() {
+            again = self
+                .store
+                .list(&Filter { parent: Some(id), finished_too: true, limit: u32::MAX, ..Filter::default() })
+                .await?;
+        }
+        again.retain(|run| matches!(run.state(), State::Failed | State::Cancelled));
+        if top.state() == State::Stopping {
+            return Err(Error::Conflict(format!(
+                "{} is stopping; wait for it with `towline wait {}`",
+                top.label(),
+                top.id
+            )));
+        } else if again.is_empty() && run.state() == State::Succeeded {
+            return Err(Error::Conflict(format!(
+                "{} succeeded, so there is nothing to retry; submit it again with `towline run`",
+                run.label()
+            )));
+        } else if again.is_empty() {
+            return Err(Error::Conflict(format!(
+                "{} is {}; only what failed or was cancelled can be retried",
+                run.label(),
+                run.state()
+            )));
+        }
+        let submission = self.store.submission(top.id).await?.ok_or_else(gone)?;
+        let after = self.current(&top.waits_for).await?;
+        if let Some(removed) = top.waits_for.iter().find(|id| after.iter().all(|run| run.id != **id)) {
+            return Err(Error::Conflict(format!(
+                "{} waited for {removed}, which was removed; submit it again with `towline run`",
+                top.label()
+            )));
+        }
+        self.refuse_namesake(&submission)?;
+        self.refuse_renting_again(&submission, &top).await?;
+        self.board.retry(&Arc::new(submission), top, again, &after, now());
+        Ok(())
+    }
+
+    async fn refuse_renting_again(&mut self, submission: &Submission, top: &Run) -> Result<()> {
+        let Some(rental) = &submission.rental else { return Ok(()) };
+        let stored = self.store.credentials().await?;
+        let why = if submission.job.limits.max_cost.is_some_and(|most| top.cost(now()).0 >= most.0 - 1e-9) {
+            "has used up its max_cost"
+        } else if rental.credentials.values().any(|name| stored.iter().all(|known| known.name != *name)) {
+            "rented with a key that the server no longer has"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Conflict(format!("{} {why}; submit it again with `towline run`", top.label())))
+    }
+
+    /// The runs as they are now, without those that do not exist.
+    async fn current(&mut self, ids: &[RunId]) -> Result<Vec<Run>> {
+        let mut runs = Vec::new();
+        for &id in ids {
+            match self.board.run(id) {
+                Some(run) => runs.push(run.clone()),
+                None => runs.extend(self.store.run(id).await?),
+            }
+        }
+        Ok(runs)
+    }
+}
+
+/// A notebook has its own copy of the code, and a service that has ended is started again.
+fn is_unchanged(run: &Run, before: &Submission, after: &Submission) -> bool {
+    let is_there = run.state() != State::Stopping
+        && (run.outcome.is_none() || run.state() != State::Cancelled && !after.job.kind.has_endpoint());
+    is_there && before.job == after.job && (!after.job.kind.is_service() || before.has_code_of(after))
+}
+
+fn refuse_change(run: &Run, before: &Submission, after: &Submission) -> Result<()> {
+    let (label, id, kind) = (run.label(), run.id, before.job.kind);
+    Err(Error::Conflict(if run.state() == State::Stopping {
+        format!("{label} is stopping; wait for that with `towline wait {id}`")
+    } else if !kind.is_service() || kind != after.job.kind {
+        format!(
+            "{label} is {} with other settings, as `kind: {kind}`; end it with `towline cancel {id}`, or use another `--name`",
+            run.state()
+        )
+    } else if before.job.service.protocol() != after.job.service.protocol() {
+        format!("the protocol of {label} cannot change; end it with `towline cancel {id}` first")
+    } else {
+        return Ok(());
+    }))
+}

@@ -1,0 +1,193 @@
+//! Which replica gets a request: the healthy one with the fewest in flight. Without any, the request waits.
+
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout, timeout_at},
+};
+use towline_core::board::{Backend, Served};
+use towline_schedulers::way::{Socket, Way};
+
+use super::http::Idle;
+use crate::fleet::locked;
+
+/// Requests that wait for a replica.
+const MOST_HELD: u32 = 4096;
+const CONNECTING: Duration = Duration::from_secs(10);
+/// Replicas that one request is tried on.
+const TRIES: u32 = 20;
+
+pub struct Balancer {
+    state: Mutex<(Arc<Served>, Vec<Arc<Replica>>)>,
+    /// Wakes the requests that wait.
+    pub changed: Notify,
+    /// Wakes the autoscaler.
+    stir: Notify,
+    in_flight: AtomicU32,
+    peak: AtomicU32,
+    turn: AtomicUsize,
+}
+
+pub struct Replica {
+    pub backend: Backend,
+    /// Present while it is healthy.
+    pub way: Mutex<Option<Arc<dyn Way>>>,
+    pub idle: Idle,
+    pub is_retired: AtomicBool,
+    pub is_gone: AtomicBool,
+    pub load: AtomicU32,
+    /// Wakes its health check.
+    pub poke: Notify,
+}
+
+impl Balancer {
+    pub fn new(served: Served) -> Self {
+        Self {
+            state: Mutex::new((Arc::new(served), Vec::new())),
+            changed: Notify::new(),
+            stir: Notify::new(),
+            in_flight: AtomicU32::new(0),
+            peak: AtomicU32::new(0),
+            turn: AtomicUsize::new(0),
+        }
+    }
+
+    pub fn served(&self) -> Arc<Served> {
+        locked(&self.state).0.clone()
+    }
+
+    /// Returns the replicas that are new.
+    pub fn update(&self, served: Served) -> Vec<Arc<Replica>> {
+        let (known, replicas) = &mut *locked(&self.state);
+        replicas.retain(|replica| {
+            let backend = served.backends.iter().find(|backend| backend.part == replica.backend.part);
+            replica.is_gone.store(backend.is_none(), SeqCst);
+            if backend.is_none_or(|backend| backend.is_retired) {
+                replica.is_retired.store(true, SeqCst);
+                replica.poke.notify_one();
+            }
+            backend.is_some()
+        });
+        let is_new = |backend: &&Backend| replicas.iter().all(|replica| replica.backend.part != backend.part);
+        let replica = |backend: &Backend| Replica {
+            backend: backend.clone(),
+            way: Mutex::default(),
+            idle: Idle::default(),
+            is_retired: backend.is_retired.into(),
+            is_gone: false.into(),
+            load: AtomicU32::new(0),
+            poke: Notify::new(),
+        };
+        let new: Vec<Arc<Replica>> = served.backends.iter().filter(is_new).map(replica).map(Arc::new).collect();
+        replicas.extend(new.clone());
+        *known = Arc::new(served);
+        self.changed.notify_waiters();
+        self.stir.notify_one();
+        new
+    }
+
+    pub async fn stirred(&self) {
+        self.stir.notified().await;
+    }
+
+    /// The most requests at once since the last call.
+    pub fn take_peak(&self) -> u32 {
+        self.peak.swap(self.in_flight.load(SeqCst), SeqCst)
+    }
+
+    pub fn is_starting(&self) -> bool {
+        let replicas = &locked(&self.state).1;
+        !replicas.is_empty()
+            && replicas.iter().all(|replica| locked(&replica.way).is_none() && !replica.is_retired.load(SeqCst))
+    }
+
+    pub fn enter(self: &Arc<Self>) -> Flight {
+        if self.peak.fetch_max(self.in_flight.fetch_add(1, SeqCst) + 1, SeqCst) == 0 {
+            self.stir.notify_one();
+        }
+        Flight { balancer: self.clone(), tries: 0 }
+    }
+
+    /// The load is raised under the lock that retires a replica, so none that has drained gets another request.
+    fn pick(&self) -> Option<Lease> {
+        let (replicas, first) = (&locked(&self.state).1, self.turn.fetch_add(1, SeqCst));
+        let in_turn = (0..replicas.len()).map(|step| &replicas[first.wrapping_add(step) % replicas.len()]);
+        let usable = in_turn.filter(|replica| !replica.is_retired.load(SeqCst) && locked(&replica.way).is_some());
+        let replica = usable.min_by_key(|replica| replica.load.load(SeqCst))?.clone();
+        let way = locked(&replica.way).clone()?;
+        replica.load.fetch_add(1, SeqCst);
+        Some(Lease { replica, way })
+    }
+}
+
+/// One request or TCP connection, from its arrival to its end.
+pub struct Flight {
+    balancer: Arc<Balancer>,
+    tries: u32,
+}
+
+impl Flight {
+    /// Or else why there is no replica.
+    pub async fn lease(&mut self) -> Result<Lease, String> {
+        self.tries += 1;
+        if self.tries > TRIES {
+            return Err("its replicas drop the connection".into());
+        } else if let Some(lease) = self.balancer.pick() {
+            return Ok(lease);
+        }
+        let (balancer, began) = (&self.balancer, Instant::now());
+        loop {
+            let (changed, served) = (balancer.changed.notified(), balancer.served());
+            let patience = served.service.start_timeout();
+            if let Some(lease) = balancer.pick() {
+                return Ok(lease);
+            } else if let Some(refusal) = &served.refusal {
+                return Err(refusal.clone());
+            } else if balancer.in_flight.load(SeqCst) > MOST_HELD {
+                return Err(format!("{MOST_HELD} requests wait for a replica already"));
+            }
+            timeout_at(began + patience.into(), changed)
+                .await
+                .map_err(|_| format!("no replica became ready within {patience}"))?;
+        }
+    }
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        self.balancer.in_flight.fetch_sub(1, SeqCst);
+    }
+}
+
+/// A request's share of one replica.
+pub struct Lease {
+    pub replica: Arc<Replica>,
+    pub way: Arc<dyn Way>,
+}
+
+impl Lease {
+    /// A replica that takes no connection gets no request until it has passed a check.
+    pub async fn dial(&self) -> Option<Socket> {
+        let socket = timeout(CONNECTING, self.way.dial()).await.ok().and_then(Result::ok);
+        if socket.is_none() {
+            *locked(&self.replica.way) = None;
+            self.replica.poke.notify_one();
+        }
+        socket
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.replica.load.fetch_sub(1, SeqCst) == 1 && self.replica.is_retired.load(SeqCst) {
+            self.replica.poke.notify_one();
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! Endpoints: one port of the server for each service and notebook, so that none shares an origin with another.
+
+mod admit;
+mod balance;
+mod health;
+mod http;
+
+use std::{
+    collections::HashMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    io,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    ops::RangeInclusive,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::Context;
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    sync::watch,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use towline_core::{
+    Job, RunId,
+    board::Served,
+    service::{Protocol, Scaler},
+};
+
+use self::balance::Balancer;
+use crate::{
+    App,
+    controller::Change,
+    error::{Error, Result},
+    fleet::locked,
+    listen::{HANDSHAKE_PATIENCE, Port},
+    now,
+};
+
+const PORTS_VARIABLE: &str = "TOWLINE_ENDPOINT_PORTS";
+const USUAL_PORTS: RangeInclusive<u16> = 7500..=7999;
+const SAMPLE: Duration = Duration::from_millis(500);
+const AFTER_FAILURE: Duration = Duration::from_secs(1);
+
+pub struct Endpoints {
+    address: IpAddr,
+    host: String,
+    tls: Option<TlsAcceptor>,
+    ports: RangeInclusive<u16>,
+    /// They take connections from before the submission's reply.
+    reserved: Mutex<HashMap<u16, TcpListener>>,
+    tokens: admit::KnownTokens,
+}
+
+/// The port is given up again unless an endpoint has got it.
+pub struct Reservation<'a> {
+    app: &'a App,
+    pub port: u16,
+}
+
+impl Drop for Reservation<'_> {
+    fn drop(&mut self) {
+        if self.app.controller.served.borrow().iter().all(|served| served.port != self.port) {
+            locked(&self.app.endpoints.reserved).remove(&self.port);
+        }
+    }
+}
+
+impl Endpoints {
+    /// They listen where the server's own port does, or else on loopback.
+    pub fn new(own: Option<&Port>) -> anyhow::Result<Self> {
+        let read = |text: String| {
+            let ports = text
+                .split_once('-')
+                .and_then(|(first, last)| Some(first.trim().parse().ok()?..=last.trim().parse().ok()?));
+            ports
+                .filter(|ports| !ports.is_empty() && *ports.start() > 0)
+                .with_context(|| format!("{PORTS_VARIABLE} is `{text}`; write it as 7500-7999"))
+        };
+        let host = own.and_then(|port| Some(port.url.parse::<hyper::Uri>().ok()?.host()?.to_owned()));
+        Ok(Self {
+            address: own.map_or(Ipv4Addr::LOCALHOST.into(), |port| port.address.ip()),
+            host: host.unwrap_or(Ipv4Addr::LOCALHOST.to_string()),
+            tls: own.and_then(|port| port.tls.clone()),
+            ports: std::env::var(PORTS_VARIABLE).map_or(Ok(USUAL_PORTS), read)?,
+            reserved: Mutex::default(),
+            tokens: admit::KnownTokens::default(),
+        })
+    }
+
+    pub fn url(&self, protocol: Protocol, port: u16) -> String {
+        let secure = if protocol == Protocol::Http && self.tls.is_some() { "s" } else { "" };
+        format!("{protocol}{secure}://{}:{port}", self.host)
+    }
+
+    pub fn forget_tokens(&self) {
+        self.tokens.forget();
+    }
+
+    fn bind(&self, port: u16) -> io::Result<TcpListener> {
+        let socket = if self.address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.set_keepalive(true)?;
+        socket.bind((self.address, port).into())?;
+        socket.listen(1024)
+    }
+
+    /// A name that comes back gets the port that it had, if that is free.
+    pub fn reserve<'a>(&self, app: &'a App, job: &Job) -> Result<Reservation<'a>> {
+        let mut hasher = DefaultHasher::new();
+        (&app.fleet.installation, job.project(), job.name()).hash(&mut hasher);
+        let taken: Vec<u16> = app.controller.served.borrow().iter().map(|served| served.port).collect();
+        let ports = self.ports.clone().cycle().skip(hasher.finish() as usize % self.ports.len()).take(self.ports.len());
+        let found = ports.filter(|port| !taken.contains(port)).find_map(|port| Some((port, self.bind(port).ok()?)));
+        let (port, listener) = found.ok_or_else(|| {
+            Error::Conflict(format!(
+                "no port from {} to {} is free for its endpoint; start the server with a wider {PORTS_VARIABLE}",
+                self.ports.start(),
+                self.ports.end()
+            ))
+        })?;
+        locked(&self.reserved).insert(port, listener);
+        Ok(Reservation { app, port })
+    }
+}
+
+/// Keeps one task for each endpoint that the board has.
+pub async fn serve(app: Arc<App>) {
+    let (mut served, mut tasks) = (app.controller.served.clone(), JoinSet::new());
+    let mut open: HashMap<(RunId, u16), watch::Sender<Served>> = HashMap::new();
+    loop {
+        let all = served.borrow_and_update().clone();
+        open.retain(|key, _| all.iter().any(|one| (one.id, one.port) == *key));
+        for one in all {
+            let news = open.entry((one.id, one.port)).or_insert_with(|| {
+                let (news, heard) = watch::channel(one.clone());
+                tasks.spawn(endpoint(app.clone(), heard));
+                news
+            });
+            news.send_if_modified(|known| std::mem::replace(known, one) != *known);
+        }
+        while tasks.try_join_next().is_some() {}
+        if served.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn endpoint(app: Arc<App>, mut news: watch::Receiver<Served>) {
+    let balancer = Arc::new(Balancer::new(news.borrow().clone()));
+    let follow = async {
+        let mut checks = JoinSet::new();
+        loop {
+            let served = news.borrow_and_update().clone();
+            for replica in balancer.update(served) {
+                checks.spawn(health::watch(app.clone(), balancer.clone(), replica));
+            }
+            while checks.try_join_next().is_some() {}
+            if news.changed().await.is_err() {
+                return;
+            }
+        }
+    };
+    tokio::select! {
+        () = follow => {}
+        () = accept(&app, &balancer) => {}
+        () = autoscale(&app, &balancer) => {}
+    }
+}
+
+async fn accept(app: &Arc<App>, balancer: &Arc<Balancer>) {
+    let (served, mut has_warned, mut connections) = (balancer.served(), false, JoinSet::new());
+    let listener = loop {
+        let reserved = locked(&app.endpoints.reserved).remove(&served.port);
+        match reserved.map_or_else(|| app.endpoints.bind(served.port), Ok) {
+            Ok(listener) => break listener,
+            Err(error) if !std::mem::replace(&mut has_warned, true) => {
+                tracing::warn!("the endpoint of {} waits for port {}: {error}", served.name, served.port)
+            }
+            Err(_) => sleep(AFTER_FAILURE).await,
+        }
+    };
+    loop {
+        match listener.accept().await {
+            Ok((socket, from)) => drop(connections.spawn(converse(app.clone(), balancer.clone(), socket, from))),
+            Err(_) => sleep(AFTER_FAILURE / 10).await,
+        }
+        while connections.try_join_next().is_some() {}
+    }
+}
+
+async fn converse(app: Arc<App>, balancer: Arc<Balancer>, mut socket: TcpStream, from: SocketAddr) -> io::Result<()> {
+    socket.set_nodelay(true)?;
+    if balancer.served().service.protocol() == Protocol::Tcp {
+        let mut flight = balancer.enter();
+        loop {
+            let lease = flight.lease().await.map_err(io::Error::other)?;
+            if let Some(mut far) = lease.dial().await {
+                return tokio::io::copy_bidirectional_with_sizes(&mut socket, &mut far, 32 << 10, 32 << 10)
+                    .await
+                    .map(drop);
+            }
+        }
+    }
+    match app.endpoints.tls.clone() {
+        Some(tls) => http::serve(app, balancer, timeout(HANDSHAKE_PATIENCE, tls.accept(socket)).await??, from).await,
+        None => http::serve(app, balancer, socket, from).await,
+    }
+}
+
+async fn autoscale(app: &App, balancer: &Balancer) {
+    loop {
+        let Some(auto) = balancer.served().service.replicas.autoscaling() else {
+            balancer.stirred().await;
+            continue;
+        };
+        let mut scaler = Scaler::new(balancer.served().wanted, now());
+        while let served = balancer.served()
+            && served.service.replicas.autoscaling() == Some(auto)
+        {
+            // A replica that is still starting gets the time to finish that.
+            let peak = balancer.take_peak().max(balancer.is_starting().into());
+            let wanted = scaler.wanted(auto, peak, now());
+            if wanted != served.wanted {
+                let _ = app.controller.change(Change::Autoscale(served.id, wanted)).await;
+            }
+            if peak == 0 && wanted == auto.min { balancer.stirred().await } else { sleep(SAMPLE).await }
+        }
+    }
+}

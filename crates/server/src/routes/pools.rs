@@ -1,0 +1,182 @@
+//! Routes about pools and node labels. Both are kept with the nodes: on the board, or in their cluster.
+
+use std::collections::BTreeMap;
+
+use axum::{
+    Json,
+    extract::{Path, Query, State},
+};
+use towline_api::{self as api, Applied, Failure, Force, Labels, Node, PoolNodes};
+use towline_core::{
+    job::DEFAULT_POOL,
+    pool::{GPU_TYPE, LabelChanges, POOL, Pool, check_label},
+    words::{list as listed, nearest, quoted},
+};
+
+use super::{Shared, nodes::all_nodes};
+use crate::{
+    App,
+    controller::Change,
+    error::{Error, Result},
+    fleet,
+};
+
+fn pool_of(node: &Node) -> &str {
+    node.pool.as_deref().unwrap_or(DEFAULT_POOL)
+}
+
+fn gpu_type(node: &Node) -> Option<&str> {
+    let theirs =
+        node.details.get("labels").and_then(|labels| labels[towline_schedulers::kubernetes::GPU_TYPE].as_str());
+    node.labels.get(GPU_TYPE).map(String::as_str).or(theirs)
+}
+
+/// By its name, by `TARGET/NAME`, or by its host name.
+fn find<'a>(nodes: &'a [Node], name: &str) -> Result<&'a Node> {
+    let whole = |node: &Node| format!("{}/{}", node.target, node.name);
+    let by = |key: &dyn Fn(&Node) -> String| {
+        nodes.iter().filter(|node| key(node).eq_ignore_ascii_case(name)).collect::<Vec<_>>()
+    };
+    let ways = [by(&|node| node.name.clone()), by(&whole), by(&|node| node.hostname.clone())];
+    match ways.iter().find(|found| !found.is_empty()).map(Vec::as_slice) {
+        Some([node]) => Ok(node),
+        Some(several) => Err(Error::Invalid(format!(
+            "{} could be {}; write one of those",
+            quoted(name),
+            listed(several.iter().map(|node| whole(node)), "or")
+        ))),
+        None => {
+            let cure = nearest(name, nodes.iter().map(|node| node.name.as_str()))
+                .map(|near| format!("did you mean `{near}`?"));
+            Err(Error::NotFound(format!(
+                "there is no node {}; {}",
+                quoted(name),
+                cure.unwrap_or("`towline nodes` lists them".into())
+            )))
+        }
+    }
+}
+
+async fn relabel(app: &App, node: &Node, changes: LabelChanges) -> Result<()> {
+    let target = app.fleet.find(&node.target)?.settings;
+    match fleet::cluster(app, &target).await {
+        Some(cluster) => Ok(cluster.label(&node.name, &changes).await?),
+        None if target.is_cloud() => {
+            Err(Error::Invalid(format!("{} is rented, and takes no pool or label; leave it out", node.name)))
+        }
+        None => app.controller.change(Change::Label(node.name.clone(), changes)).await,
+    }
+}
+
+/// Sets or removes labels of a node. `pool` and `gpu_type` are those that a pool sets.
+#[utoipa::path(patch, path = "/nodes/{node}/labels", operation_id = "label_node", params(("node" = String, Path)), request_body = Labels, responses((status = OK, body = Node), (status = "4XX", body = Failure)))]
+pub async fn label(
+    State(app): Shared,
+    Path(name): Path<String>,
+    Json(Labels(mut changes)): Json<Labels>,
+) -> Result<Json<Node>> {
+    changes.iter().try_for_each(|(key, value)| check_label(key, value.as_deref().unwrap_or("none")))?;
+    changes.entry(POOL.into()).and_modify(|pool| drop(pool.take_if(|pool| pool == DEFAULT_POOL)));
+    relabel(&app, find(&all_nodes(&app).await?, &name)?, changes).await?;
+    Ok(Json(find(&all_nodes(&app).await?, &name)?.clone()))
+}
+
+/// Lists the pools, with their GPUs.
+#[utoipa::path(get, path = "/pools", operation_id = "pools", responses((status = OK, body = Vec<api::Pool>)))]
+pub async fn list(State(app): Shared) -> Result<Json<Vec<api::Pool>>> {
+    let mut pools: BTreeMap<String, api::Pool> = BTreeMap::new();
+    for node in all_nodes(&app).await? {
+        let pool = pools
+            .entry(pool_of(&node).into())
+            .or_insert(api::Pool { name: pool_of(&node).into(), ..api::Pool::default() });
+        pool.gpu_types.extend(
+            gpu_type(&node)
+                .or(node.gpus.first().map(|gpu| gpu.model.as_str()))
+                .filter(|model| !model.is_empty())
+                .map(Into::into),
+        );
+        pool.gpus += node.gpus.len();
+        pool.used_gpus += node.gpus.len().saturating_sub(node.free_gpus);
+        pool.free_gpus += if node.online && !node.drained { node.free_gpus } else { 0 };
+        pool.targets.push(node.target);
+        pool.nodes.push(node.name);
+    }
+    for names in pools.values_mut().flat_map(|pool| [&mut pool.targets, &mut pool.gpu_types]) {
+        names.sort();
+        names.dedup();
+    }
+    Ok(Json(pools.into_values().collect()))
+}
+
+/// Makes a pool, or gives it exactly these nodes. Runs that are going stay where they are.
+#[utoipa::path(put, path = "/pools/{pool}", operation_id = "put_pool", params(("pool" = String, Path)), request_body = PoolNodes, responses((status = OK, body = Applied), (status = "4XX", body = Failure)))]
+pub async fn put(
+    State(app): Shared,
+    Path(name): Path<String>,
+    Json(PoolNodes { nodes }): Json<PoolNodes>,
+) -> Result<Json<Applied>> {
+    let pool = Pool { name, nodes };
+    pool.check()?;
+    let (_changing, all) = (app.fleet.changing.lock().await, all_nodes(&app).await?);
+    let wanted = pool.nodes.iter().map(|(name, model)| Ok((find(&all, name).map_err(Error::into_invalid)?, model)));
+    let (wanted, mut changes, mut notices) = (wanted.collect::<Result<Vec<_>>>()?, Vec::new(), Vec::new());
+    for (node, model) in &wanted {
+        let moves = pool_of(node) != pool.name;
+        let model = model
+            .iter()
+            .filter(|model| gpu_type(node) != Some(model))
+            .map(|model| (GPU_TYPE.into(), Some(model.clone())));
+        changes.push((
+            *node,
+            moves.then(|| (POOL.into(), Some(pool.name.clone()))).into_iter().chain(model).collect::<LabelChanges>(),
+        ));
+        notices.extend(
+            (moves && pool_of(node) != DEFAULT_POOL)
+                .then(|| format!("{} has left the pool `{}`", node.name, pool_of(node))),
+        );
+    }
+    let before: Vec<&Node> = all.iter().filter(|node| pool_of(node) == pool.name).collect();
+    let leaving = before.iter().filter(|node| !wanted.iter().any(|(other, _)| std::ptr::eq(**node, *other)));
+    changes.extend(leaving.map(|node| (*node, [(POOL.into(), None)].into())));
+    changes.retain(|(_, labels)| !labels.is_empty());
+    let effect = if before.is_empty() {
+        "made"
+    } else if changes.is_empty() {
+        "unchanged"
+    } else {
+        "changed"
+    };
+    for (node, labels) in changes {
+        relabel(&app, node, labels).await?;
+    }
+    Ok(Json(Applied { kind: "pool".into(), name: pool.name, effect: effect.into(), notices }))
+}
+
+/// Puts a pool's nodes back into `default`. With `force`, also while runs ask for it.
+#[utoipa::path(delete, path = "/pools/{pool}", operation_id = "delete_pool", params(("pool" = String, Path), Force), responses((status = OK, body = Applied), (status = "4XX", body = Failure)))]
+pub async fn delete(
+    State(app): Shared,
+    Path(name): Path<String>,
+    Query(Force { force }): Query<Force>,
+) -> Result<Json<Applied>> {
+    let (_changing, mut nodes, wanted) = (app.fleet.changing.lock().await, all_nodes(&app).await?, Some(name.clone()));
+    nodes.retain(|node| pool_of(node) == name && name != DEFAULT_POOL);
+    let user = app.controller.look(move |board| {
+        let asks = |run: &&towline_core::Run| {
+            run.parent.is_none() && board.submission(run.id).is_some_and(|own| own.job.resources.pool == wanted)
+        };
+        board.unfinished().find(asks).map(towline_core::Run::label)
+    });
+    if let Some(run) = user.await?.filter(|_| force != Some(true) && !nodes.is_empty()) {
+        return Err(Error::Conflict(format!("{run} uses the pool `{name}`; end it first, or add `--force`")));
+    }
+    for node in &nodes {
+        relabel(&app, node, [(POOL.into(), None)].into()).await?;
+    }
+    Ok(Json(Applied {
+        kind: "pool".into(),
+        name,
+        effect: if nodes.is_empty() { "absent" } else { "deleted" }.into(),
+        notices: Vec::new(),
+    }))
+}

@@ -1,0 +1,78 @@
+//! Routes about quotas.
+
+use axum::{
+    Json,
+    extract::{Path, State},
+};
+use towline_api::{self as api, Applied, Failure, QuotaLimits};
+use towline_core::{Bytes, Cpus, board::Board, quota::Quota, words::quoted};
+
+use super::Shared;
+use crate::{
+    App,
+    controller::Change,
+    error::{Error, Result},
+    fleet,
+};
+
+/// Lists the quotas, with what is in use.
+#[utoipa::path(get, path = "/quotas", operation_id = "quotas", responses((status = OK, body = Vec<api::Quota>)))]
+pub async fn list(State(app): Shared) -> Result<Json<Vec<api::Quota>>> {
+    let shown = |(quota, [gpus, cpus, memory]): (Quota, [u64; 3])| api::Quota {
+        project: quota.project,
+        user: quota.user,
+        gpus: quota.gpus,
+        cpus: quota.cpus.map(Cpus::as_f64),
+        memory_bytes: quota.memory.map(|memory| memory.0),
+        used_gpus: gpus,
+        used_cpus: Cpus(cpus).as_f64(),
+        used_memory_bytes: memory,
+    };
+    Ok(Json(app.controller.look(Board::quotas).await?.into_iter().map(shown).collect()))
+}
+
+async fn set(app: &App, (owner, name): (String, String), limits: Option<QuotaLimits>) -> Result<Json<Applied>> {
+    if !["project", "user"].contains(&owner.as_str()) {
+        return Err(Error::Invalid(format!("{} has no quota; write `project` or `user`", quoted(&owner))));
+    }
+    let QuotaLimits { gpus, cpus, memory_bytes } = limits.clone().unwrap_or_default();
+    let named = |kind: &str| (owner == kind).then(|| name.clone());
+    let cpus = cpus.map(|cpus| cpus.to_string().parse()).transpose()?;
+    let quota = Quota { project: named("project"), user: named("user"), gpus, cpus, memory: memory_bytes.map(Bytes) };
+    quota.check()?;
+    let (_changing, wanted) = (app.fleet.changing.lock().await, limits.map(|_| &quota));
+    let effect = match (app.store.quotas().await?.iter().find(|known| known.owner() == quota.owner()), wanted) {
+        (None, None) => "absent",
+        (None, Some(_)) => "made",
+        (Some(_), None) => "deleted",
+        (before, after) if before == after => "unchanged",
+        _ => "changed",
+    };
+    app.store.set_quota(&quota.owner(), wanted).await?;
+    app.controller.change(Change::Quotas(app.store.quotas().await?)).await?;
+    let mut notices = Vec::new();
+    for target in app.fleet.targets().iter().filter(|_| quota.project.is_some()) {
+        if let Some(cluster) = fleet::cluster(app, &target.settings).await
+            && let Err(why) = cluster.set_quota(&name, wanted).await
+        {
+            notices.push(format!("the cluster's own quota is as it was, since {why}"));
+        }
+    }
+    Ok(Json(Applied { kind: "quota".into(), name: quota.owner(), effect: effect.into(), notices }))
+}
+
+/// Sets the quota of a `project` or a `user`. Runs that are going are not stopped.
+#[utoipa::path(put, path = "/quotas/{owner}/{name}", operation_id = "put_quota", params(("owner" = String, Path), ("name" = String, Path)), request_body = QuotaLimits, responses((status = OK, body = Applied), (status = "4XX", body = Failure)))]
+pub async fn put(
+    State(app): Shared,
+    Path(owner): Path<(String, String)>,
+    Json(limits): Json<QuotaLimits>,
+) -> Result<Json<Applied>> {
+    set(&app, owner, Some(limits)).await
+}
+
+/// Deletes a quota, and nothing else.
+#[utoipa::path(delete, path = "/quotas/{owner}/{name}", operation_id = "delete_quota", params(("owner" = String, Path), ("name" = String, Path)), responses((status = OK, body = Applied), (status = "4XX", body = Failure)))]
+pub async fn delete(State(app): Shared, Path(owner): Path<(String, String)>) -> Result<Json<Applied>> {
+    set(&app, owner, None).await
+}

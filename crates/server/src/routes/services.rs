@@ -1,0 +1,48 @@
+//! Routes about services and notebooks.
+
+use axum::{Json, extract::State};
+use towline_api::{self as api, Failure, NotebookLink, Scale, Scope};
+use towline_core::{
+    job::Kind,
+    service::{Autoscaling, NOTEBOOK_TOKEN, Replicas},
+};
+
+use super::{Named, RunPath, Shared, find};
+use crate::{
+    controller::Change,
+    error::{Error, Result},
+    view,
+};
+
+/// Sets a service's replicas, or the bounds of its autoscaling. That holds until its file's `replicas` change.
+#[utoipa::path(post, path = "/runs/{run}/scale", params(RunPath, Scope), request_body = Scale, responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
+pub async fn scale(
+    State(app): Shared,
+    Named(run): Named,
+    Json(Scale { min, max }): Json<Scale>,
+) -> Result<Json<api::Run>> {
+    let written = app.store.job(run.id).await?.and_then(|job| job.service.replicas.autoscaling()).unwrap_or_default();
+    let replicas = if min == max { Replicas::Fixed(min) } else { Replicas::Auto(Autoscaling { min, max, ..written }) };
+    replicas.flaw().map_or(Ok(()), |flaw| Err(Error::Invalid(flaw)))?;
+    app.controller.change(Change::Scale(run.id, replicas)).await?;
+    Ok(Json(view::run(&find(&app, run.id.as_str(), None).await?, &app)))
+}
+
+/// Gives the URL that opens a notebook. Whoever has it can run code there.
+#[utoipa::path(get, path = "/runs/{run}/notebook", params(RunPath, Scope), responses((status = OK, body = NotebookLink), (status = "4XX", body = Failure)))]
+pub async fn notebook(State(app): Shared, Named(run): Named) -> Result<Json<NotebookLink>> {
+    let endpoint = view::endpoint(&run, &app).filter(|_| run.summary.kind == Kind::Notebook);
+    let absent =
+        || Error::Conflict(format!("{} is not a notebook that runs; start one with `towline notebook`", run.label()));
+    let (endpoint, submission) = endpoint.zip(app.store.submission(run.id).await?).ok_or_else(absent)?;
+    let given = submission.job.env.get(NOTEBOOK_TOKEN).cloned().flatten().or(submission
+        .environment
+        .0
+        .get(NOTEBOOK_TOKEN)
+        .cloned());
+    let is_secret = submission.job.secrets.iter().any(|name| name == NOTEBOOK_TOKEN);
+    let token = submission.job.written_token().or(given.filter(|_| !is_secret)).filter(|token| !token.is_empty());
+    let query =
+        token.map(|token| format!("?token={}", towline_schedulers::kubernetes::encode(&token))).unwrap_or_default();
+    Ok(Json(NotebookLink { url: format!("{}/lab{query}", endpoint.trim_end_matches('/')) }))
+}

@@ -1,0 +1,43 @@
+//! `pools` and `quotas`.
+
+use towline_api::{Pool, Quota};
+use towline_core::Bytes;
+
+use super::Exit;
+use crate::{
+    connection::Connection,
+    output::{self, plain},
+};
+
+pub async fn pools(connection: &Connection, json: bool) -> Exit {
+    let pools = connection.call(async |client| client.pools().await).await?;
+    let row = |pool: &Pool| {
+        let nodes = console::truncate_str(&plain(&pool.nodes.join(",")), 40, "…").into_owned();
+        let counts = [pool.gpus, pool.used_gpus, pool.free_gpus].map(|gpus| gpus.to_string());
+        [[pool.name.clone(), pool.targets.join(","), plain(&pool.gpu_types.join(","))].as_slice(), &counts, &[nodes]]
+            .concat()
+    };
+    let header = ["POOL", "TARGETS", "GPU TYPES", "GPUS", "USED", "FREE", "NODES"];
+    output::json_or(json, &pools, || output::table(&header, pools.iter().map(row).collect()));
+    Ok(0)
+}
+
+pub async fn quotas(connection: &Connection, json: bool) -> Exit {
+    let quotas = connection.call(async |client| client.quotas().await).await?;
+    let share = |used: String, most: Option<String>| format!("{used}/{}", most.unwrap_or("-".into()));
+    let row = |quota: &Quota| {
+        vec![
+            quota.project.as_ref().map_or(format!("user {}", quota.user.as_deref().unwrap_or_default()), |project| {
+                format!("project {project}")
+            }),
+            share(quota.used_gpus.to_string(), quota.gpus.map(|gpus| gpus.to_string())),
+            share(quota.used_cpus.to_string(), quota.cpus.map(|cpus| cpus.to_string())),
+            share(Bytes(quota.used_memory_bytes).rounded(), quota.memory_bytes.map(|bytes| Bytes(bytes).rounded())),
+        ]
+    };
+    output::json_or(json, &quotas, || match quotas.as_slice() {
+        [] => output::say("there are no quotas; apply a file such as `{kind: quota, project: vision, gpus: 8}`"),
+        all => output::table(&["OF", "GPUS USED", "CPUS USED", "MEMORY USED"], all.iter().map(row).collect()),
+    });
+    Ok(0)
+}
