@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use crate::{
     BadValue, Job, RunId,
-    job::{Command, Runtime},
+    job::{Command, Kind, Runtime, StartIn},
 };
 
 /// Variables that always come from Towline. A job's `env` may replace any of the others.
@@ -20,13 +20,14 @@ pub const RUN_VARIABLES: &[&str] = &[
     "TOWLINE_OUTPUT_DIR",
 ];
 
-/// A shipped workdir goes with its attempt, so the notebook works on a copy among its checkpoints. Only Run:ai reaches
-/// it from outside, below a path of its own.
-const NOTEBOOK: &str = r#"command -v jupyter-lab >/dev/null || { echo "jupyter-lab: command not found; add --setup 'pip install jupyterlab'" >&2; exit 127; }
-if [ -n "$TOWLINE_SHIPPED" ]; then
+/// A shipped workdir goes with its attempt, so a notebook works on a copy among its checkpoints.
+const KEEP_WORKDIR: &str = r#"if [ -n "$TOWLINE_SHIPPED" ]; then
   cp -Rn . "$TOWLINE_CHECKPOINT_DIR" || :
   cd "$TOWLINE_CHECKPOINT_DIR"
 fi
+"#;
+/// Only Run:ai reaches it from outside, below a path of its own.
+const NOTEBOOK: &str = r#"command -v jupyter-lab >/dev/null || { echo "jupyter-lab: command not found; add --setup 'pip install jupyterlab'" >&2; exit 127; }
 set -- --ip=127.0.0.1
 [ -z "$RUNAI_JOB_NAME" ] || set -- --ip=0.0.0.0 "--ServerApp.base_url=/$RUNAI_PROJECT/$RUNAI_JOB_NAME"
 exec jupyter-lab --no-browser --allow-root "--port=$PORT" --ServerApp.port_retries=0 --ServerApp.allow_remote_access=True "$@""#;
@@ -72,7 +73,12 @@ pub fn variables(job: &Job, position: &Position<'_>) -> Vec<(&'static str, Strin
 pub fn steps(job: &Job) -> impl Iterator<Item = (Option<&str>, Command)> {
     let run = job.run.iter().map(|run| (None, command(job, run).unwrap_or_else(|_| run.clone())));
     let notebook = job.runs_own_notebook().then(|| (None, Command::Script(NOTEBOOK.into())));
-    run.chain(notebook).chain(job.steps.iter().map(|(name, command)| (Some(name.as_str()), command.clone())))
+    let keeps = job.kind == Kind::Notebook && job.start_in == StartIn::Workdir && !job.use_entrypoint;
+    run.chain(notebook).chain(job.steps.iter().map(|(name, command)| (Some(name.as_str()), command.clone()))).map(
+        move |(name, command)| {
+            (name, if keeps { Command::Script(KEEP_WORKDIR.to_owned() + &command.to_shell()) } else { command })
+        },
+    )
 }
 
 /// `run` under the job's launcher.

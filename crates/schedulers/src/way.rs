@@ -66,7 +66,11 @@ impl Agent {
         }
         let (wishes, wished) = mpsc::unbounded_channel();
         tokio::spawn(multiplex(stream, wished));
-        Ok(Arc::new(Tunnel(wishes, listening.is_given)))
+        Ok(Arc::new(Tunnel {
+            wishes,
+            takes_any_port: listening.is_given,
+            room: Arc::new(tokio::sync::Semaphore::new(MOST_CONNECTIONS - CLOSING)),
+        }))
     }
 }
 
@@ -88,27 +92,36 @@ impl Way for Direct {
 
 type Wish = oneshot::Sender<yamux::Stream>;
 
-struct Tunnel(mpsc::UnboundedSender<Wish>, bool);
+/// Streams that were dropped count for a moment more.
+const CLOSING: usize = 512;
+
+struct Tunnel {
+    wishes: mpsc::UnboundedSender<Wish>,
+    takes_any_port: bool,
+    /// One stream too many would end them all.
+    room: Arc<tokio::sync::Semaphore>,
+}
 
 impl Way for Tunnel {
     fn dial(&self) -> BoxFuture<'_, io::Result<Socket>> {
         Box::pin(async {
             let (wish, granted) = oneshot::channel();
-            let _ = self.0.send(wish);
+            let seat = self.room.clone().acquire_owned().await;
+            let _ = self.wishes.send(wish);
             let mut stream = granted.await.map_err(|_| io::Error::other("the connection to its node broke"))?.compat();
             // The node hears of a stream only with its first frame.
             tokio::io::AsyncWriteExt::write(&mut stream, &[]).await.map(drop)?;
             stream.read_u8().await.map_err(|_| io::Error::other("its port takes no connection"))?;
-            Ok(Box::new(stream) as Socket)
+            Ok(Box::new(tokio_util::io::InspectReader::new(stream, move |_| _ = &seat)) as Socket)
         })
     }
 
     fn is_broken(&self) -> bool {
-        self.0.is_closed()
+        self.wishes.is_closed()
     }
 
     fn takes_any_port(&self) -> bool {
-        self.1
+        self.takes_any_port
     }
 }
 

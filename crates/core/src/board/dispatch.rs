@@ -2,7 +2,7 @@
 
 use super::{Board, Entry, Launch, Verb};
 use crate::{
-    RunId, Time,
+    RunId, State, Time,
     job::Priority,
     node::Claim,
     placement::{Order, Planner},
@@ -48,6 +48,10 @@ impl Board {
                 let Some(claims) = planner.place(*order, &entry.request) else {
                     first_blocked.get_or_insert(*order);
                     urgent.extend(may_preempt.then_some((order.submission, left)));
+                    // Its machine is being paid for, so later runs do not get its part of the quota.
+                    if top.state() == State::Provisioning {
+                        ledger.take(top, entry);
+                    }
                     break;
                 };
                 ledger.take(top, entry);

@@ -125,7 +125,7 @@ fn serving(launch: &Launch, target: &Settings, code: &Code, env: &mut Variables)
     if let Some(token) = launch.submission.environment.0.get(NOTEBOOK_TOKEN).filter(|_| job.kind == Kind::Notebook) {
         env.add_missing(NOTEBOOK_TOKEN, token);
     }
-    if job.runs_own_notebook() && *code != Code::InPlace && job.start_in == StartIn::Workdir {
+    if job.kind == Kind::Notebook && *code != Code::InPlace && job.start_in == StartIn::Workdir {
         env.add_missing("TOWLINE_SHIPPED", "1");
     }
     let token = || job.written_token().or(env.get(NOTEBOOK_TOKEN).map(Into::into)).unwrap_or_default();

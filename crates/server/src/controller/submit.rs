@@ -62,7 +62,11 @@ impl Controller {
                 self.board.apply(Submission { id: run.id, ..Submission::clone(&submission) }, false, now());
                 return Ok((run.id, "changed"));
             }
-            Some((run, _)) if job.kind == Kind::Notebook && run.summary.kind == Kind::Notebook => {
+            Some((run, _))
+                if job.kind == Kind::Notebook
+                    && run.summary.kind == Kind::Notebook
+                    && run.summary.user.as_ref() == Some(&user) =>
+            {
                 let id = run.id;
                 self.board.resume(Submission { id, ..Submission::clone(&submission) }, Run { endpoint, ..run }, now());
                 return Ok((id, "resumed"));
@@ -98,7 +102,7 @@ impl Controller {
     }
 
     fn refuse_namesake(&self, Submission { id, job, .. }: &Submission) -> Result<()> {
-        if !job.unique {
+        if !job.unique && !job.kind.has_endpoint() {
             return Ok(());
         }
         let name = job.name();
@@ -159,6 +163,13 @@ impl Controller {
             )));
         }
         self.refuse_namesake(&submission)?;
+        if let Some(other) = self
+            .board
+            .unfinished()
+            .find(|other| top.endpoint.zip(other.endpoint).is_some_and(|(own, its)| own.1 == its.1))
+        {
+            return Err(Error::Conflict(format!("{} has its port now; apply its file again", other.label())));
+        }
         self.refuse_renting_again(&submission, &top).await?;
         self.board.retry(&Arc::new(submission), top, again, &after, now());
         Ok(())

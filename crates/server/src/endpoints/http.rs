@@ -139,6 +139,19 @@ fn strip_hop(headers: &mut HeaderMap, keeps_upgrade: bool) {
     }
 }
 
+/// Browsers send a host's cookies to all its ports, and Jupyter's, `username-HOST-PORT`, lets its holder run code.
+fn strip_notebook_logins(headers: &mut HeaderMap) {
+    let text = |name| headers.get(name).and_then(|value: &HeaderValue| value.to_str().ok());
+    let Some(cookies) = text(header::COOKIE).filter(|cookies| cookies.contains("username-")) else { return };
+    let Some((_, port)) = text(header::HOST).and_then(|host| host.rsplit_once(':')) else { return };
+    let is_others = |name: &str| name.starts_with("username-") && name.rsplit('-').next() != Some(port);
+    let kept =
+        cookies.split(';').map(str::trim).filter(|cookie| !is_others(cookie.split('=').next().unwrap_or_default()));
+    if let Ok(kept) = HeaderValue::from_str(&kept.collect::<Vec<_>>().join("; ")) {
+        headers.insert(header::COOKIE, kept);
+    }
+}
+
 async fn relay(
     app: &App,
     balancer: &Arc<Balancer>,
@@ -152,6 +165,7 @@ async fn relay(
     *request.version_mut() = Version::HTTP_11;
     let headers = request.headers_mut();
     strip_hop(headers, upgrade.is_some());
+    strip_notebook_logins(headers);
     headers.insert(FORWARDED_FOR, client.clone());
     headers
         .insert(FORWARDED_PROTO, HeaderValue::from_static(if app.endpoints.tls.is_some() { "https" } else { "http" }));

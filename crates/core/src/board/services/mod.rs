@@ -109,8 +109,12 @@ impl Board {
         self.unfinished().filter_map(|run| Some((run.id, run.serving.as_ref()?.proven?.1))).collect()
     }
 
-    pub fn restore_proven(&mut self, service: RunId, submission: Submission, now: Time) {
-        self.services.proven.insert(service, Arc::new(submission));
+    pub fn restore_proven(&mut self, service: RunId, mut replicas: Submission, now: Time) {
+        let own = self.entries[&service].submission.clone();
+        (replicas.job.unique, replicas.job.limits.max_cost) = (own.job.unique, own.job.limits.max_cost);
+        self.services
+            .proven
+            .insert(service, if self.serving(service).is_on_trial() { Arc::new(replicas) } else { own });
         self.services.wake_at = Some(now);
     }
 
@@ -147,7 +151,11 @@ impl Board {
     /// Gives a service a changed file. Its replicas are replaced if they would run something else, or on `restart`.
     pub fn apply(&mut self, submission: Submission, restart: bool, now: Time) {
         let (id, before) = (submission.id, self.entries[&submission.id].submission.clone());
-        let (is_new_version, replicas) = (restart || !before.runs_like(&submission), submission.job.service.replicas);
+        // A cluster has a way in of its own, which is made with a replica.
+        let changes_door =
+            before.job.needs_token() != submission.job.needs_token() && self.cluster_for(&self.entries[&id]).is_some();
+        let (is_new_version, replicas) =
+            (restart || changes_door || !before.runs_like(&submission), submission.job.service.replicas);
         let version = self.serving(id).versions + 1;
         let note =
             if is_new_version { format!("version {version} was applied") } else { "its settings were changed".into() };
@@ -169,6 +177,8 @@ impl Board {
     /// Opens a finished notebook again, with its files, as this submission says.
     pub fn resume(&mut self, submission: Submission, mut run: Run, now: Time) {
         run.follow(&submission);
+        // Its `max_cost` is for this time.
+        run.meter = run.meter.map(|_| Box::default());
         let submission = Arc::new(submission);
         self.submissions.push(submission.clone());
         self.retry(&submission, run, Vec::new(), &[], now);
@@ -244,6 +254,7 @@ impl Board {
                 self.update_health(part.run, now, |health| {
                     (health.ready_at, health.lost_at, health.trouble) = (health.ready_at.or(Some(now)), None, None);
                 });
+                let takes_any_port = takes_any_port && !self.entries[&part.run].submission.job.env.contains_key("PORT");
                 if takes_any_port {
                     self.free_port(part.run, now);
                 }

@@ -115,8 +115,17 @@ impl Board {
                 replica.label(),
                 outcome.message
             );
-            self.replace_submission(Submission { id, ..Submission::clone(&submission) }, now);
+            let (mut earlier, rejected) =
+                (Submission { id, ..Submission::clone(&submission) }, &self.entries[&id].submission.job);
+            // Going back never opens an endpoint.
+            if rejected.needs_token() && !earlier.job.needs_token() {
+                earlier.job.service.auth = rejected.service.auth;
+            }
+            let replicas = Some(earlier.job.service.replicas).filter(|own| *own != rejected.service.replicas);
+            self.replace_submission(earlier, now);
             self.update_serving(id, now, Some(why.clone()), |serving| {
+                serving.replicas = replicas.unwrap_or(serving.replicas);
+                serving.wanted = serving.replicas.clamp(serving.wanted);
                 (serving.version, serving.rejected, serving.takes_any_port) = (version, Some(why), false);
                 (serving.failures, serving.next_start) = (0, now);
             });
@@ -198,22 +207,26 @@ impl Board {
     fn roll(&mut self, id: RunId, now: Time) {
         let (serving, mut replicas) = (self.serving(id).clone(), self.replicas(id));
         let is_leaving = |run: &Run| run.is_retired() || run.state() == State::Stopping;
-        let any_is_leaving = replicas.iter().any(|run| is_leaving(run));
+        let any_is_leaving = replicas.iter().any(|run| is_leaving(run) && !self.is_stranded(run));
         let is_drained = |run: &Run| {
             run.live_attempt()
                 .is_some_and(|attempt| self.nodes.get(&attempt.ranks[0].claim.node).is_some_and(|node| node.drained))
         };
         replicas.retain(|run| !is_leaving(run));
-        replicas.sort_by_key(|run| !run.is_ready());
+        // One that is out of reach for a moment stays until `check_times` gives it up.
+        let was_ready = |run: &Run| run.health().is_some_and(|health| health.ready_at.is_some());
+        replicas.sort_by_key(|run| (!run.is_ready(), !was_ready(run)));
         let (new, old): (Vec<&Run>, Vec<&Run>) =
             replicas.into_iter().partition(|run| self.is_current(run) && !is_drained(run));
-        let count_ready = |runs: &[&Run]| runs.iter().filter(|run| run.is_ready()).count();
-        let (goal, ready) = (serving.goal() as usize, count_ready(&new));
-        let kept = count_ready(&old).min(goal.saturating_sub(ready));
+        let (goal, ready) = (serving.goal() as usize, new.iter().filter(|run| run.is_ready()).count());
+        let kept = old.iter().filter(|run| was_ready(run)).count().min(goal.saturating_sub(ready));
         let (new, old): (Vec<RunId>, Vec<RunId>) =
             (new.iter().map(|run| run.id).collect(), old.iter().map(|run| run.id).collect());
 
         for replica in new.iter().skip(goal) {
+            if serving.failures > 0 && self.runs[replica].is_ready() {
+                self.update_serving(id, now, None, |serving| serving.failures = 0);
+            }
             self.retire(*replica, "fewer are wanted", now);
         }
         for replica in &old[kept..] {
@@ -276,6 +289,12 @@ impl Board {
             .copied()
     }
 
+    /// It was told to stop, on a node that may never come back to say that it has.
+    fn is_stranded(&self, replica: &Run) -> bool {
+        let node = replica.live_attempt().and_then(|attempt| self.nodes.get(&attempt.ranks[0].claim.node));
+        replica.state() == State::Stopping && node.is_some_and(|node| !node.online)
+    }
+
     fn is_outdated(&self, replica: RunId) -> bool {
         !self.is_current(&self.runs[&replica])
     }
@@ -311,7 +330,8 @@ impl Board {
             let (mut serving, replicas) = (self.serving(id).clone(), self.replicas(id));
             let active = || replicas.iter().filter(|run| !run.is_retired());
             serving.ready = active().filter(|run| run.is_ready()).count() as u32;
-            serving.outdated = replicas.iter().filter(|run| !self.is_current(run)).count() as u32;
+            serving.outdated =
+                replicas.iter().filter(|run| !self.is_current(run) && !self.is_stranded(run)).count() as u32;
             serving.started_at = serving.started_at.or(active().find_map(|run| run.started_at()));
             serving.waits = active()
                 .filter(|run| run.state() == State::Queued)

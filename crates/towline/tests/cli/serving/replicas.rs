@@ -236,3 +236,29 @@ fn what_a_service_cannot_be_is_refused_by_name() {
     user.ok("delete -f job.yaml");
     assert_eq!(user.json("ps"), json!([]));
 }
+
+#[test]
+fn the_old_version_outlasts_a_spell_of_bad_health_during_an_update_and_keeps_its_count() {
+    let Some(user) = local() else { return };
+    let url = deploy(&user, &json!({"service": {"check_every": "1s"}}));
+    let broken = "until [ -e \"$GATE\" ]; do sleep 0.05; done; exit 1";
+    describe(&user, &json!({"run": broken, "service": {"replicas": 3, "check_every": "1h"}}));
+    user.ok("apply -f web.json");
+    user.write("../sick/web-1", "");
+    until("the check to fail", || (user.status("web-1")["ready"] == false).then_some(()));
+    std::fs::remove_file(user.path("../sick/web-1")).unwrap();
+    assert_eq!(field(&url, "name"), "web-1");
+    user.write("../gate", "");
+    until("the update to be given up", || user.status("web")["replicas"]["rejected"].as_str().map(drop));
+    settles_at(&user, 1);
+    assert_eq!(field(&url, "name"), "web-1");
+}
+
+#[test]
+fn a_service_gets_no_notebook_s_login_cookie() {
+    let Some(user) = local() else { return };
+    let url = deploy(&user, &json!({}));
+    let own = format!("username-127-0-0-1-{}=own", url.rsplit(':').next().unwrap());
+    let said = curl(&user, &format!("-b 'a=1; username-127-0-0-1-8=other; {own}' {url}")).out();
+    has(&said, &[&format!("\"a=1; {own}\"")]);
+}
