@@ -22,6 +22,7 @@ py skypilot 'skypilot==0.14.1'
 py dstack 'dstack[server]==0.22.5'
 py torchx 'torchx==0.7.0'
 py hyperqueue 'hyperqueue==0.27.0'
+py submitit 'submitit==1.5.4'
 
 # measure.py skips what is absent.
 if command -v micromamba >/dev/null; then

@@ -82,8 +82,11 @@ def goals(rows: dict[str, Figures]) -> list[tuple[str, float, float, bool]]:
     at_least.append(("endpoint to an agent, share of nginx's requests per s", "agent_endpoint_share", 0.7))
     if theirs := rows.get("hyperqueue"):
         at_most.append(("one job, ms: half of HyperQueue", "one_ms", theirs["one_ms"] / 2))
+        at_most.append(("one job from Python, ms: HyperQueue", "python_one_ms", theirs["one_ms"]))
         at_most.append(("cold start, ms: HyperQueue", "cold_ms", theirs["cold_ms"]))
         at_least += [(f"{size:,} jobs, per s: HyperQueue", f"sweep_{size}", theirs[f"sweep_{size}"]) for size in SWEEPS]
+    if theirs := rows.get("submitit"):
+        at_most.append(("import, ms: half of submitit", "towline_import_ms", theirs["submitit_import_ms"] / 2))
     if theirs := rows.get("pueue"):
         at_most.append(("list, ms: twice pueue", "list_ms", theirs["list_ms"] * 2))
     if "rsync_ms" in ours:
@@ -123,7 +126,7 @@ def main(arguments: list[str]) -> int:
             rows[name] = measure(name, programs)
         else:
             print(f"{name} is not installed", file=sys.stderr)
-    table = [[name, *(shown(row.get(key)) for key in COLUMNS)] for name, row in rows.items() if "_" not in name]
+    table = [[name, *(shown(row.get(key)) for key in COLUMNS)] for name, row in rows.items() if row.keys() & COLUMNS]
     print_table(["", *COLUMNS.values()], table)
     results = goals(rows)
     table = [[name, shown(ours), shown(bound), "met" if met else "MISSED"] for name, ours, bound, met in results]

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -53,6 +54,23 @@ def beside_xargs(size: int) -> Figures:
         f"sweep_{size}": size / statistics.median(ours for _, ours in pairs),
         f"share_{size}": statistics.median(theirs / ours for theirs, ours in pairs),
     }
+
+
+def import_ms(module: str) -> float:
+    """The median of 21, each in a new interpreter. The first also compiles it."""
+    program = f"import time; began = time.perf_counter(); import {module}; print(time.perf_counter() - began)"
+    return statistics.median(float(run(sys.executable, "-c", program)) for _ in range(21)) * 1000
+
+
+def towline_python() -> Figures:
+    shutil.copytree(Path(__file__).resolve().parent.parent / "python" / "towline", "towline")
+    sys.path.insert(0, str(Path.cwd()))
+    library = importlib.import_module("towline")
+    return {"towline_import_ms": import_ms("towline"), "python_one_ms": median_ms(lambda: library.run(["true"]))}
+
+
+def submitit() -> Figures:
+    return {"submitit_import_ms": import_ms("submitit")}
 
 
 def hyperqueue() -> Figures:
@@ -182,6 +200,8 @@ SUBJECTS: dict[str, Callable[[], Figures]] = {
         towline_kubernetes,
         towline_cloud,
         towline_serving,
+        towline_python,
+        submitit,
         hyperqueue,
         pueue,
         torchx,

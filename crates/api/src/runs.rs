@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use towline_core::Time;
 use utoipa::{IntoParams, ToSchema};
 
-/// A run, a sweep of runs, or a service with its replicas.
+/// A run, a sweep of runs, a workflow with its stages, or a service with its replicas.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 #[serde(default)]
 pub struct Run {
@@ -36,6 +36,8 @@ pub struct Run {
     pub finished_at: Option<Time>,
     /// Of its rented machines, from their launch until it ended.
     pub cost_usd: f64,
+    /// Of the rented machines of its latest attempt.
+    pub usd_per_hour: Option<f64>,
     /// Of a service or a notebook, until it has ended.
     pub endpoint: Option<String>,
     /// It passes its health check; or, for a service, it has all its replicas in its current version.
@@ -55,11 +57,18 @@ pub struct Run {
     pub git: Option<Git>,
     /// The runs in `after` that have not succeeded yet.
     pub waits_for: Vec<String>,
-    /// The sweep or the service that it belongs to.
+    /// The sweep, the workflow or the service that it belongs to.
     pub parent: Option<String>,
     pub params: IndexMap<String, String>,
-    /// A sweep's members by state.
+    /// A sweep's members, or a workflow's stages, by state.
     pub counts: Option<Counts>,
+    /// Its name in its workflow.
+    pub stage: Option<String>,
+    /// A workflow's stages, each after those that it needs, or a job's steps. Only where one run is shown.
+    pub stages: Vec<Stage>,
+    pub lineage: Lineage,
+    /// Its page at Weights & Biases, once that is known.
+    pub wandb_url: Option<String>,
     /// On rank 0's node.
     pub checkpoint_dir: Option<String>,
     /// On the server, in the target's artifact store, or on its cluster.
@@ -89,6 +98,51 @@ impl Run {
     pub fn label(&self) -> String {
         format!("{} ({})", self.name, self.id)
     }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Stage {
+    pub name: String,
+    /// The id of its run. A step has none of its own.
+    pub run: Option<String>,
+    pub needs: Vec<String>,
+    pub target: String,
+    /// As a run's, or `skipped` for a step that was not reached.
+    pub state: String,
+    pub message: Option<String>,
+    pub exit_code: Option<i32>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub started_at: Option<Time>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub finished_at: Option<Time>,
+}
+
+/// What a run's latest attempt was made from, and what it made.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Lineage {
+    pub commit: Option<String>,
+    /// The BLAKE3 of the list of shipped files and their hashes. Null where nothing was shipped.
+    pub snapshot: Option<String>,
+    pub image_digest: Option<String>,
+    /// The outputs of the stages that it needs. Only where one run is shown.
+    pub inputs: Vec<Digest>,
+    /// One for each node that has any.
+    pub outputs: Vec<Digest>,
+}
+
+/// One node's outputs of one run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct Digest {
+    pub stage: Option<String>,
+    pub run: String,
+    pub node: u32,
+    pub files: u64,
+    pub bytes: u64,
+    /// Null for outputs that were too large to read.
+    pub hash: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -154,6 +208,14 @@ impl Counts {
     }
 }
 
+/// A stage's own `git` and `snapshot`.
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct StageCode {
+    pub git: Option<Git>,
+    pub snapshot: Option<String>,
+}
+
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Submit {
@@ -175,6 +237,29 @@ pub struct Submit {
     /// A training is not run again if the newest run of its name has the same job. Services and notebooks never are.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub apply: bool,
+    /// For a workflow, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub stages: BTreeMap<String, StageCode>,
+    /// A process of the server's machine. When it ends, the run is cancelled and its machines are terminated.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tied_to: Option<u32>,
+}
+
+impl Submit {
+    /// With a new id, and nothing but the job.
+    pub fn of(job: &impl Serialize, random: u64) -> serde_json::Result<Self> {
+        Ok(Self {
+            id: Some(towline_core::RunId::from_random(random).to_string()),
+            job: serde_json::value::to_raw_value(job)?,
+            environment: BTreeMap::new(),
+            git: None,
+            snapshot: None,
+            agreed_price: None,
+            apply: false,
+            stages: BTreeMap::new(),
+            tied_to: None,
+        })
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
@@ -210,6 +295,9 @@ pub struct Plan {
     /// Why it would be refused.
     pub refusal: Option<String>,
     pub notices: Vec<String>,
+    /// A workflow's, each after those that it needs.
+    #[schema(no_recursion)]
+    pub stages: Vec<Plan>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

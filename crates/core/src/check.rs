@@ -20,6 +20,8 @@ pub const MAX_NODES: u32 = 4096;
 pub const MAX_WORKERS: u32 = 4096;
 const MAX_DESCRIPTION: usize = 4096;
 const MAX_AFTER: usize = 1000;
+const MAX_FILES: usize = 100;
+const MAX_REGIONS: usize = 20;
 
 /// A broken rule, and the keys that lead to the value that broke it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,6 +108,17 @@ impl Job {
     pub fn problems(&self) -> Vec<Problem> {
         let mut problems = Problems::default();
         self.check_labels(&mut problems);
+        problems.unless(
+            self.needs.is_empty(),
+            &["needs"],
+            "`needs` is for a workflow's stages; to wait for other runs, use `after`",
+        );
+        if self.kind == Kind::Workflow {
+            problems.0.extend(self.stage_problems());
+            return problems.0;
+        }
+        problems.unless(self.stages.is_empty(), &["stages"], "only a workflow has stages; write `kind: workflow`");
+        self.check_carried(&mut problems);
         self.check_commands(&mut problems);
         self.check_variables(&mut problems);
         self.check_amounts(&mut problems);
@@ -177,7 +190,11 @@ impl Job {
             problems.variable(&["env", name]);
             problems.text(&["env", name], value.as_deref().unwrap_or_default());
         }
-        for name in &self.secrets {
+        for name in self
+            .secrets
+            .iter()
+            .chain(self.caller_secrets.iter().filter(|name| Some(*name) != self.image_pull_secret.as_ref()))
+        {
             problems.variable(&["secrets", name]);
             let once = !self.env.contains_key(name) && !self.sweep.0.contains_key(name);
             problems.unless(
@@ -267,6 +284,45 @@ impl Job {
         }
     }
 
+    fn check_carried(&self, problems: &mut Problems) {
+        problems.unless(
+            self.files.len() <= MAX_FILES,
+            &["files"],
+            format!("too many files; the most is {MAX_FILES}, and a folder counts as one"),
+        );
+        for (place, source) in &self.files {
+            let is_path = |text: &str| (1..2000).contains(&text.len()) && !text.contains(char::is_control);
+            problems.unless(
+                is_path(place) && is_path(source),
+                &["files", place],
+                "this is not a path; write one line with a file's or a folder's",
+            );
+            let is_known = !source.contains("://") || crate::carried::bucket_command(source).is_some();
+            problems.unless(
+                is_known,
+                &["files", place],
+                format!("{} cannot be copied; use s3:// or gs://, or fetch it in `setup`", quoted(source)),
+            );
+        }
+        let has_snapshot = self.git.is_none() && self.start_in != StartIn::Image;
+        let message = "files of this machine travel with a workdir; take out `git` or `start_in: image`, or fetch them in `setup`";
+        problems.unless(has_snapshot || self.carried_files().next().is_none(), &["files"], message);
+        for (key, name) in
+            [("project", &self.wandb.project), ("entity", &self.wandb.entity), ("base_url", &self.wandb.base_url)]
+        {
+            problems.text(&["wandb", key], name.as_deref().unwrap_or_default());
+        }
+        let is_place = |name: &String| {
+            !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_<>".contains(&byte))
+        };
+        let regions = &self.resources.regions;
+        problems.unless(
+            regions.len() <= MAX_REGIONS && regions.iter().all(is_place),
+            &["resources", "regions"],
+            format!("these are not regions; write at most {MAX_REGIONS} of the cloud's own names"),
+        );
+    }
+
     fn check_container(&self, problems: &mut Problems) {
         let takes_arguments =
             self.runtime == Runtime::Shell && self.steps.is_empty() && !matches!(self.run, Some(Command::Script(_)));
@@ -275,11 +331,15 @@ impl Job {
             &["use_entrypoint"],
             "an image's entrypoint takes only arguments; write `run` as a list, without `steps` or `runtime`",
         );
-        for (key, is_set) in
-            [("workdir", self.workdir.is_some()), ("git", self.git.is_some()), ("outputs", !self.outputs.is_empty())]
-        {
-            let message =
-                format!("the job starts in its image, and so has no workdir; take out `{key}`, or add `--workdir DIR`");
+        for (key, is_set) in [
+            ("workdir", self.workdir.is_some()),
+            ("git", self.git.is_some()),
+            ("outputs", !self.outputs.is_empty() && self.start_in == StartIn::Image),
+        ] {
+            let message = format!(
+                "the job starts in {}, and so has no workdir; take out `{key}`, or add `--workdir DIR`",
+                if self.start_in == StartIn::Image { "its image" } else { "an empty folder" }
+            );
             problems.unless(self.start_in == StartIn::Workdir || !is_set, &[key], message);
         }
         for name in self.kubernetes.secrets.keys() {

@@ -144,9 +144,10 @@ fn from_exit(outcome: &Outcome, worker_signal: Option<i32>, job: &Job, retry: &s
         Some(Reason::Evicted) => (Cause::Evicted, "", format!("Ask for what it uses with `resources.memory` or `resources.disk`, or {retry}.")),
         Some(Reason::ResultsExpired) => (Cause::ResultsExpired, "", "Keep the server running, raise `kubernetes.collect_within`, or give the target a `pvc`.".into()),
         Some(Reason::ImagePull) => (Cause::ImagePull, "", "Check the image's name and tag. For a private registry, set `image_pull_secret`.".into()),
+        Some(Reason::MissingSecret) if !job.caller_secrets.is_empty() => (Cause::MissingSecret, "", format!("After exporting it, submit the job anew; after `towline secrets set`, {retry}.")),
         Some(Reason::MissingSecret) => (Cause::MissingSecret, "", format!("After that, {retry}.")),
         Some(Reason::StartFailed) => (Cause::StartFailed, "", format!("Mend that, then {retry}.")),
-        Some(Reason::SetupFailed) => (Cause::SetupFailed, "The job itself never began.", "Mend `setup`. It runs in `bash -e`, so the first command that fails ends it.".into()),
+        Some(Reason::SetupFailed) => (Cause::SetupFailed, "The job itself never began.", "Mend `setup`. In a Towline file it runs in `bash -e`, so the first command that fails ends it.".into()),
         _ => {
             let (name, meaning, advice) = match signal {
                 Some(9) => ("SIGKILL", "Someone killed it, or a memory limit outside Towline did.", "Look for `Killed process` in `dmesg`; if it is there, use less memory."),
@@ -155,7 +156,7 @@ fn from_exit(outcome: &Outcome, worker_signal: Option<i32>, job: &Job, retry: &s
                 Some(7) => ("SIGBUS", "That often means /dev/shm is full.", "Check `df /dev/shm`, or use fewer data loader workers."),
                 Some(15) => ("SIGTERM", "Towline did not ask for that.", "Find out what sent the signal, such as a shutdown, then retry the run."),
                 _ if outcome.reason == Some(Reason::Signal) => ("", "", "Find out what sent the signal, then retry the run."),
-                _ => return (Cause::ExitCode, String::new(), format!("Read the whole output with `towline logs`. After mending the code, {retry} runs it again.")),
+                _ => return (Cause::ExitCode, String::new(), format!("Read the whole output with `towline logs`. {retry} runs the same job again, with the code that was shipped or checked out then; to change either, submit it anew.")),
             };
             return (Cause::Signal, if name.is_empty() { String::new() } else { by_shell(name) + meaning }, advice.into());
         }

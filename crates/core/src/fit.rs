@@ -20,7 +20,14 @@ impl Job {
     }
 
     /// A cloud target's launcher is for jobs that name none, and whose `run` is a bare Python script.
-    pub fn take_runtime_of(&mut self, target: &Settings) {
+    pub fn take_defaults_of(&mut self, target: &Settings) {
+        if self.kind == Kind::Training {
+            self.limits.idle_timeout = self.limits.idle_timeout.or(target.cloud.job_idle_timeout);
+            self.wandb = self.wandb.over(&target.wandb);
+            if self.secrets.iter().any(|name| name == crate::wandb::KEY) {
+                self.wandb.enabled.get_or_insert(true);
+            }
+        }
         let script = self.run.as_ref().map(crate::job::Command::to_shell).unwrap_or_default();
         if self.runtime == Runtime::Shell
             && script.split_whitespace().next().is_some_and(|first| first.ends_with(".py"))
@@ -84,6 +91,14 @@ impl Job {
             format!(
                 "on `{name}`, `runtime: mpi` runs on one node; for several, use torchrun, deepspeed or accelerate, or Slurm or LSF"
             )
+        } else if self.ends_with_first_node && self.resources.nodes > 1 && target.is_cluster() {
+            format!(
+                "on `{name}` a run ends when all its nodes have; take `ends_with_first_node` out, or use agents or rented machines"
+            )
+        } else if self.privileged && !target.allow_privileged && !target.is_cloud() {
+            format!(
+                "`{name}` does not allow privileged containers; take `privileged` out, or have an admin set `--allow-privileged` on a target with Docker, Podman or Kubernetes"
+            )
         } else if self.output_dir.is_some() && target.output_path.is_none() {
             format!("`output_dir` lies below the target's `output_path`, and `{name}` has none; leave it out")
         } else if let Some(pool) = pool {
@@ -111,6 +126,7 @@ impl Job {
             (resources.shm.is_some(), "`resources.shm`"),
             (self.image_pull_secret.is_some(), "`image_pull_secret`"),
             (self.use_entrypoint, "`use_entrypoint`"),
+            (self.privileged, "`privileged`"),
             (self.start_in == StartIn::Image, "`start_in: image`"),
         ];
         Some(if resources.nodes > 1 && !traits.has_private_network {
@@ -151,6 +167,7 @@ impl Job {
             (self.resources.shm.is_some(), "`resources.shm`"),
             (self.image_pull_secret.is_some(), "`image_pull_secret`"),
             (self.use_entrypoint, "`use_entrypoint`"),
+            (self.privileged, "`privileged`"),
             (self.start_in == StartIn::Image, "`start_in: image`"),
         ];
         let (_, what) = needs.iter().find(|(is_set, _)| *is_set && self.image_on(target).is_none())?;
@@ -159,8 +176,11 @@ impl Job {
 
     /// Only a node can tell an image's entrypoint, so a pod that is to run it gets nothing of Towline's.
     fn lack_of_runner(&self, target: &Settings) -> Option<String> {
-        let needs =
-            [(self.setup.is_some(), "take out `setup`"), (self.start_in == StartIn::Workdir, "add `start_in: image`")];
+        let needs = [
+            (self.setup.is_some(), "take out `setup`"),
+            (self.start_in != StartIn::Image, "add `start_in: image`"),
+            (!self.files.is_empty(), "take out `files`"),
+        ];
         let (_, cure) = needs.iter().find(|(is_set, _)| *is_set && self.use_entrypoint && target.has_pods())?;
         Some(format!(
             "on `{}`, `use_entrypoint` runs the image as it is, with no code or setup; {cure}, or give `run` the whole command",

@@ -18,6 +18,7 @@ use crate::{
     runai::RunAi,
     service::Service,
     sweep::Sweep,
+    wandb::Wandb,
     words::quoted,
 };
 
@@ -30,6 +31,7 @@ const DEFAULT_GRACE: Period = Period::seconds(30);
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 #[schemars(deny_unknown_fields, title = "Towline job")]
+#[expect(clippy::struct_excessive_bools, reason = "they are the keys of a file")]
 pub struct Job {
     /// Lowercase letters, digits and hyphens, at most 63. Default: from the file or the command.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -63,7 +65,10 @@ pub struct Job {
     /// `run` is a list of arguments for the image's ENTRYPOINT. Without `run`, the image's CMD is.
     #[serde(skip_serializing_if = "is_default")]
     pub use_entrypoint: bool,
-    /// `image` starts it in the image's WORKDIR, and ships no code.
+    /// Its container runs as root with every right over its node, where the target allows that.
+    #[serde(skip_serializing_if = "is_default")]
+    pub privileged: bool,
+    /// `image` starts it in the image's WORKDIR, and `empty` in an empty folder. Neither ships the workdir.
     #[serde(skip_serializing_if = "is_default")]
     pub start_in: StartIn,
     /// The folder that the job starts in, relative to this file. Default: the file's folder.
@@ -72,6 +77,9 @@ pub struct Job {
     /// Instead of `workdir`: a repository that each node checks out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub git: Option<Git>,
+    /// Copied to each node before `setup`: for each place there, a path of this machine, or an s3:// or gs:// URL.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub files: IndexMap<String, String>,
     /// A shell script that runs first. What it exports holds in `run` and in every step.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub setup: Option<String>,
@@ -87,6 +95,9 @@ pub struct Job {
     /// Worker processes on each node. Default: one for each GPU, or one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workers: Option<u32>,
+    /// When its first node succeeds, the others are stopped and the run has succeeded.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ends_with_first_node: bool,
     /// Variables. Values keep their spelling, and null takes the caller's value.
     #[serde(skip_serializing_if = "IndexMap::is_empty")]
     #[schemars(with = "IndexMap<String, Option<Scalar>>")]
@@ -95,6 +106,14 @@ pub struct Job {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schemars(with = "OneOrMore")]
     pub secrets: Vec<String>,
+    /// Secrets whose value is the caller's variable of that name, where that is set.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMore")]
+    pub caller_secrets: Vec<String>,
+    /// Tracking with Weights & Biases, or `false` for none.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "crate::wandb::schema")]
+    pub wandb: Wandb,
     /// What the job needs on each node.
     #[serde(skip_serializing_if = "is_default")]
     pub resources: Resources,
@@ -129,6 +148,14 @@ pub struct Job {
     /// The most runs of the sweep that go at once.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_parallel: Option<u32>,
+    /// A workflow's jobs, by name. The fields beside this one are their defaults.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    #[schemars(schema_with = "crate::workflow::schema")]
+    pub stages: IndexMap<String, Job>,
+    /// In a stage: those that must succeed first. Their outputs are in `$TOWLINE_INPUTS_DIR/STAGE`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMore")]
+    pub needs: Vec<String>,
     /// For `inference`, `compute` and `notebook`.
     #[serde(skip_serializing_if = "is_default")]
     pub service: Service,
@@ -160,6 +187,22 @@ impl Job {
         self.secrets.iter().chain(&self.image_pull_secret)
     }
 
+    /// Whether the caller's variable of this name goes with it to any target.
+    pub fn takes_from_caller(&self, name: &str) -> bool {
+        self.env.get(name) == Some(&None)
+            || self.caller_secrets.iter().any(|own| own == name)
+            || self.stages.values().any(|stage| stage.takes_from_caller(name))
+    }
+
+    /// Naming a secret as the caller's declares it.
+    pub fn declare_caller_secrets(&mut self) {
+        for name in self.caller_secrets.clone() {
+            if self.declared_secrets().all(|declared| *declared != name) {
+                self.secrets.push(name);
+            }
+        }
+    }
+
     pub fn workers(&self) -> u32 {
         self.workers.unwrap_or(self.resources.gpus.max(1))
     }
@@ -173,6 +216,7 @@ keywords! {
         Inference = "inference",
         Compute = "compute",
         Notebook = "notebook",
+        Workflow = "workflow",
     }
 }
 
@@ -203,6 +247,7 @@ keywords! {
         #[default]
         Workdir = "workdir",
         Image = "image",
+        Empty = "empty",
     }
 }
 
@@ -291,6 +336,17 @@ pub struct Resources {
     /// Rent cheaper machines that the cloud may take back. The run then goes on from its checkpoint.
     #[serde(skip_serializing_if = "is_default")]
     pub spot: bool,
+    /// On a cloud: the regions or zones that will do.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMore")]
+    pub regions: Vec<String>,
+    /// On a cloud: the instance types that will do.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "OneOrMore")]
+    pub instance_types: Vec<String>,
+    /// `cpus` and `memory` are reserved, and the job may use more.
+    #[serde(skip_serializing_if = "is_default")]
+    pub at_least: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -328,6 +384,7 @@ crate::schema_as!(InfiniBand, {"type": ["integer", "string"], "examples": ["auto
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(deny_unknown_fields, inline)]
 pub struct Git {
+    /// `.` is the repository that holds this file, at its present commit.
     pub url: String,
     /// A branch, a tag or a commit. Default: the repository's main branch.
     #[serde(rename = "ref", default, skip_serializing_if = "Option::is_none")]
@@ -359,6 +416,13 @@ impl Mount {
     }
 }
 
+impl Resources {
+    /// The CPUs and the memory that it is held to.
+    pub fn ceilings(&self) -> (Option<Cpus>, Option<Bytes>) {
+        if self.at_least { (None, None) } else { (self.cpus, self.memory) }
+    }
+}
+
 impl Default for Resources {
     fn default() -> Self {
         Self {
@@ -373,6 +437,9 @@ impl Default for Resources {
             pool: None,
             labels: BTreeMap::new(),
             spot: false,
+            regions: Vec::new(),
+            instance_types: Vec::new(),
+            at_least: false,
         }
     }
 }

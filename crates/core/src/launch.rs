@@ -18,6 +18,7 @@ pub const RUN_VARIABLES: &[&str] = &[
     "TOWLINE_NODE_ADDRS",
     "TOWLINE_CHECKPOINT_DIR",
     "TOWLINE_OUTPUT_DIR",
+    "TOWLINE_INPUTS_DIR",
 ];
 
 /// A shipped workdir goes with its attempt, so a notebook works on a copy among its checkpoints.
@@ -46,7 +47,7 @@ pub struct Position<'a> {
 
 /// What a job is told, apart from the port and the folders, which only its node knows.
 pub fn variables(job: &Job, position: &Position<'_>) -> Vec<(&'static str, String)> {
-    vec![
+    let own = [
         ("TOWLINE_RUN_ID", position.run.to_string()),
         ("TOWLINE_RUN_NAME", position.name.to_owned()),
         ("TOWLINE_ATTEMPT", position.attempt.to_string()),
@@ -66,7 +67,8 @@ pub fn variables(job: &Job, position: &Position<'_>) -> Vec<(&'static str, Strin
         ("PET_RDZV_ID", format!("{}-{}", position.run, position.attempt)),
         // torchrun otherwise kills its workers 30 s after SIGTERM, whatever the grace period.
         ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", job.limits.grace().0.div_ceil(1000).to_string()),
-    ]
+    ];
+    own.into_iter().chain(job.wandb.variables(position.run, position.name)).collect()
 }
 
 /// What a checked job runs after `setup`: its one command under its launcher, or its named steps.

@@ -2,6 +2,7 @@
 
 pub mod batch;
 pub mod board;
+pub mod carried;
 pub mod check;
 pub mod cloud;
 pub mod diagnosis;
@@ -25,7 +26,9 @@ pub mod submission;
 pub mod sweep;
 pub mod target;
 pub mod time;
+pub mod wandb;
 pub mod words;
+pub mod workflow;
 
 pub use job::Job;
 pub use name::RunId;

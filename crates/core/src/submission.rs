@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Job, Run, RunId, Time,
-    job::LOCAL_TARGET,
+    job::{LOCAL_TARGET, is_default},
     name::member_name,
     run::{EventKind, Members, Summary},
+    workflow::Input,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +32,12 @@ pub struct Code {
     pub snapshot: Option<String>,
     /// What `git.ref` stood for, so that every node and attempt gets the same.
     pub commit: Option<String>,
+    /// On `local` it gets the caller's variables, though it does not run in place.
+    #[serde(skip_serializing_if = "is_default")]
+    pub inherits: bool,
+    /// For a stage: those whose outputs it gets.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<Input>,
 }
 
 /// The caller's variables. They may hold keys, so they are stored sealed and never printed.
@@ -41,6 +48,14 @@ impl fmt::Debug for Environment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Environment({} variables)", self.0.len())
     }
+}
+
+/// A process of the server's machine, with whose end a run and its machines go.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Tie {
+    pub pid: u32,
+    /// Tells it from a later process of that number, also after a restart.
+    pub birth: String,
 }
 
 /// The state of the workdir's repository when the job was submitted.
@@ -68,6 +83,10 @@ impl Submission {
             git,
             kind: job.kind,
             user: None,
+            snapshot: self.code.snapshot.clone(),
+            has_steps: !job.steps.is_empty(),
+            wandb: job.tracking().map(Box::new),
+            tie: None,
         };
         let mut top = Run::new(self.id, sequence, job.name(), job.project().to_owned(), summary, now);
         top.note(now, EventKind::Submitted, "submitted".into());

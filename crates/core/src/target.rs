@@ -75,6 +75,9 @@ pub struct Settings {
     /// On the server's machine.
     #[serde(skip_serializing_if = "is_default")]
     pub ssh_config: Option<String>,
+    /// On the server's machine: the private key for its hosts, or one that may also log in to its rented machines.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ssh_key: Option<String>,
     /// On the server's machine. Several have colons between them.
     #[serde(skip_serializing_if = "is_default")]
     pub kubeconfig: Option<String>,
@@ -122,6 +125,9 @@ pub struct Settings {
     /// A `high` run may take the room of `low` ones.
     #[serde(skip_serializing_if = "is_default")]
     pub preempt: bool,
+    /// A job may ask for a container with every right over its node.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allow_privileged: bool,
     /// Zero for never.
     #[serde(skip_serializing_if = "is_default")]
     pub checkpoint_every: Option<Period>,
@@ -140,6 +146,8 @@ pub struct Settings {
     /// Where a scenario's results are sent.
     #[serde(skip_serializing_if = "is_default")]
     pub data_repository: Option<Repository>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub wandb: crate::wandb::Wandb,
     #[serde(skip_serializing_if = "is_default")]
     pub slurm: Slurm,
     #[serde(skip_serializing_if = "is_default")]
@@ -189,7 +197,7 @@ impl Settings {
 
     /// The files of the server's machine that it names.
     pub fn files(&mut self) -> impl Iterator<Item = &mut String> {
-        [&mut self.ssh_config, &mut self.kubeconfig, &mut self.ca_file].into_iter().flatten()
+        [&mut self.ssh_config, &mut self.ssh_key, &mut self.kubeconfig, &mut self.ca_file].into_iter().flatten()
     }
 
     pub fn monitor_interval(&self) -> Period {
@@ -237,10 +245,12 @@ impl Settings {
         let rules: [(&str, bool, &[TargetType]); _] = [
             ("hosts", !self.hosts.is_empty(), &[Ssh, Slurm, Lsf]),
             ("ssh_config", self.ssh_config.is_some(), &[Ssh, Slurm, Lsf]),
+            ("ssh_key", self.ssh_key.is_some(), &[Ssh, Slurm, Lsf]),
             ("folder", self.folder.is_some(), &[Ssh, Slurm, Lsf]),
             ("check_in", self.check_in.is_some(), &[Dedicated, Ssh, Slurm, Lsf, Kubernetes, RunAi]),
             ("lease", self.lease.is_some(), &[Dedicated, Ssh]),
             ("preempt", self.preempt, &[Dedicated, Ssh, Local]),
+            ("allow_privileged", self.allow_privileged, &[Dedicated, Ssh, Local, Kubernetes]),
             ("checkpoint_every", self.checkpoint_every.is_some(), &[Dedicated, Ssh, Kubernetes]),
             (
                 "artifact_store",
@@ -271,7 +281,8 @@ impl Settings {
             ("server_url", self.server_url.is_some(), &[RunAi]),
             ("runai", !is_default(&self.runai), &[RunAi]),
         ];
-        let shared = ["ssh_config", "check_in", "checkpoint_every", "artifact_store", "monitor_interval", "engine"];
+        let shared =
+            ["ssh_config", "ssh_key", "check_in", "checkpoint_every", "artifact_store", "monitor_interval", "engine"];
         let is_shared = |key| {
             self.is_cloud()
                 && shared.contains(&key)
@@ -331,6 +342,7 @@ impl Settings {
         }
         let paths = [
             ("ssh_config", &self.ssh_config),
+            ("ssh_key", &self.ssh_key),
             ("kubeconfig", &self.kubeconfig),
             ("ca_file", &self.ca_file),
             ("folder", &self.folder),
@@ -339,7 +351,7 @@ impl Settings {
         ];
         for (key, path) in paths.into_iter().filter_map(|(key, path)| Some((key, path.as_ref()?))) {
             // On a login node, a relative path starts in the home folder.
-            let has_home = self.is_cluster() && !self.hosts.is_empty() && key != "ssh_config";
+            let has_home = self.is_cluster() && !self.hosts.is_empty() && !key.starts_with("ssh_");
             let whole = path.starts_with('/') || has_home && !path.is_empty() && !path.starts_with('-');
             need(
                 key,

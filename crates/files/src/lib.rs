@@ -3,6 +3,7 @@
 //! A [`Manifest`] lists a tree. Code is kept by content in [`Snapshots`]. Results are large and change in place, so
 //! they are plain folders, compared by size and time.
 
+mod digest;
 pub mod folder;
 mod manifest;
 mod snapshots;
@@ -10,6 +11,7 @@ pub mod transfer;
 
 use std::{fs, io, path::Path};
 
+pub use digest::Digest;
 pub use manifest::{Entry, Kind, MAX_ENTRIES, MAX_MANIFEST, Manifest};
 pub use snapshots::{Snapshots, hash_file};
 

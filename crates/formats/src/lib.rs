@@ -8,11 +8,14 @@ mod source;
 mod toml_tree;
 mod tree;
 
+use std::collections::{BTreeMap, BTreeSet};
+
 pub use diagnostic::{Diagnostic, Invalid};
 pub use dialects::{
     Dialect,
     cloudai::{scenario, system::system_over},
     dialect_names,
+    gpu_train::stored_key,
 };
 pub use source::{MAX_FILE_SIZE, Source};
 use towline_core::{Job, pool::Pool, quota::Quota, target::Settings};
@@ -29,9 +32,25 @@ pub struct Draft {
     document: Option<tree::Node>,
     places: Places,
     /// The variables whose values were put in place of `$(NAME)` as the file was read.
-    pub substitutes: std::collections::BTreeSet<String>,
+    pub substitutes: BTreeSet<String>,
     /// What the file says to no effect.
     pub warnings: Vec<String>,
+    /// The values of `caller_secrets` that the file itself holds or puts together.
+    pub sealed: BTreeMap<String, String>,
+    /// The file has put the caller's words in their place.
+    pub takes_words: bool,
+    /// Its relative paths start in the caller's folder, not in its own.
+    pub starts_with_caller: bool,
+}
+
+/// What the files of some tools take from the command that they are given to.
+#[derive(Clone, Default)]
+pub struct Caller {
+    pub variables: BTreeMap<String, String>,
+    /// Those set by flags, which win over the file's.
+    pub overrides: BTreeMap<String, String>,
+    /// After `--`.
+    pub words: Vec<String>,
 }
 
 /// One thing that a file describes.
@@ -54,11 +73,20 @@ pub struct TargetFile {
     pub is_foreign: bool,
     /// Run:ai's. It is apart from the settings, which are shown.
     pub app_secret: Option<String>,
+    /// For the credential that its settings name: the key or a reference to it, and the cloud's own fields.
+    pub credential: Option<(String, BTreeMap<String, String>)>,
+    /// References to the values of its secrets, by name.
+    pub secrets: BTreeMap<String, String>,
     pub warnings: Vec<String>,
 }
 
 /// Reads all that is in the file, in the given dialect or in the one that its content shows.
 pub fn read_all(source: &Source, dialect: Option<Dialect>) -> Result<Vec<Document>, Invalid> {
+    read_for(source, dialect, Caller::default())
+}
+
+/// Likewise, for a caller who is about to run it.
+pub fn read_for(source: &Source, dialect: Option<Dialect>, caller: Caller) -> Result<Vec<Document>, Invalid> {
     let documents = source.parse()?;
     if documents.is_empty() {
         return Err(source.invalid(vec![
@@ -66,18 +94,19 @@ pub fn read_all(source: &Source, dialect: Option<Dialect>) -> Result<Vec<Documen
                 .help("a job needs at least a line such as `run: python train.py`"),
         ]));
     }
-    let mut reader = reader::Reader::default();
-    let read = |document: &tree::Node| {
-        let mut read = dialect.unwrap_or_else(|| Dialect::recognise(document)).read(document, &mut reader);
-        let warnings = std::mem::take(&mut reader.warnings);
-        if let Document::Job(draft) = &mut read
-            && !warnings.is_empty()
-        {
-            draft.warnings = source.invalid(warnings).brief().lines().map(Into::into).collect();
+    let (mut reader, mut all) = (reader::Reader { caller, ..reader::Reader::default() }, Vec::new());
+    let dialect = dialect.or_else(|| Dialect::of_whole_file(source.name(), &documents));
+    for part in documents.chunks(if dialect.is_some_and(Dialect::reads_whole_files) { documents.len() } else { 1 }) {
+        let mut read = dialect.unwrap_or_else(|| Dialect::recognise(&part[0])).read(part, &mut reader);
+        let warnings = source.invalid(std::mem::take(&mut reader.warnings)).brief();
+        match read.first_mut() {
+            Some(Document::Job(draft)) => draft.warnings.extend(warnings.lines().map(Into::into)),
+            Some(Document::Target(target)) => target.warnings.extend(warnings.lines().map(Into::into)),
+            _ => {}
         }
-        read
-    };
-    let documents = documents.iter().map(read).collect();
+        all.extend(read);
+    }
+    let documents = all;
     if reader.diagnostics.is_empty() { Ok(documents) } else { Err(source.invalid(reader.diagnostics)) }
 }
 
@@ -131,6 +160,10 @@ pub fn schema() -> serde_json::Value {
     let images_own = serde_json::json!({"required": ["use_entrypoint"], "properties": {"use_entrypoint": {"const": true}, "run": false, "steps": false}});
     let notebook = serde_json::json!({"required": ["kind"], "properties": {"kind": {"const": "notebook"}, "run": false, "steps": false, "use_entrypoint": {"const": false}}});
     let either = serde_json::json!([{"required": ["run"]}, {"required": ["steps"]}, images_own, notebook]);
-    schema.insert("oneOf".into(), either);
+    schema.insert("anyOf".into(), serde_json::json!([{"required": ["stages"]}, {"oneOf": either}]));
+    let mut keys = schema.get("properties").and_then(|keys| keys.as_object()).cloned().unwrap_or_default();
+    keys.retain(|key, _| !dialects::WORKFLOW_ONLY.contains(&key.as_str()));
+    let stage = serde_json::json!({"type": ["object", "string"], "properties": keys, "additionalProperties": false});
+    schema.ensure_object().entry("$defs").or_insert(serde_json::json!({}))["stage"] = stage;
     schema.to_value()
 }

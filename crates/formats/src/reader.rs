@@ -28,6 +28,7 @@ pub struct Reader {
     pub substituted: usize,
     /// The variables that they have named.
     pub substitutes: BTreeSet<String>,
+    pub caller: crate::Caller,
 }
 
 /// The keys of one kind of map.
@@ -163,6 +164,11 @@ impl Reader {
         let fields = self.fields(node, section, example);
         self.warnings = std::mem::replace(&mut self.diagnostics, errors);
         fields
+    }
+
+    /// For a key of another tool's whose feature Towline lacks.
+    pub fn lacks(&mut self, node: &Node, key: &str, cure: &str) {
+        self.error::<()>(&node.span, &format!("`{key}` is not supported; {cure}"));
     }
 
     pub fn warn(&mut self, span: &Span, sentence: &str) {

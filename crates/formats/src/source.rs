@@ -69,6 +69,21 @@ impl Source {
     }
 
     pub fn invalid(&self, diagnostics: Vec<Diagnostic>) -> Invalid {
-        Invalid::new(self.clone(), diagnostics)
+        Invalid::new(if diagnostics.is_empty() { Self::default() } else { self.masked() }, diagnostics)
+    }
+
+    /// Errors show their lines, which must not show a key that is written there.
+    fn masked(&self) -> Self {
+        let (mut text, mut done) = (self.text.clone(), 0);
+        for (at, scheme) in self.text.match_indices("literal://") {
+            if at < done {
+                continue;
+            }
+            let start = at + scheme.len();
+            let length = self.text[start..].find(['"', '\'', '\n']).unwrap_or(self.text.len() - start);
+            text.replace_range(start..start + length, &"*".repeat(length));
+            done = start + length;
+        }
+        Self { name: self.name.clone(), text }
     }
 }

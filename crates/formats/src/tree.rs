@@ -52,6 +52,20 @@ impl Node {
         entries.iter().find(|entry| *entry.key == *key).map(|entry| &entry.value)
     }
 
+    /// Those of a map, and none for anything else.
+    pub fn entries(&self) -> &[Entry] {
+        if let Value::Map(entries) = &self.value { entries } else { &[] }
+    }
+
+    pub fn is_map(&self) -> bool {
+        matches!(self.value, Value::Map(_))
+    }
+
+    /// A map of these entries, in this one's place.
+    pub fn with(&self, entries: impl IntoIterator<Item = Entry>) -> Self {
+        Self { value: Value::Map(entries.into_iter().collect()), ..self.clone() }
+    }
+
     pub fn as_text(&self) -> Option<&str> {
         if let Value::Text(text) = &self.value { Some(text) } else { None }
     }

@@ -153,11 +153,6 @@ fn each_mistake_is_placed_and_has_a_cure() {
 }
 
 #[test]
-fn a_field_that_is_not_built_is_refused() {
-    assert!(error("run: a\nstages: {}").contains("not supported by this version"));
-}
-
-#[test]
 fn anchors_and_merge_keys_work() {
     let job = read("env: &shared {A: 1, B: 2}\nsweep: {<<: *shared, B: [3, 4]}\nrun: a").unwrap();
     assert_eq!(job.sweep.params(1).into_values().collect::<Vec<_>>(), ["1", "4"]);

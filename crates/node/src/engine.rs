@@ -64,12 +64,15 @@ impl Engine {
         }
     }
 
-    /// A command that succeeds if the image is here.
+    /// A command that succeeds if the image is here. It prints the registry's digest, or else the image's id.
     pub fn has_image(&self, image: &str) -> Vec<String> {
         if self.is_apptainer() {
             words(["test", "-e", image])
         } else {
-            words([self.program, "image", "inspect", "--format", "{{.Id}}", image])
+            // Podman leaves the algorithm out of an id.
+            let prefix = if self.program == "podman" { "sha256:" } else { "" };
+            let format = ["{{if .RepoDigests}}{{index .RepoDigests 0}}{{else}}", prefix, "{{.Id}}{{end}}"].concat();
+            words([self.program, "image", "inspect", "--format", &format, image])
         }
     }
 
@@ -131,7 +134,8 @@ impl Engine {
             "--log-driver=none",
             "--network=host",
         ]);
-        let (user, group) = if self.rootless { (0, 0) } else { (geteuid().as_raw(), getegid().as_raw()) };
+        let (user, group) =
+            if self.rootless || container.is_privileged { (0, 0) } else { (geteuid().as_raw(), getegid().as_raw()) };
         line.extend([
             format!("--name={}", name(&task.key)),
             format!("--label=towline.run={}", task.run),
@@ -144,6 +148,7 @@ impl Engine {
         line.extend(
             getgroups().unwrap_or_default().iter().filter(|_| user != 0).map(|group| format!("--group-add={group}")),
         );
+        line.extend(container.is_privileged.then(|| "--privileged".into()));
         let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
         line.extend(
             task.limits

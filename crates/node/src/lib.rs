@@ -67,6 +67,10 @@ fn serve(folder: &NodeFolder, service: Service) -> io::Result<()> {
         Service::ReceiveCheckpoint { run } => streams::files::receive_checkpoint(folder, &run),
         Service::SendCheckpoint { run, in_use } => streams::files::send_checkpoint(folder, &run, in_use),
         Service::SendOutputs { run, then_remove } => streams::files::send_outputs(folder, &run, then_remove),
+        Service::ReceiveInput { stage, below, from } => {
+            streams::files::receive_input(&folder.inputs(&stage).join(below), from)
+        }
+        Service::SendFolder { path } => streams::files::send_folder(path.as_ref()),
         Service::Forget => streams::files::forget(folder),
         Service::Watch => streams::usage::watch(folder),
         Service::Exec { ref key } | Service::Tunnel { ref key } | Service::Connect { ref key, .. } => {

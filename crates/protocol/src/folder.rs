@@ -39,6 +39,11 @@ impl NodeFolder {
         self.0.join("checkpoints").join(run)
     }
 
+    /// Holds a folder for each stage that this one needs.
+    pub fn inputs(&self, stage: &str) -> PathBuf {
+        self.0.join("inputs").join(stage)
+    }
+
     pub fn output(&self, run: &str) -> PathBuf {
         self.0.join("outputs").join(run)
     }

@@ -125,6 +125,12 @@ pub struct Exit {
     /// Whether the run has such a folder on the node. Set by the agent.
     pub has_checkpoint: bool,
     pub has_outputs: bool,
+    /// The digest of its container's image.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    /// The files, the bytes and the hash of its output folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outputs: Option<(u64, u64, Option<String>)>,
 }
 
 impl Exit {

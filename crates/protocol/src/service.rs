@@ -23,6 +23,16 @@ pub enum Service {
         run: String,
         then_remove: bool,
     },
+    /// Receives a folder, as `below` among the stage's inputs. With `from`, it links the files of that folder of its
+    /// own instead, and answers with an empty line or an error.
+    ReceiveInput {
+        stage: String,
+        below: String,
+        from: Option<String>,
+    },
+    SendFolder {
+        path: String,
+    },
     /// Deletes what is left of runs, whose ids come on the stream, one on each line.
     Forget,
     /// Writes a line with a [`Sample`] for each running task, every few seconds.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// Marks every process of a task, so that an agent can find them if the runner dies.
 pub const MARKER: &str = "TOWLINE_TASK";
+pub const INPUTS: &str = "TOWLINE_INPUTS_DIR";
 /// The variables that the runner sets.
 pub const NODE_VARIABLES: [&str; 4] = [MARKER, "PWD", "TOWLINE_CHECKPOINT_DIR", "TOWLINE_OUTPUT_DIR"];
 
@@ -60,6 +61,9 @@ pub struct Task {
     pub rented: Option<Box<crate::rented::Rented>>,
     #[serde(default)]
     pub serving: Option<Box<Serving>>,
+    /// The id of its stage, if that has inputs. The members of a sweep share them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inputs: Option<String>,
 }
 
 /// What is different for a replica or a notebook. Its runner gives it a free `PORT`.
@@ -114,6 +118,7 @@ pub enum Code {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
 pub struct Container {
     pub image: String,
     /// `docker`, `podman` or `apptainer`. Otherwise the first that works.
@@ -131,6 +136,8 @@ pub struct Container {
     /// The task's one step, or else the image's CMD, follows the image's ENTRYPOINT.
     #[serde(default)]
     pub uses_entrypoint: bool,
+    #[serde(default)]
+    pub is_privileged: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -40,6 +40,8 @@ pub struct Order<'a> {
     pub target: &'a Settings,
     pub installation: &'a str,
     pub public_key: &'a str,
+    /// The public half of the target's `ssh_key`.
+    pub users_key: Option<&'a str>,
 }
 
 #[async_trait]
@@ -114,7 +116,22 @@ pub fn fields(kind: TargetType) -> &'static [&'static str] {
 impl dyn Provider {
     /// Those that fit: what is in stock first, and the cheapest first.
     pub async fn offers(&self, target: &Settings, wanted: &Resources) -> Result<Vec<Offer>> {
-        let mut offers = self.catalogue(target, wanted).await?;
+        let mut offers = Vec::new();
+        // Where the target leaves them open, a cloud is asked for each place and type that the job names.
+        let choices = |own: Option<&str>, jobs: &[String]| -> Vec<Option<String>> {
+            if own.is_some() || jobs.is_empty() {
+                vec![own.map(Into::into)]
+            } else {
+                jobs.iter().cloned().map(Some).collect()
+            }
+        };
+        for region in choices(target.cloud.region(), &wanted.regions) {
+            for instance_type in choices(target.cloud.instance_type.as_deref(), &wanted.instance_types) {
+                let mut narrowed = target.clone();
+                (narrowed.cloud.region, narrowed.cloud.instance_type) = (region.clone(), instance_type);
+                offers.extend(self.catalogue(&narrowed, wanted).await?);
+            }
+        }
         for offer in &mut offers {
             (offer.target, offer.provider) = (target.name.clone(), target.kind);
             offer.price = target.cloud.price.unwrap_or(offer.price);

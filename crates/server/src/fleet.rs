@@ -19,7 +19,7 @@ use towline_core::{
 };
 use towline_schedulers::{
     Observations,
-    agents::{Agent, Nowhere, Transport, local::Local, ssh::Ssh},
+    agents::{Agent, Neighbours, Nowhere, Transport, local::Local, ssh::Ssh},
 };
 use towline_store::{Holder, Store};
 
@@ -52,6 +52,7 @@ pub struct Fleet {
     pub changing: tokio::sync::Mutex<()>,
     targets: Mutex<BTreeMap<String, Target>>,
     links: Mutex<HashMap<String, (Arc<Agent>, AbortHandle)>>,
+    neighbours: Arc<Neighbours>,
     /// Why each node's last connection ended.
     pub troubles: watch::Sender<HashMap<String, String>>,
 }
@@ -88,6 +89,7 @@ impl Fleet {
             changing: tokio::sync::Mutex::default(),
             targets: Mutex::new(targets.into_iter().map(|target| (target.settings.name.clone(), target)).collect()),
             links: Mutex::default(),
+            neighbours: Arc::default(),
             troubles: watch::Sender::default(),
         })
     }
@@ -139,13 +141,19 @@ impl Fleet {
         }
     }
 
-    /// A cloud's name stands for a target of its defaults, until there is one of that name.
+    /// Until there is a target of that name, a cloud's name stands for one of its defaults, and any other type for
+    /// the only target of that type.
     pub fn find_or_imply(&self, reference: &str) -> Result<Settings> {
-        let cloud = reference
-            .parse()
-            .ok()
-            .filter(|kind: &TargetType| kind.cloud().is_some() && self.settings(kind.as_str()).is_none());
-        cloud.map_or_else(|| self.find(reference).map(|target| target.settings), |kind| Ok(implied(kind)))
+        let Some(kind) = reference.parse().ok().filter(|kind: &TargetType| self.settings(kind.as_str()).is_none())
+        else {
+            return self.find(reference).map(|target| target.settings);
+        };
+        let mut alike: Vec<Target> = self.targets().into_iter().filter(|target| target.settings.kind == kind).collect();
+        match alike.len() {
+            _ if kind.cloud().is_some() => Ok(implied(kind)),
+            1 => Ok(alike.remove(0).settings),
+            _ => self.find(reference).map(|target| target.settings),
+        }
     }
 
     pub fn agent(&self, node: &str) -> Option<Arc<Agent>> {
@@ -206,6 +214,7 @@ impl Fleet {
         work: impl FnOnce(Arc<Agent>) -> F,
     ) {
         let agent = self.new_agent(node, target, transport);
+        self.neighbours.add(&agent);
         let mut links = locked(&self.links);
         links.remove(node).inspect(|(_, earlier)| earlier.abort());
         links.insert(node.into(), (agent.clone(), tokio::spawn(work(agent)).abort_handle()));
@@ -214,15 +223,18 @@ impl Fleet {
     pub fn new_agent(&self, node: &str, target: Settings, transport: Arc<dyn Transport>) -> Arc<Agent> {
         let is_guest = |other: &Settings| target.is_local() && other.is_local() && other.name != target.name;
         let guests = locked(&self.targets).values().map(|other| other.settings.clone()).filter(is_guest).collect();
-        Arc::new(Agent::new(
-            node.into(),
-            target,
-            guests,
-            transport,
-            self.store.clone(),
-            self.observations.clone(),
-            self.program.bytes,
-        ))
+        Arc::new(
+            Agent::new(
+                node.into(),
+                target,
+                guests,
+                transport,
+                self.store.clone(),
+                self.observations.clone(),
+                self.program.bytes,
+            )
+            .among(&self.neighbours),
+        )
     }
 
     pub fn disconnect(&self, node: &str) {

@@ -10,6 +10,7 @@ mod listen;
 mod logs;
 mod memory;
 mod routes;
+mod ties;
 mod view;
 mod watches;
 mod why;
@@ -64,6 +65,7 @@ struct App {
     /// Who a caller on the Unix socket is.
     own_user: String,
     undialled: Undialled,
+    ties: ties::Ties,
     url: Option<String>,
     fingerprint: Option<String>,
     watches: Arc<Watches>,
@@ -125,6 +127,7 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
             .flatten()
             .map_or("admin".into(), |user| towline_core::name::slug(&user.name)),
         undialled: Undialled::default(),
+        ties: ties::Ties::default(),
         url: port.as_ref().map(|port| port.url.clone()),
         fingerprint: port.as_ref().and_then(|port| port.fingerprint.clone()),
         watches,
@@ -133,6 +136,7 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
         started_at: now(),
     });
     let renting = tokio::spawn(clouds::serve(app.clone(), to_run));
+    let watching = tokio::spawn(ties::watch(app.clone()));
     let proxying = tokio::spawn(endpoints::serve(app.clone()));
     let stopped = |app: Arc<App>| async move { app.stopped().await };
     let (router, address, mut serving) =
@@ -168,6 +172,7 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
     controller.abort();
     renting.abort();
     proxying.abort();
+    watching.abort();
     app.fleet.disconnect_all();
     let _ = tokio::time::timeout(DRAIN, app.store.close()).await;
     tracing::info!("stopped");

@@ -67,7 +67,7 @@ pub async fn explain(app: &App, mut run: Run) -> Result<Why> {
     })
 }
 
-/// A failed sweep is explained by its first failed member.
+/// A failed sweep or workflow is explained by its first failed member.
 async fn explain_finished(app: &App, run: &Run) -> Result<Explanation> {
     let first = run
         .members
@@ -78,12 +78,17 @@ async fn explain_finished(app: &App, run: &Run) -> Result<Explanation> {
         Some((id, _)) => app.store.run(*id).await?.filter(|member| member.outcome.is_some()),
         None => None,
     };
-    let mut explanation = explain_one(app, member.as_ref().unwrap_or(run)).await?;
-    if let (Some(member), Some(outcome)) = (member, &run.outcome) {
-        explanation.summary =
-            format!("{}. The first was {}. {}", outcome.message, member.label_with_params(), explanation.summary);
-        explanation.details.push(format!("`towline retry {}` runs the failed members again", run.id));
-    }
+    let (Some(member), Some(outcome)) = (member, &run.outcome) else { return explain_one(app, run).await };
+    let mut explanation = Box::pin(explain_finished(app, &member)).await?;
+    let (first, again) = match &member.stage {
+        Some(stage) => (format!("The stage {} ({}) failed", stage.name, member.id), "goes on from there"),
+        None => (
+            format!("{}. The first was {}", outcome.message, member.label_with_params()),
+            "runs the failed members again",
+        ),
+    };
+    explanation.summary = format!("{first}. {}", explanation.summary);
+    explanation.details.push(format!("`towline retry {}` {again}", run.id));
     Ok(explanation)
 }
 

@@ -135,13 +135,26 @@ impl Artifacts {
         if self.list().await?.iter().all(|entry| entry.path != path) {
             return Ok(false);
         }
+        self.save(path, to).await.map(|()| true)
+    }
+
+    pub async fn download_all(self, to: &Path) -> Result<()> {
+        tokio::fs::create_dir_all(to).await.map_err(Error::file(to))?;
+        // The check refuses any name that would lead out of the folder.
+        for entry in Manifest::new(self.list().await?).map_err(Error::file(to))?.files().cloned().collect::<Vec<_>>() {
+            self.clone().save(&entry.path, &to.join(&entry.path)).await?;
+        }
+        Ok(())
+    }
+
+    async fn save(self, path: &str, to: &Path) -> Result<()> {
         tokio::fs::create_dir_all(to.parent().unwrap_or(to)).await.map_err(Error::file(to))?;
         let (mut file, url) = (tokio::fs::File::create(to).await.map_err(Error::file(to))?, self.url.clone());
         let mut chunks = Box::pin(self.read(path).await?);
         while let Some(chunk) = chunks.try_next().await.map_err(|error| failed(&url, &error))? {
             file.write_all(&chunk).await.map_err(Error::file(to))?;
         }
-        file.flush().await.map(|()| true).map_err(Error::file(to))
+        file.flush().await.map_err(Error::file(to))
     }
 
     /// In ranges, since a time-out holds for a whole request.

@@ -59,12 +59,24 @@ impl Files {
         self.home.join("parcels").join(run.as_str())
     }
 
+    /// Is there once outputs that were left on a node have been fetched after all.
+    pub fn fetched_late(&self, part: Part) -> PathBuf {
+        self.parcels(part.run).join(format!("fetched-{part}"))
+    }
+
+    /// Holds a copy of outputs that lie elsewhere, for the stages that need them.
+    pub fn gathered(&self, run: RunId) -> PathBuf {
+        self.home.join("gathered").join(run.as_str())
+    }
+
     pub fn remove(&self, run: &Run) -> io::Result<()> {
         let folders = [
             self.local.checkpoint(run.id.as_str()),
             self.local.output(run.id.as_str()),
             self.checkpoint_copies(run.id),
             self.parcels(run.id),
+            self.gathered(run.id),
+            self.local.inputs(run.id.as_str()),
         ];
         for path in run.parts().flat_map(|(part, _)| self.places(part)).chain(folders) {
             towline_files::remove(&path)

@@ -82,6 +82,8 @@ impl Store {
         let mut writer = self.database.writer().await?;
         let mut transaction = writer.begin().await?;
         for statement in [
+            "DELETE FROM usage WHERE run IN (SELECT id FROM runs WHERE parent IN (SELECT id FROM runs WHERE parent = $1))",
+            "DELETE FROM runs WHERE parent IN (SELECT id FROM runs WHERE parent = $1)",
             "DELETE FROM usage WHERE run = $1",
             "DELETE FROM usage WHERE run IN (SELECT id FROM runs WHERE parent = $1)",
             "DELETE FROM submissions WHERE id IN (SELECT id FROM runs WHERE parent = $1)",
@@ -192,6 +194,11 @@ impl Store {
         )));
         let query = query.bind(parent_column(filter.parent.as_ref())).bind(filter.after as i64);
         self.select(query.bind(filter.project.as_deref().unwrap_or_default()).bind(i64::from(filter.limit))).await
+    }
+
+    /// All of a sweep's members, a workflow's stages or a service's replicas, oldest first.
+    pub async fn members(&self, parent: RunId) -> Result<Vec<Run>> {
+        self.list(&Filter { parent: Some(parent), finished_too: true, limit: u32::MAX, ..Filter::default() }).await
     }
 
     /// The sweep's first member from `sequence` on that has output, or may yet have some.

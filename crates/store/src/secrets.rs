@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use sqlx::Connection;
 use towline_core::{
-    Job, Time,
+    Submission, Time,
     run::Part,
     runai::APP_SECRET,
     target::Settings,
@@ -87,15 +87,21 @@ impl Store {
         rows.into_iter().map(open).collect()
     }
 
-    /// Those of the job's secrets that are set, and that the target's cluster is not to have: its project's, or else
-    /// the target's.
-    pub async fn known_secrets(&self, job: &Job, target: &Settings) -> Result<BTreeMap<String, String>> {
+    /// Those of the job's secrets that are set, and that the target's cluster is not to have: its caller's, its
+    /// project's, or else the target's.
+    pub async fn known_secrets(&self, submission: &Submission, target: &Settings) -> Result<BTreeMap<String, String>> {
+        let job = &submission.job;
         if job.declared_secrets().next().is_none() {
             return Ok(BTreeMap::new());
         }
         let mut secrets = self.secrets(&Scope::Target(target.name.clone())).await?;
         secrets.remove(APP_SECRET);
         secrets.extend(self.secrets(&Scope::Project(job.project().into())).await?);
+        secrets.extend(
+            job.caller_secrets
+                .iter()
+                .filter_map(|name| Some((name.clone(), submission.environment.0.get(name)?.clone()))),
+        );
         secrets.retain(|name, _| {
             job.declared_secrets().any(|declared| declared == name) && !job.finds_secret_on(name, target)
         });
@@ -103,8 +109,8 @@ impl Store {
     }
 
     /// Likewise, but one that is needed and not set is refused by name.
-    pub async fn secrets_for(&self, job: &Job, target: &Settings) -> Result<BTreeMap<String, String>> {
-        let secrets = self.known_secrets(job, target).await?;
+    pub async fn secrets_for(&self, submission: &Submission, target: &Settings) -> Result<BTreeMap<String, String>> {
+        let (job, secrets) = (&submission.job, self.known_secrets(submission, target).await?);
         let needed = job.secrets.iter().chain(job.image_pull_secret.iter().filter(|_| !target.has_pods()));
         let missing: Vec<&String> =
             needed.filter(|name| !secrets.contains_key(*name) && !job.finds_secret_on(name, target)).collect();
@@ -116,7 +122,8 @@ impl Store {
             format!("the secrets {names}, which are")
         };
         Err(Error::Refused(format!(
-            "needs {what} not set; run `towline secrets set --target {} {}`",
+            "needs {what} not set; {}run `towline secrets set --target {} {}`",
+            if job.caller_secrets.contains(first) { "export it, or " } else { "" },
             target.name,
             if missing.len() == 1 { first } else { "NAME" }
         )))

@@ -77,7 +77,7 @@ impl Connection {
     /// Does not start the server.
     pub fn passive(global: &Global) -> anyhow::Result<Self> {
         let own = Self::own(global)?;
-        Ok(match Login::current(&own.home)? {
+        Ok(match Login::current(&own.home)?.filter(|_| !global.own_server) {
             Some(login) => Self { client: login.client(global.project())?, remote: Some(login.server), ..own },
             None => own,
         })
@@ -122,7 +122,7 @@ impl Connection {
                     self.revive().await?;
                 }
                 (Err(ClientError::Unreachable(why)), Some(server)) => {
-                    bail!("cannot reach the server at {server}: {why}")
+                    return Err(output::refusal("unavailable", format!("cannot reach the server at {server}: {why}")));
                 }
                 (result, _) => return Ok(result?),
             }

@@ -42,14 +42,16 @@ pub async fn replicas(connection: &Connection, service: &str) -> anyhow::Result<
     Ok(all)
 }
 
-/// Follows a run, or every replica of a service. Their lines each begin with their name.
+/// Follows a run, or every replica of a service or stage of a workflow. Their lines each begin with their name.
 pub async fn follow_all(
     connection: &Connection,
     run: &Run,
     query: LogQuery,
     viewer: &mut impl Viewer,
 ) -> anyhow::Result<Run> {
-    if run.replicas.is_none() {
+    if run.kind == "workflow" {
+        return follow_stages(connection, run, query, viewer).await;
+    } else if run.replicas.is_none() {
         return follow_nodes(connection, run, query, viewer).await;
     }
     let shared = Mutex::new(viewer);
@@ -95,6 +97,33 @@ pub async fn follow_all(
         }
     }
     Ok(service)
+}
+
+/// Those that have ended come one after another, and the rest as they write.
+async fn follow_stages(
+    connection: &Connection,
+    workflow: &Run,
+    query: LogQuery,
+    viewer: &mut impl Viewer,
+) -> anyhow::Result<Run> {
+    let listing = Listing { parent: Some(workflow.id.clone()), all: Some(true), ..Listing::default() };
+    let shared = Mutex::new(viewer);
+    let one = async |stage: Run| {
+        let label = stage.stage.clone().unwrap_or_default();
+        let mut lines = Labelled { viewer: &shared, label, leads: false, open: Default::default() };
+        let ended = follow_nodes(connection, &stage, query.clone(), &mut lines).await?;
+        lines.finish().await;
+        if !stage.is_finished() && ended.is_finished() {
+            lines.note(output::standing(&ended).trim_start_matches(&ended.label()).trim_start()).await;
+        }
+        anyhow::Ok(())
+    };
+    let mut going = Vec::new();
+    for stage in list_all(connection, listing).await? {
+        if query.follow == Some(true) && !stage.is_finished() { going.push(one(stage)) } else { one(stage).await? }
+    }
+    futures_util::future::try_join_all(going).await?;
+    connection.call(async |client| client.run(&workflow.id).await).await
 }
 
 /// Follows every node, unless the query names one. The lines of several nodes each begin with their rank.

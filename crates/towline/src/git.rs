@@ -50,3 +50,37 @@ pub async fn resolve(repository: &towline_core::job::Git) -> Option<Git> {
         .find_map(|name| listed.lines().find_map(|line| line.strip_suffix(name.as_str())?.strip_suffix('\t')))?;
     Some(Git { commit: commit.into(), dirty: false })
 }
+
+/// The repository that holds a folder, as nodes can fetch it: from its `origin`, unless it has none or the job stays here.
+pub fn own_repository(
+    folder: &Path,
+    reference: Option<&str>,
+    stays_here: bool,
+) -> anyhow::Result<towline_core::job::Git> {
+    let ask = |arguments: &[&str]| {
+        let done = Command::new("git")
+            .args(arguments)
+            .current_dir(folder)
+            .output()
+            .ok()
+            .filter(|done| done.status.success())?;
+        Some(String::from_utf8_lossy(&done.stdout).trim().to_owned()).filter(|said| !said.is_empty())
+    };
+    let commit = format!("{}^{{commit}}", reference.unwrap_or("HEAD"));
+    let Some((top, commit)) =
+        ask(&["rev-parse", "--show-toplevel"]).zip(ask(&["rev-parse", "--verify", "--end-of-options", &commit]))
+    else {
+        anyhow::bail!(
+            "the job runs in a checkout of its own repository, and {} is in none with that commit; commit it first",
+            folder.display()
+        );
+    };
+    if reference.is_none() && ask(&["status", "--porcelain", "--untracked-files=no"]).is_some() {
+        output::warn("the job runs in a checkout of the last commit, without the changes since then");
+    }
+    let origin = ask(&["remote", "get-url", "origin"]).filter(|_| !stays_here);
+    if origin.is_some() && ask(&["branch", "--remotes", "--contains", &commit]).is_none() {
+        anyhow::bail!("the commit {} is not on `origin`, where nodes fetch it from; push it first", &commit[..12]);
+    }
+    Ok(towline_core::job::Git { url: origin.unwrap_or(top), reference: Some(commit) })
+}

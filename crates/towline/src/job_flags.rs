@@ -1,26 +1,19 @@
-//! Makes the job that `towline run` submits, from a file, flags and the caller's surroundings.
+//! The flags that override a job's file.
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-};
+use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, bail};
 use clap::Args;
 use towline_core::{
     BadValue, Bytes, Cpus, Job, Period,
     cloud::Usd,
-    job::{Command, GpuRequest, Priority, Runtime, StartIn},
-    name::slug,
+    job::{GpuRequest, Priority, Runtime, StartIn},
     sweep::{Axis, MAX_SWEEP},
-    words::quoted,
+    wandb::Wandb,
 };
-use towline_formats::{Document, Draft, Source, env_file};
+use towline_formats::{Source, env_file};
 
-use crate::{
-    args::{ClusterFlags, DEFAULT_FILE, Global, RunArgs, variable},
-    output,
-};
+use crate::args::ClusterFlags;
 
 #[derive(Args)]
 #[command(next_help_heading = "The job (these override the file)")]
@@ -35,8 +28,8 @@ pub struct JobFlags {
     pub target: Vec<String>,
     /// The folder to start in [default: the file's, or the current one]
     #[arg(long, value_name = "DIR")]
-    workdir: Option<PathBuf>,
-    /// `image` starts it in the image's WORKDIR, and ships no code
+    pub workdir: Option<PathBuf>,
+    /// `image` starts it in the image's WORKDIR, and `empty` in an empty folder; neither ships code
     #[arg(long, value_name = "PLACE", conflicts_with = "workdir")]
     start_in: Option<StartIn>,
     /// A shell script that runs first
@@ -123,6 +116,15 @@ pub struct JobFlags {
     /// How long the earlier targets may have no room before a machine is rented [default: 10m]
     #[arg(long, value_name = "TIME")]
     spill_after: Option<Period>,
+    /// Rent only in these regions or zones
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    region: Vec<String>,
+    /// Rent only these instance types
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    instance_type: Vec<String>,
+    /// Do not track it with Weights & Biases
+    #[arg(long)]
+    no_wandb: bool,
     #[command(flatten)]
     cluster: ClusterFlags,
 }
@@ -140,160 +142,41 @@ fn sweep_axis(text: &str) -> Result<(String, Axis), BadValue> {
     Ok((name.into(), Axis::Values(values.collect())))
 }
 
-/// A checked job with an absolute workdir, and the variables that go with it.
-pub struct Prepared {
-    pub job: Job,
-    pub environment: BTreeMap<String, String>,
-    /// The file or a flag says what the workdir is.
-    pub named_workdir: bool,
-    pub file: Option<PathBuf>,
-}
-
-/// What `run` was given.
-pub struct Input {
-    pub file: Option<PathBuf>,
-    pub source: Source,
-    pub document: Document,
-}
-
-impl Input {
-    pub fn read(args: &RunArgs) -> anyhow::Result<Self> {
-        let file = job_file(args)?;
-        let source = file.as_deref().map(Source::open).transpose()?.unwrap_or_default();
-        let mut documents = if file.is_some() {
-            towline_formats::read_all(&source, args.format.dialect)?
-        } else {
-            vec![Document::Job(Box::<Draft>::default())]
-        };
-        if documents.len() > 1 {
-            bail!("{} holds {} jobs, and `run` takes one; give each a file of its own", source.name(), documents.len());
-        }
-        Ok(Self { file, source, document: documents.remove(0) })
-    }
-}
-
-/// `words` replace the file's command, if there are any.
-pub fn prepare(
-    Input { file, source, document }: Input,
-    flags: &JobFlags,
-    words: &[String],
-    global: &Global,
-) -> anyhow::Result<Prepared> {
-    let (mut draft, mut environment) = (document.into_job(&source)?, caller_environment());
-    draft.warnings.iter().for_each(output::warn);
-    let job = &mut draft.job;
-    let written = job.env.clone();
-    let mut overridden = flags.apply(job, &mut environment)?;
-    let is_changed = |name: &&String| {
-        written.contains_key(*name) && (job.env.get(*name) != written.get(*name) || job.sweep.0.contains_key(*name))
-    };
-    for name in draft.substitutes.iter().filter(is_changed).filter(|_| words.is_empty()) {
-        output::warn(format!(
-            "`$({name})` keeps the file's own value; to change it there too, give the command after `--`"
-        ));
-    }
-    if !words.is_empty() {
-        (job.run, job.steps, job.use_entrypoint) = (Some(command(words)), [].into(), false);
-        overridden.push("run".into());
-    }
-    overridden.extend(global.project.as_ref().map(|_| "project".into()));
-    job.project = global.project.clone().or(job.project.take()).or_else(|| global.project());
-    if job.target.is_empty() {
-        job.target.extend(variable("TOWLINE_TARGET").iter().flat_map(|targets| targets.split(',')).map(Into::into));
-    }
-    let file = file.filter(|file| file.is_file() && !file.starts_with("/dev"));
-    let named_workdir = job.workdir.is_some() || flags.workdir.is_some();
-    if flags.workdir.is_some() {
-        job.start_in = StartIn::Workdir;
-    }
-    if job.git.is_none() && job.start_in == StartIn::Workdir || named_workdir {
-        job.workdir = Some(workdir(job, file.as_deref(), flags.workdir.as_deref())?);
-    }
-    job.name = job.name.take().or_else(|| name_from(file.as_deref()?));
-    Ok(Prepared { job: draft.check(&source, &overridden)?, environment, named_workdir, file })
-}
-
-/// The name and the project that [`prepare`] would give it.
-pub fn identity(job: &Job, file: &Path, global: &Global) -> (String, Option<String>) {
-    let name =
-        job.name.clone().or_else(|| name_from(Some(file).filter(|file| file.is_file() && !file.starts_with("/dev"))?));
-    (name.unwrap_or_else(|| job.name()), global.project.clone().or(job.project.clone()).or_else(|| global.project()))
-}
-
-fn job_file(args: &RunArgs) -> anyhow::Result<Option<PathBuf>> {
-    let is_program = |file: &Path| match file.extension() {
-        Some(extension) => extension == "py" || extension == "sh",
-        None => file != "-" && !file.exists(),
-    };
-    match args.files.as_slice() {
-        [] if !args.command.is_empty() => Ok(None),
-        [] => {
-            match [DEFAULT_FILE, "towline.yml", "towline.json"].iter().map(PathBuf::from).find(|file| file.exists()) {
-                None => bail!(
-                    "there is no {DEFAULT_FILE} here; name a job file, or give a command as in `towline run -- python train.py`"
-                ),
-                found => Ok(found),
-            }
-        }
-        [file] if !is_program(file) => Ok(Some(file.clone())),
-        words => {
-            let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
-            bail!(
-                "{} is not a job file; a command goes after two hyphens, as in `towline run -- python train.py`",
-                quoted(&words.join(" "))
-            )
-        }
-    }
-}
-
-/// One word with spaces or shell signs in it is a script, unless a program has that very name.
-fn command(words: &[String]) -> Command {
-    match words {
-        [script]
-            if script.contains(|c: char| c.is_whitespace() || "$;|&<>".contains(c)) && !Path::new(script).is_file() =>
-        {
-            Command::Script(script.clone())
-        }
-        _ => Command::Arguments(words.to_vec()),
-    }
-}
-
-fn workdir(job: &Job, file: Option<&Path>, flag: Option<&Path>) -> anyhow::Result<String> {
-    let written = Path::new(job.workdir.as_deref().unwrap_or("."));
-    let path = match (flag, written.strip_prefix("~").ok().zip(std::env::home_dir())) {
-        (Some(flag), _) => flag.to_owned(),
-        (None, Some((rest, home))) => home.join(rest),
-        (None, None) => file.and_then(Path::parent).unwrap_or(Path::new("")).join(written),
-    };
-    let whole = path.canonicalize().with_context(|| format!("the workdir {} cannot be used", path.display()))?;
-    whole
-        .into_os_string()
-        .into_string()
-        .ok()
-        .with_context(|| format!("the path of the workdir {} is not UTF-8; rename it", path.display()))
-}
-
-/// The file's stem, or for `towline.yaml` its folder's name.
-fn name_from(file: &Path) -> Option<String> {
-    let whole = file.canonicalize().ok()?;
-    let stem = file.file_stem().filter(|stem| !stem.eq_ignore_ascii_case("towline"));
-    Some(slug(&stem.or(whole.parent()?.file_name())?.to_string_lossy())).filter(|name| !name.is_empty())
-}
-
-pub fn caller_environment() -> BTreeMap<String, String> {
-    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
-        let pair = name.to_str().map(String::from).zip(value.into_string().ok());
-        if pair.is_none() {
-            output::warn(format!("the job will not get the variable {}, which is not UTF-8", name.display()));
-        }
-        pair
-    };
-    std::env::vars_os().filter_map(text).collect()
-}
-
 impl JobFlags {
-    /// Returns the keys that it set, with dots between their parts.
+    /// Those that `--env` gives a value.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        self.env
+            .iter()
+            .filter_map(|pair| pair.split_once('='))
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect()
+    }
+
+    /// Returns the keys that it set, with dots between their parts. What is not a workflow's own goes to each stage.
     pub fn apply(&self, job: &mut Job, environment: &mut BTreeMap<String, String>) -> anyhow::Result<Vec<String>> {
+        if job.stages.is_empty() {
+            return self.apply_to_one(job, environment);
+        }
+        let swap_own = |one: &mut Job, other: &mut Job| {
+            std::mem::swap(&mut one.name, &mut other.name);
+            std::mem::swap(&mut one.description, &mut other.description);
+            std::mem::swap(&mut one.after, &mut other.after);
+            std::mem::swap(&mut one.limits.max_cost, &mut other.limits.max_cost);
+        };
+        let mut own = Job::default();
+        swap_own(job, &mut own);
+        let mut keys = self.apply_to_one(&mut own, environment)?;
+        swap_own(job, &mut own);
+        for (name, stage) in &mut job.stages {
+            swap_own(stage, &mut own);
+            let set = self.apply_to_one(stage, environment)?;
+            swap_own(stage, &mut own);
+            keys.extend(set.iter().map(|key| format!("stages.{name}.{key}")));
+        }
+        Ok(keys)
+    }
+
+    fn apply_to_one(&self, job: &mut Job, environment: &mut BTreeMap<String, String>) -> anyhow::Result<Vec<String>> {
         let mut keys: Vec<String> = Vec::new();
         macro_rules! set {
             ($($flag:ident => $($key:ident).+),+ $(,)?) => {$(
@@ -338,6 +221,16 @@ impl JobFlags {
         job.kubernetes = kubernetes.over(&job.kubernetes);
         if !self.target.is_empty() {
             job.target.clone_from(&self.target);
+        }
+        for (given, own) in
+            [(&self.region, &mut job.resources.regions), (&self.instance_type, &mut job.resources.instance_types)]
+        {
+            if !given.is_empty() {
+                own.clone_from(given);
+            }
+        }
+        if self.no_wandb {
+            job.wandb = Wandb::OFF;
         }
         if self.secret.iter().any(|name| name.contains('=')) {
             bail!("`--secret` takes a name alone; give it its value with `towline secrets set`");

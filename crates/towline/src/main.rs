@@ -9,6 +9,7 @@ mod git;
 mod job_flags;
 mod node_program;
 mod output;
+mod prepare;
 mod server_settings;
 mod snapshot;
 
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let on_failure = if matches!(cli.command, Command::Run(_) | Command::Wait { .. }) { OWN_FAILURE } else { 1 };
     FAILURE.store(on_failure, Ordering::Relaxed);
+    output::SPEAKS_JSON.store(cli.global.json_messages, Ordering::Relaxed);
     ExitCode::from(commands::execute(cli).unwrap_or_else(|error| {
         output::error(&error);
         on_failure

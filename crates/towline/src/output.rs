@@ -3,12 +3,13 @@
 use std::{
     fmt::Display,
     io::{ErrorKind, IsTerminal, Write},
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use anstyle::{AnsiColor, Style};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
-use towline_api::{Counts, Run};
+use towline_api::{ClientError, Counts, Failure, Run};
 use towline_core::Time;
 
 pub const BOLD: Style = Style::new().bold();
@@ -38,7 +39,7 @@ fn check_written(result: std::io::Result<()>) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(141),
         Err(failure) => {
             error(&anyhow::anyhow!("cannot write the output: {failure}"));
-            std::process::exit(crate::FAILURE.load(std::sync::atomic::Ordering::Relaxed).into());
+            std::process::exit(crate::FAILURE.load(Ordering::Relaxed).into());
         }
     }
 }
@@ -62,19 +63,53 @@ pub fn stderr(text: impl Display) {
     let _ = anstream::stderr().write_all(text.to_string().as_bytes());
 }
 
+/// Towline's own words are for a program, one object on each line.
+pub static SPEAKS_JSON: AtomicBool = AtomicBool::new(false);
+
+/// False where people read along.
+fn tell_program(level: &str, kind: Option<&str>, text: &dyn Display) -> bool {
+    let speaks = SPEAKS_JSON.load(Ordering::Relaxed);
+    if speaks {
+        let message = anstream::adapter::strip_str(&text.to_string()).to_string();
+        stderr(format!("{}\n", serde_json::json!({"level": level, "error": kind, "message": message})));
+    }
+    speaks
+}
+
 pub fn say(text: impl Display) {
-    stderr(format!("{} {text}\n", paint(DIM, "towline:")));
+    if !tell_program("info", None, &text) {
+        stderr(format!("{} {text}\n", paint(DIM, "towline:")));
+    }
 }
 
 pub fn warn(text: impl Display) {
-    stderr(format!("{}: {text}\n", paint(YELLOW.bold(), "warning")));
+    if !tell_program("warning", None, &text) {
+        stderr(format!("{}: {text}\n", paint(YELLOW.bold(), "warning")));
+    }
 }
 
 pub fn error(error: &anyhow::Error) {
-    match error.downcast_ref::<towline_formats::Invalid>() {
+    let invalid = error.downcast_ref::<towline_formats::Invalid>();
+    let kind = match error.downcast_ref() {
+        Some(ClientError::Refused(failure)) => &failure.error,
+        Some(ClientError::Unreachable(_) | ClientError::Cut(_)) => "unavailable",
+        _ if invalid.is_some() || error.is::<towline_core::BadValue>() => "invalid",
+        _ => "failed",
+    };
+    match invalid {
+        _ if tell_program(
+            "error",
+            Some(kind),
+            &invalid.map_or(format!("{error:#}"), towline_formats::Invalid::brief),
+        ) => {}
         Some(invalid) => stderr(invalid.styled() + "\n"),
         None => stderr(format!("{}: {error:#}\n", paint(RED.bold(), "error"))),
     }
+}
+
+/// An error of the command's own, of a kind that the server's refusals have too.
+pub fn refusal(kind: &str, message: impl Into<String>) -> anyhow::Error {
+    ClientError::Refused(Failure { error: kind.into(), message: message.into() }).into()
 }
 
 /// Text from a job or a user, made unable to steer a terminal or to break a line.

@@ -135,8 +135,8 @@ impl Client {
         json(self.scoped(Method::POST, &["cancellations"]).json(cancellation)).await
     }
 
-    pub async fn retry(&self, run: &str, force: bool) -> Result<Run> {
-        json(self.scoped(Method::POST, &["runs", run, "retry"]).query(&Force { force: Some(force) })).await
+    pub async fn retry(&self, run: &str, force: bool, caller: &crate::Caller) -> Result<Run> {
+        json(self.scoped(Method::POST, &["runs", run, "retry"]).query(&Force { force: Some(force) }).json(caller)).await
     }
 
     pub async fn scale(&self, run: &str, scale: crate::Scale) -> Result<Run> {

@@ -60,6 +60,8 @@ impl Board {
         let waits_for = &self.runs[&run.submission()].waits_for;
         Some(if !waits_for.is_empty() {
             self.explain_dependencies(waits_for)
+        } else if !run.stages().is_empty() {
+            self.explain_workflow(run, now)
         } else if run.serving.is_some() {
             self.explain_service(run, now)
         } else if let Some(explanation) = self.explain_quota(run, entry) {

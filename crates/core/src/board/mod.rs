@@ -15,6 +15,7 @@ mod requests;
 mod services;
 #[cfg(test)]
 mod tests;
+mod workflows;
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -25,6 +26,7 @@ use indexmap::IndexSet;
 pub use rent::{Answer, Errand, RentalChanges};
 pub use reports::Report;
 pub use services::{Backend, Finding, Served};
+pub use workflows::Resumed;
 
 use crate::{
     Run, RunId, State, Submission, Time,
@@ -273,7 +275,7 @@ impl Board {
         let (standing, state, started_at) = (Standing::of(run), run.state(), run.started_at());
         change(run, &self.entries[&run.submission()].submission);
         run.revision += 1;
-        let sweep = run.sweep().filter(|_| (run.state(), run.started_at()) != (state, started_at));
+        let sweep = run.sweep().or(run.workflow()).filter(|_| (run.state(), run.started_at()) != (state, started_at));
         if run.outcome.is_some() && !state.is_final() {
             self.unannounced.push(id);
             self.services.note_end(run);
@@ -288,9 +290,12 @@ impl Board {
     fn count_member(&mut self, sweep: RunId, member: RunId, was: State, now: Time) {
         let run = &self.runs[&member];
         let (state, started_at) = (run.state(), run.started_at());
-        let failure = run.outcome.clone().filter(|outcome| outcome.state == State::Failed);
+        let mut failure = run.outcome.clone().filter(|outcome| outcome.state == State::Failed);
+        if let Some((failure, stage)) = failure.as_mut().zip(run.stage.as_ref()) {
+            failure.message = format!("stage {}: {}", stage.name, failure.message);
+        }
         self.update(sweep, now, |sweep, _| {
-            let members = sweep.members.as_mut().expect("a parent is a sweep");
+            let members = sweep.members.as_mut().expect("such a parent counts its members");
             *members.counts.of(was) -= 1;
             *members.counts.of(state) += 1;
             members.started_at = members.started_at.or(started_at);

@@ -71,7 +71,8 @@ impl Board {
 
     /// Takes the parts of a run or sweep that are on offline nodes as lost. Says whether there were any.
     pub fn give_up_run(&mut self, id: RunId, now: Time) -> bool {
-        let is_its = |part: &Part| part.run == id || self.runs[&part.run].parent == Some(id);
+        let is_its =
+            |part: &Part| std::iter::successors(Some(part.run), |run| self.runs.get(run)?.parent).any(|run| run == id);
         let lost: Vec<Part> = self.silent_parts().into_iter().map(|(part, _)| part).filter(is_its).collect();
         let any = !lost.is_empty();
         self.give_up(lost, "was given up while its node was out of contact", now);

@@ -119,9 +119,12 @@ impl Board {
         holders.dedup_by_key(|run| run.id);
         let details = holders.iter().take(5).map(|run| format!("{} holds a part of it", run.label())).collect();
         let explanation = Explanation::new(Cause::Quota, format!("It waits for the quota of {owner}: {why}."));
-        Some(
-            Explanation { details, blockers: holders.iter().map(|run| run.id).collect(), ..explanation }
-                .next("It starts by itself when there is room. `towline quotas` shows the limits."),
-        )
+        Some(Explanation { details, blockers: holders.iter().map(|run| run.id).collect(), ..explanation }.next(
+            if quota.shortage([0; 3], entry.request.resources.amounts()).is_some() {
+                "It needs more than the whole quota; have an admin raise that, or cancel it."
+            } else {
+                "It starts by itself when there is room. `towline quotas` shows the limits."
+            },
+        ))
     }
 }

@@ -192,6 +192,12 @@ impl Board {
             (end.cause, end.detail) = (Some(Cause::Lost), Some("was killed, since its node was removed".into()));
         }
         self.rented_part_ended(part, &mut end, now);
+        let run = &self.runs[&part.run];
+        let follows_first = self.entries[&run.submission()].submission.job.ends_with_first_node;
+        let is_dismissed = run.live_attempt().is_some_and(|attempt| attempt.stop == Some(Stop::FirstDone));
+        if is_dismissed && matches!(end.cause, Some(Cause::Stopped | Cause::Withdrawn)) {
+            (end.cause, end.code, end.signal) = (None, Some(0), None);
+        }
         let (failed, mut others_go_on) = (!end.is_success(), true);
         if let Some(started_at) = self.live_rank(part).and_then(|rank| rank.started_at) {
             let entry = self.entries.get_mut(&self.runs[&part.run].submission()).expect("a live run has an entry");
@@ -208,6 +214,8 @@ impl Board {
         });
         if failed && others_go_on {
             self.stop(part.run, Stop::RankFailed, now);
+        } else if follows_first && part.rank == 0 && others_go_on {
+            self.stop(part.run, Stop::FirstDone, now);
         }
     }
 }

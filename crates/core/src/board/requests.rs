@@ -21,7 +21,20 @@ impl Board {
 
     /// Queues finished runs of one submission again. `top` is the submission's own run: the sweep, or the one
     /// run in `again`. `after` holds what `top` still waited for when it ended, as those runs are now.
-    pub fn retry(&mut self, submission: &Arc<Submission>, mut top: Run, again: Vec<Run>, after: &[Run], now: Time) {
+    pub fn retry(&mut self, submission: &Arc<Submission>, top: Run, again: Vec<Run>, after: &[Run], now: Time) {
+        let id = top.id;
+        self.reopen(submission, top, again, after, now);
+        self.fail_if_doomed(id, after, now);
+    }
+
+    pub(super) fn reopen(
+        &mut self,
+        submission: &Arc<Submission>,
+        mut top: Run,
+        again: Vec<Run>,
+        after: &[Run],
+        now: Time,
+    ) {
         let id = top.id;
         if top.outcome.is_some() {
             top.waits_for = unmet(after);
@@ -33,7 +46,6 @@ impl Board {
             self.restore(submission.clone(), vec![member]);
             self.update(member_id, now, |member, _| member.reopen(now));
         }
-        self.fail_if_doomed(id, after, now);
     }
 
     /// Fails a submission that has not begun.
@@ -51,7 +63,10 @@ impl Board {
             self.end_service(id, Outcome::cancelled(now, "on request"), stop, now);
             Vec::new()
         } else if run.members.is_some() {
+            let stages = run.stages().to_vec();
             self.update(id, now, |sweep, _| sweep.members.as_mut().expect("checked above").cancelled = true);
+            // The last first, so that each is cancelled before one that it needs can fail it.
+            stages.into_iter().rev().for_each(|stage| self.cancel(stage, stop, now));
             self.unfinished_runs_of(id)
         } else {
             vec![id]
@@ -69,6 +84,16 @@ impl Board {
             }
         }
         self.announce(now);
+    }
+
+    /// Cancels it, since the process that it is tied to has ended.
+    pub fn abandon(&mut self, id: RunId, now: Time) {
+        if self.runs.get(&id).is_some_and(|run| run.outcome.is_none() && run.state() != State::Stopping) {
+            self.update(id, now, |run, _| {
+                run.note(now, EventKind::Stopping, "the process that it is tied to has ended".into())
+            });
+            self.cancel(id, Stop::Cancel, now);
+        }
     }
 
     /// Runs that wait in a lane come before the one at its front, so that stopping that one starts none.
@@ -100,6 +125,7 @@ impl Board {
                     .map(|(part, rank)| (rank.claim.node.clone(), part)),
             );
             let why = match stop {
+                Stop::FirstDone => "the first node has succeeded, so the others are being stopped".into(),
                 Stop::RankFailed => "a node failed, so the others are being stopped".into(),
                 Stop::Recall => "a rented machine is ready, so it leaves the cluster's queue".into(),
                 Stop::Preempt => format!(
@@ -140,7 +166,7 @@ impl Board {
         }
     }
 
-    fn fail_if_doomed(&mut self, id: RunId, after: &[Run], now: Time) {
+    pub(super) fn fail_if_doomed(&mut self, id: RunId, after: &[Run], now: Time) {
         if let Some(failed) = after.iter().find(|run| matches!(run.state(), State::Failed | State::Cancelled)) {
             self.fail_for(id, failed, now);
         }

@@ -94,6 +94,12 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// The submissions that used it last, or else the one that it was launched for.
+    pub fn last_users(&self) -> Vec<RunId> {
+        let last = self.stints.iter().rev().find(|stint| !stint.payers.is_empty());
+        last.map_or(Vec::from_iter(self.rented_for), |stint| stint.payers.iter().map(|payer| payer.run).collect())
+    }
+
     pub fn holds_until(&self) -> Option<Time> {
         self.holds.values().max().copied()
     }

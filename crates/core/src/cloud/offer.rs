@@ -32,6 +32,11 @@ pub struct Offer {
     pub sold_out: bool,
 }
 
+/// An empty list takes any.
+fn is_among(wanted: &[String], names: &[&str]) -> bool {
+    wanted.is_empty() || wanted.iter().any(|one| names.iter().any(|name| one.eq_ignore_ascii_case(name)))
+}
+
 impl Offer {
     pub fn gpu(&self, id: String) -> Gpu {
         Gpu { id, model: self.gpu_model.clone(), memory: self.gpu_memory }
@@ -44,6 +49,11 @@ impl Offer {
             && wanted.memory.is_none_or(|memory| memory <= self.memory)
             && wanted.disk.is_none_or(|disk| disk < self.disk)
             && (wanted.spot || !self.spot)
+            && is_among(&wanted.instance_types, &[&self.instance_type])
+            && is_among(
+                &wanted.regions,
+                &[&self.region, &self.zone, self.region.rsplit(' ').next().unwrap_or_default()],
+            )
     }
 
     /// What the machine is going to be.

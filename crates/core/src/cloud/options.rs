@@ -45,6 +45,7 @@ options! {
             disk: Option<Bytes>,
             ssh_user: Option<String>,
             runtime: Option<Runtime>,
+            job_idle_timeout: Option<Period>,
             ssh_key_name: Option<String>,
             identity: Option<String>,
             key_on_machine: Option<bool>,
@@ -112,7 +113,11 @@ impl Cloud {
                 && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || marks.contains(&byte));
             need(key, is_plain, format!("{} is no `{key}`; write the cloud's own name, with no spaces", quoted(word)));
         }
-        for (key, period) in [("start_timeout", self.start_timeout), ("abandon_after", self.abandon_after)] {
+        for (key, period) in [
+            ("start_timeout", self.start_timeout),
+            ("abandon_after", self.abandon_after),
+            ("job_idle_timeout", self.job_idle_timeout),
+        ] {
             need(key, period.is_none_or(|period| period.0 >= 1000), format!("`{key}` must be at least 1s"));
         }
         for (key, is_set) in

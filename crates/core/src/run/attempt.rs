@@ -41,6 +41,8 @@ impl FromStr for Part {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stop {
+    /// Its first node has succeeded, and the others were only there for that.
+    FirstDone,
     RankFailed,
     /// It is taken out of a cluster's queue, since a rented machine is ready for it.
     Recall,
@@ -121,6 +123,20 @@ pub struct End {
     /// The URL that its outputs went to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub artifacts: Option<String>,
+    /// The digest of the image that it ran in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outputs: Option<Box<Digest>>,
+}
+
+/// What a folder held.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Digest {
+    pub files: u64,
+    pub bytes: u64,
+    /// None for one that was too large to read.
+    pub hash: Option<String>,
 }
 
 impl End {

@@ -1,4 +1,4 @@
-//! What a sweep knows about its members.
+//! What a sweep or a workflow knows about its members.
 
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,9 @@ pub struct Members {
     /// The sweep as a whole was cancelled.
     pub cancelled: bool,
     pub first_failure: Option<(RunId, Outcome)>,
+    /// A workflow's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stages: Vec<RunId>,
 }
 
 impl Members {
@@ -60,12 +63,13 @@ impl Members {
         if counts.queued + counts.running > 0 {
             return None;
         }
-        let all = count(counts.total(), "run");
+        let all = count(counts.total(), if self.stages.is_empty() { "run" } else { "stage" });
         Some(if self.cancelled || counts.failed == 0 && counts.cancelled > 0 {
             Outcome::cancelled(at, &format!("with {} of {all} succeeded", counts.succeeded))
         } else if counts.failed > 0 {
             let message = format!("{} of {all} failed", counts.failed);
             match &self.first_failure {
+                Some((_, first)) if !self.stages.is_empty() => Outcome { at, ..first.clone() },
                 Some((_, first)) => Outcome { at, message, ..first.clone() },
                 None => Outcome { exit_code: Some(1), ..Outcome::failed(at, super::Reason::ExitCode, message) },
             }

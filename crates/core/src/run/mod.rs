@@ -4,7 +4,7 @@ mod attempt;
 mod members;
 mod serving;
 
-pub use attempt::{Attempt, Cause, End, Part, Rank, Stop, Ticket, Wait};
+pub use attempt::{Attempt, Cause, Digest, End, Part, Rank, Stop, Ticket, Wait};
 pub use members::{Counts, Members};
 use serde::{Deserialize, Serialize};
 pub use serving::{Health, Replica, Serving};
@@ -129,6 +129,15 @@ pub struct Summary {
     /// Who submitted it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_steps: bool,
+    /// Present if it is tracked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wandb: Option<Box<crate::wandb::Wandb>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tie: Option<Box<crate::submission::Tie>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -148,7 +157,7 @@ pub struct Run {
     pub parent: Option<RunId>,
     #[serde(default, skip_serializing_if = "Params::is_empty")]
     pub params: Params,
-    /// Present on a sweep, which has no attempts of its own.
+    /// Present on a sweep and a workflow, which have no attempts of their own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub members: Option<Box<Members>>,
     /// The runs in `after` that have not succeeded yet.
@@ -175,6 +184,9 @@ pub struct Run {
     /// A replica has a submission of its own, and its service as its parent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replica: Option<Box<Replica>>,
+    /// Likewise a stage, and its workflow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stage: Option<Box<crate::workflow::Stage>>,
     /// The server's port for a service or a notebook.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<(crate::service::Protocol, u16)>,
@@ -204,6 +216,7 @@ impl Run {
             short_of_quota: None,
             serving: None,
             replica: None,
+            stage: None,
             endpoint: None,
             events: Vec::new(),
         }
@@ -214,7 +227,7 @@ impl Run {
     }
 
     pub fn sweep(&self) -> Option<RunId> {
-        self.parent.filter(|_| self.replica.is_none())
+        self.parent.filter(|_| self.replica.is_none() && self.stage.is_none())
     }
 
     /// Other runs do its work.
@@ -253,7 +266,14 @@ impl Run {
         match (&self.outcome, self.waits_for.first()) {
             (Some(outcome), _) if state == State::Cancelled => (outcome.reason, Some(outcome.summary())),
             (Some(outcome), _) => (outcome.reason, Some(outcome.message.clone())),
-            (None, Some(first)) => (Some(Reason::Dependency), Some(format!("waits for {first}"))),
+            (None, Some(first)) => {
+                let need = self.stage.iter().flat_map(|stage| &stage.needs).find(|need| need.run == *first);
+                (
+                    Some(Reason::Dependency),
+                    Some(format!("waits for {}", need.map_or(first.as_str(), |need| &need.stage))),
+                )
+            }
+            _ if !self.stages().is_empty() => (None, None),
             _ if let Some(serving) = &self.serving => {
                 (serving.waits.as_ref().map(|(reason, _)| *reason), Some(serving.describe()))
             }
@@ -380,7 +400,7 @@ impl Run {
     /// Makes a finished run unfinished, with all its retries back.
     pub(crate) fn reopen(&mut self, now: Time) {
         self.outcome = None;
-        (self.retries_used, self.short_of_quota) = (0, None);
+        (self.retries_used, self.short_of_quota, self.summary.tie) = (0, None, None);
         if let Some(members) = &mut self.members {
             members.cancelled = false;
             members.first_failure = None;

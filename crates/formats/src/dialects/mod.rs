@@ -1,13 +1,19 @@
 //! The dialects of job files. A new one is a module and a line in [`DIALECTS`].
 
 pub mod cloudai;
+mod dstack;
+pub mod gpu_train;
 mod gpuctl;
+mod hardware;
 mod kubr;
 mod pod;
+mod skypilot;
 mod towline;
+mod treqs;
 
 use std::str::FromStr;
 
+pub use towline::WORKFLOW_ONLY;
 use towline_core::{BadValue, words::not_one_of};
 
 use crate::{Document, reader::Reader, tree::Node};
@@ -16,15 +22,32 @@ use crate::{Document, reader::Reader, tree::Node};
 pub struct Dialect {
     name: &'static str,
     recognises: fn(&Node) -> bool,
-    read: fn(&Node, &mut Reader) -> Document,
+    read: Read,
+    /// Shows in the paths of its files, whose content may not tell.
+    in_path: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Read {
+    Each(fn(&Node, &mut Reader) -> Document),
+    /// The documents of a file belong together, or one describes several things.
+    Whole(fn(&[Node], &mut Reader) -> Vec<Document>),
+}
+
+const fn dialect(name: &'static str, recognises: fn(&Node) -> bool, read: Read) -> Dialect {
+    Dialect { name, recognises, read, in_path: None }
 }
 
 /// Tried in order. Towline's own comes last and takes every file, so that a misspelt one gets its errors.
 const DIALECTS: &[Dialect] = &[
-    Dialect { name: "cloudai", recognises: cloudai::recognises, read: cloudai::read },
-    Dialect { name: "gpuctl", recognises: gpuctl::recognises, read: gpuctl::read },
-    Dialect { name: "kubr", recognises: kubr::recognises, read: kubr::read },
-    Dialect { name: "towline", recognises: |_| true, read: towline::read },
+    dialect("cloudai", cloudai::recognises, Read::Each(cloudai::read)),
+    dialect("gpuctl", gpuctl::recognises, Read::Each(gpuctl::read)),
+    dialect("kubr", kubr::recognises, Read::Each(kubr::read)),
+    dialect("gpu-train", gpu_train::recognises, Read::Whole(gpu_train::read)),
+    Dialect { in_path: Some(".dstack.y"), ..dialect("dstack", dstack::recognises, Read::Each(dstack::read)) },
+    Dialect { in_path: Some(".sky.y"), ..dialect("skypilot", skypilot::recognises, Read::Whole(skypilot::read)) },
+    Dialect { in_path: Some(".treqs/workflows/"), ..dialect("treqs", treqs::recognises, Read::Each(treqs::read)) },
+    dialect("towline", |_| true, Read::Each(towline::read)),
 ];
 
 pub fn dialect_names() -> Vec<&'static str> {
@@ -36,8 +59,26 @@ impl Dialect {
         *DIALECTS.iter().find(|dialect| (dialect.recognises)(document)).expect("the last dialect takes every file")
     }
 
-    pub(crate) fn read(self, document: &Node, reader: &mut Reader) -> Document {
-        (self.read)(document, reader)
+    /// None where each document has a dialect of its own.
+    pub(crate) fn of_whole_file(name: &str, documents: &[Node]) -> Option<Self> {
+        let path = std::path::absolute(name).unwrap_or_default().to_string_lossy().into_owned();
+        let is_own = documents.iter().any(|document| document.get("kind").is_some());
+        let by_path =
+            DIALECTS.iter().find(|dialect| !is_own && dialect.in_path.is_some_and(|part| path.contains(part)));
+        let by_content = || documents.iter().map(Self::recognise).find(|dialect| dialect.reads_whole_files());
+        let is_pipeline = documents.len() > 1 && skypilot::is_header(&documents[0]);
+        by_path.copied().or_else(by_content).or_else(|| is_pipeline.then(|| "skypilot".parse().ok())?)
+    }
+
+    pub(crate) fn reads_whole_files(self) -> bool {
+        matches!(self.read, Read::Whole(_))
+    }
+
+    pub(crate) fn read(self, documents: &[Node], reader: &mut Reader) -> Vec<Document> {
+        match self.read {
+            Read::Each(read) => documents.iter().map(|document| read(document, reader)).collect(),
+            Read::Whole(read) => read(documents, reader),
+        }
     }
 }
 
@@ -45,7 +86,7 @@ impl FromStr for Dialect {
     type Err = BadValue;
 
     fn from_str(text: &str) -> Result<Self, BadValue> {
-        let found = DIALECTS.iter().find(|dialect| dialect.name.eq_ignore_ascii_case(text));
+        let found = DIALECTS.iter().find(|dialect| dialect.name.eq_ignore_ascii_case(&text.replace('_', "-")));
         found.copied().ok_or_else(|| not_one_of(text, "format that this version reads", &dialect_names()))
     }
 }

@@ -21,7 +21,7 @@ use towline_protocol::{
     message::{self, Cause, Exit},
     service::{INSIDE, Service},
     spool::{self, Kind, Record, Started, Writer},
-    task::{Code, Command, Container, Limits, Mount, Task, Variables},
+    task::{Code, Command, Container, INPUTS, Limits, Mount, Task, Variables},
 };
 
 use super::{
@@ -63,15 +63,21 @@ impl Runner<'_> {
             std::mem::replace(&mut self.spawner.env, host_environment(container.engine_env.clone()).0.into_bytes());
         let job_env = Variables(String::from_utf8_lossy(&job_env).into());
         let Some(engine) = self.find_engine(container) else { return };
-        let image = engine.image(&container.image, &self.inherited.folder);
-        if let Err(why) = self.fetch_image(&engine, container, &image) {
-            return self.give_up(Cause::ImagePull, format!("could not pull {}: {why}", container.image));
+        if container.is_privileged && engine.is_apptainer() {
+            return self
+                .give_up(Cause::StartFailed, "could not start, since `privileged` needs Docker or Podman".into());
         }
+        let image = engine.image(&container.image, &self.inherited.folder);
+        let digest = match self.fetch_image(&engine, container, &image) {
+            Ok(said) => said.lines().map(str::trim).find(|line| line.contains("sha256:")).map(String::from),
+            Err(why) => return self.give_up(Cause::ImagePull, format!("could not pull {}: {why}", container.image)),
+        };
         let inner = self.inner_task(&engine, &job_env);
         let inner = self.follow_image(inner, &engine, container, &image).map_err(io::Error::other);
         if let Err(error) = inner.and_then(|inner| self.start_container(&engine, container, &image, &job_env, &inner)) {
             self.give_up(Cause::StartFailed, format!("could not start its container: {error}"));
         }
+        self.exit.image = digest;
         // What podman leaves behind serves other containers too.
         self.has_children &= engine.is_apptainer();
     }
@@ -147,7 +153,9 @@ impl Runner<'_> {
 
     /// The run's folders are at the same paths inside as outside.
     fn mounts(&self, env: &Variables) -> io::Result<Vec<Mount>> {
-        let own = ["PWD", "TOWLINE_CHECKPOINT_DIR", "TOWLINE_OUTPUT_DIR"].into_iter().filter_map(|name| env.get(name));
+        let own = ["PWD", "TOWLINE_CHECKPOINT_DIR", "TOWLINE_OUTPUT_DIR", INPUTS]
+            .into_iter()
+            .filter_map(|name| env.get(name));
         let mut mounts: Vec<Mount> =
             own.map(|path| Mount { from: path.into(), path: path.into(), read_only: false }).collect();
         let program = engine::program_file(&self.inherited.folder)?;

@@ -9,18 +9,25 @@ use super::Runner;
 use crate::engine::{self, Defaults, Engine};
 
 impl Runner<'_> {
-    pub(super) fn fetch_image(&mut self, engine: &Engine, container: &Container, image: &str) -> Result<(), String> {
-        if self.ask(None, &Command::Arguments(engine.has_image(image))).is_err() {
-            return self.pull(engine, container, image);
+    /// Returns what the engine says of the image.
+    pub(super) fn fetch_image(
+        &mut self,
+        engine: &Engine,
+        container: &Container,
+        image: &str,
+    ) -> Result<String, String> {
+        let look = Command::Arguments(engine.has_image(image));
+        match self.ask(None, &look) {
+            // Apptainer would convert all of it again.
+            Ok(said) if !container.always_pulls || engine.is_apptainer() => return Ok(said),
+            Ok(_) => {
+                if let Err(why) = self.pull(engine, container, image) {
+                    self.note(format!("the node's own copy of the image is used, since it could not be pulled: {why}"));
+                }
+            }
+            Err(_) => self.pull(engine, container, image)?,
         }
-        // Apptainer would convert all of it again.
-        if container.always_pulls
-            && !engine.is_apptainer()
-            && let Err(why) = self.pull(engine, container, image)
-        {
-            self.note(format!("the node's own copy of the image is used, since it could not be pulled: {why}"));
-        }
-        Ok(())
+        Ok(self.ask(None, &look).unwrap_or_default())
     }
 
     fn pull(&mut self, engine: &Engine, container: &Container, image: &str) -> Result<(), String> {

@@ -61,6 +61,11 @@ pub struct Inheritance {
     pub rank: Option<Pid>,
 }
 
+/// The name of the file in memory that has the variables of the task's current step.
+pub fn environment_file(key: &str) -> String {
+    format!("towline-variables-{key}")
+}
+
 fn start_failed(what: &str) -> impl Fn(io::Error) -> Box<Exit> {
     move |error| Box::new(Exit::because(Cause::StartFailed, format!("could not start, since {what}: {error}")))
 }
@@ -211,6 +216,7 @@ impl<'a> Runner<'a> {
         if let Some(name) = name {
             self.announce(name);
         }
+        let _for_exec = matches!(self.mode, Mode::Job).then(|| self.spawner.publish(&environment_file(&self.task.key)));
         match self.spawner.spawn(command) {
             Ok(pid) => (self.current, self.has_children) = (Some(pid), true),
             Err(failure) => {

@@ -50,6 +50,12 @@ impl Spawner {
         self.env.split_inclusive(|byte| *byte == 0).filter_map(|entry| CStr::from_bytes_with_nul(entry).ok())
     }
 
+    /// Puts its variables in a file in memory, for as long as the result lives.
+    pub fn publish(&self, name: &str) -> io::Result<File> {
+        let mut file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC)?);
+        io::Write::write_all(&mut file, &self.env).map(|()| file)
+    }
+
     /// Takes the variables that `setup` ended with. If it replaced its shell by `exec`, there are none.
     pub fn adopt(&mut self, mut exports: Exports, workdir: &str) {
         let mut all = Vec::new();

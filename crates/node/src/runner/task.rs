@@ -11,13 +11,14 @@ use nix::{
     sched::{CpuSet, sched_setaffinity},
     unistd::{self, Pid},
 };
+use towline_files::Digest;
 use towline_protocol::{
     batch::blank::Facts,
     folder::NodeFolder,
     message::{Cause, Exit},
     pod,
     spool::{Record, Started, Writer},
-    task::{Code, NODE_VARIABLES, Task},
+    task::{Code, INPUTS, NODE_VARIABLES, Task},
 };
 
 use super::{
@@ -80,7 +81,8 @@ fn run(mut task: Task, started: &Started, spool: File, inherited: &Inheritance) 
     task.rented.take_if(|_| task.serving.as_ref().is_some_and(|serving| serving.notebook_token.is_none()));
     let terms = task.rented.clone().inspect(|terms| rented::begin(node, &key, terms));
     let notebook = serving::Notebook::of(&task, serves_on, node);
-    let has_shells = notebook.is_some();
+    let (has_shells, is_one_node) =
+        (notebook.is_some(), task.inputs.is_some() && task.env.get("TOWLINE_NUM_NODES") == Some("1"));
     if is_container {
         task.env = helpers::host_environment(std::mem::take(&mut task.env));
         task.env = task.env.iter().filter(|(name, _)| !NODE_VARIABLES.contains(name)).collect();
@@ -96,7 +98,16 @@ fn run(mut task: Task, started: &Started, spool: File, inherited: &Inheritance) 
             if matches!(code, Code::Git { .. }) && Path::new(".git").exists() && helpers::is_clean_checkout() {
                 let _ = towline_files::remove(&node.workdirs().join(&key));
             }
-            Exit { warning, ..exit }
+            // One that was stopped has little time.
+            let largest = if exit.cause.is_none() { Digest::LARGEST } else { 1 << 30 };
+            let outputs = Digest::of(&folders.output, largest).map(|digest| (digest.files, digest.bytes, digest.hash));
+            // On a cluster, another node or a requeued attempt may want them.
+            let is_alone = task.pod.is_none()
+                && (task.cluster.is_none() || exit.code == Some(0) && exit.cause.is_none() && is_one_node);
+            if task.inputs.as_ref() == Some(&task.run) && is_alone {
+                let _ = towline_files::remove(&node.inputs(&task.run));
+            }
+            Exit { warning, outputs, ..exit }
         },
     );
     if terms.is_none() && has_shells {
@@ -141,6 +152,10 @@ fn prepare(task: &mut Task, started: &Started, folders: &Folders, node: &NodeFol
         && started.cores.iter().all(|core| cores.set(*core).is_ok())
     {
         let _ = sched_setaffinity(Pid::from_raw(0), &cores);
+    }
+    if let Some(inputs) = task.inputs.as_ref().map(|stage| node.inputs(stage)) {
+        std::fs::create_dir_all(&inputs).map_err(start_failed("its inputs have no folder"))?;
+        task.env.add_missing(INPUTS, &inputs.to_string_lossy());
     }
     complete_variables(task, started.port, folders);
     Ok(())

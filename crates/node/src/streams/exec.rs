@@ -122,8 +122,21 @@ fn job_environment(key: &str) -> io::Result<Vec<u8>> {
             tops.max_by_key(|process| process.began).map(|step| fs::read(format!("/proc/{}/environ", step.pid)))
         {
             return Ok(environment);
+        } else if let Some(environment) = kept_environment(key) {
+            return Ok(environment);
         }
         std::thread::sleep(STARTING.1);
     }
     Err(io::Error::other("no process of the job was found"))
+}
+
+/// The runner's copy, for programs such as Redis that write their title over their own.
+fn kept_environment(key: &str) -> Option<Vec<u8>> {
+    let name = format!("/memfd:{} ", crate::runner::environment_file(key));
+    let processes = Processes::scan();
+    let mut files =
+        processes.all().flat_map(|process| fs::read_dir(format!("/proc/{}/fd", process.pid))).flatten().flatten();
+    let found =
+        files.find(|file| fs::read_link(file.path()).is_ok_and(|path| path.to_string_lossy().starts_with(&name)))?;
+    fs::read(found.path()).ok().filter(|environment| environment.ends_with(b"\0"))
 }

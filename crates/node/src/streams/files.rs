@@ -44,6 +44,24 @@ pub fn send_outputs(node: &NodeFolder, run: &str, then_remove: bool) -> io::Resu
     }
 }
 
+pub fn receive_input(to: &Path, from: Option<String>) -> io::Result<()> {
+    let Some(from) = from else { return transfer::receive_folder(&mut Stdio::open()?, to, Update::Overlay) };
+    let link = |from: &Path| {
+        fs::create_dir_all(to)?;
+        let manifest = Manifest::scan(from)?;
+        let mut missing = manifest.entries().iter().filter(|entry| to.join(&entry.path).symlink_metadata().is_err());
+        missing.try_for_each(|entry| match entry.kind {
+            Kind::File => folder::link_or_copy(&from.join(&entry.path), &to.join(&entry.path)),
+            _ => folder::place(&to.join(&entry.path), entry, |_| Ok(())),
+        })
+    };
+    writeln!(Stdio::open()?, "{}", link(from.as_ref()).err().map(|error| error.to_string()).unwrap_or_default())
+}
+
+pub fn send_folder(root: &Path) -> io::Result<()> {
+    transfer::send_folder(&mut Stdio::open()?, root)
+}
+
 pub fn list_folder(root: &Path) -> io::Result<()> {
     Stdio::open()?.write_all(&Manifest::scan(root)?.to_bytes())
 }
@@ -120,8 +138,11 @@ fn is_being_written(root: &Path) -> bool {
 
 pub fn forget(node: &NodeFolder) -> io::Result<()> {
     let runs: HashSet<String> = io::stdin().lines().map_while(Result::ok).take_while(|run| !run.is_empty()).collect();
-    for item in
-        [node.workdirs(), node.checkpoint(""), node.output("")].iter().flat_map(fs::read_dir).flatten().flatten()
+    for item in [node.workdirs(), node.checkpoint(""), node.output(""), node.inputs("")]
+        .iter()
+        .flat_map(fs::read_dir)
+        .flatten()
+        .flatten()
     {
         if runs.contains(item.file_name().to_string_lossy().split('.').next().unwrap_or_default()) {
             remove(&item.path())?;

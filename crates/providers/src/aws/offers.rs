@@ -101,7 +101,7 @@ impl Aws {
                 && (maker.is_null() || maker == "NVIDIA")
         };
         let mut shapes: Vec<Offer> = kinds.iter().filter(is_usable).map(shape).collect();
-        shapes.retain(|shape| shape.fits(&Resources { disk: None, ..wanted.clone() }));
+        shapes.retain(|shape| shape.fits(&Resources { disk: None, regions: Vec::new(), ..wanted.clone() }));
         shapes.sort_by_key(|shape| (shape.gpus, shape.cpus));
         let mut sizes: HashMap<String, usize> = HashMap::new();
         shapes.retain(|shape| {

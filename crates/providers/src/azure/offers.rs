@@ -105,7 +105,9 @@ impl Azure {
             let mut own = skus.iter().filter(|sku| sku["name"] == shape.instance_type);
             own.any(|sku| sku["restrictions"].items().iter().any(|restriction| restriction["type"] == "Location"))
         };
-        shapes.retain(|shape| shape.fits(&Resources { disk: None, ..wanted.clone() }) && !is_barred(shape));
+        shapes.retain(|shape| {
+            shape.fits(&Resources { disk: None, regions: Vec::new(), ..wanted.clone() }) && !is_barred(shape)
+        });
         let mut offers = Vec::new();
         for shapes in shapes.chunks(SIZES_IN_A_QUERY) {
             if let Some((price, region)) = target.cloud.price.zip(region.clone()) {

@@ -53,7 +53,7 @@ pub fn script(order: &Order<'_>, Guard { end, taken }: Guard) -> String {
     format!(
         "#!/bin/sh\nD={HOME} U={} KEY={}\nGUARD=$(cat <<'TOWLINE'\n{guard}TOWLINE\n)\n{}prepare() {{\n{}:\n}}\n{}",
         shell_word(&machine.ssh_user),
-        shell_word(order.public_key),
+        shell_word(&[order.public_key].into_iter().chain(order.users_key).collect::<Vec<_>>().join("\n")),
         lean(include_str!("common.sh")),
         [engine, roar, own].into_iter().flatten().collect::<String>(),
         lean(if is_container { include_str!("container.sh") } else { include_str!("vm.sh") }),

@@ -1,6 +1,7 @@
 //! Machines that run a Towline agent. One protocol serves them all, over any [`Transport`].
 
 mod folders;
+pub(crate) mod inputs;
 mod link;
 pub mod local;
 pub(crate) mod render;
@@ -19,6 +20,7 @@ use std::{
     time::Duration,
 };
 
+pub use inputs::Neighbours;
 pub(crate) use link::read_line;
 pub(crate) use results::{Results, output_place};
 pub(crate) use spools::Spools;
@@ -40,6 +42,7 @@ pub struct Agent {
     pub transport: Arc<dyn Transport>,
     pub store: Arc<Store>,
     pub observations: Observations,
+    pub neighbours: Arc<Neighbours>,
     /// Other targets that run their work on this node.
     guests: Vec<Settings>,
     /// The node program, for back ends that deliver it by themselves.
@@ -66,11 +69,16 @@ impl Agent {
             transport,
             store,
             observations,
+            neighbours: Arc::default(),
             guests,
             program,
             busy: watch::Sender::default(),
             session: watch::Sender::default(),
         }
+    }
+
+    pub fn among(self, neighbours: &Arc<Neighbours>) -> Self {
+        Self { neighbours: neighbours.clone(), ..self }
     }
 
     fn settings_for(&self, launch: &Launch) -> &Settings {

@@ -43,9 +43,12 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
         .transpose()
         .map_err(refuse)?;
     let code = code(launch, target);
+    let inherits = code == Code::InPlace || launch.submission.code.inherits && target.is_local();
     let own = own_variables(part, launch, target);
-    let (early, late): (&[_], &[_]) = if target.is_cluster() { (&[], &own) } else { (&own, &[]) };
-    let (mut env, expanded) = variables(launch, target, secrets, early, code == Code::InPlace && container.is_none());
+    // W&B's have no blanks, and may hold what would look like one.
+    let (late, early): (Vec<_>, Vec<_>) =
+        own.into_iter().partition(|(name, _)| target.is_cluster() && !name.starts_with("WANDB_"));
+    let (mut env, expanded) = variables(launch, target, secrets, &early, inherits && container.is_none());
     let serving = job.kind.has_endpoint().then(|| Box::new(serving(launch, target, &code, &mut env)));
     let shared = target.hf_home.iter().filter(|path| job.mounts.iter().all(|mount| mount.path != **path));
     let shared = shared.map(|path| Mount { from: path.clone(), path: path.clone(), read_only: false });
@@ -68,14 +71,15 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
         workdir: job.workdir.clone().unwrap_or_default(),
         env,
         port: launch.port,
-        setup: Some(expanded + job.setup.as_deref().unwrap_or_default()).filter(|setup| !setup.is_empty()),
+        setup: Some(expanded + &job.copying_script(target.is_local()) + job.setup.as_deref().unwrap_or_default())
+            .filter(|setup| !setup.is_empty()),
         steps: launch::steps(job).map(step).collect(),
         limits: wire::Limits {
             max_duration_ms: rent.map(|rent| rent.max_duration).or(job.limits.max_duration).map(|period| period.0),
             idle_timeout_ms: rent.map(|rent| rent.idle_timeout).or(job.limits.idle_timeout).map(|period| period.0),
             grace_ms: job.limits.grace().0,
-            millicpus: job.resources.cpus.map(|cpus| cpus.0),
-            memory: job.resources.memory.map(|memory| memory.0),
+            millicpus: job.resources.ceilings().0.map(|cpus| cpus.0),
+            memory: job.resources.ceilings().1.map(|memory| memory.0),
             disk: job.resources.disk.map(|disk| disk.0),
         },
         gpus: launch.claim.gpus.clone(),
@@ -99,6 +103,7 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
             .collect(),
         cluster: target.is_batch().then(|| Box::new(OnCluster { late: late(), ..OnCluster::default() })),
         pod: None,
+        inputs: (!launch.submission.code.inputs.is_empty()).then(|| launch.submission.id.to_string()),
         serving,
         rented: rent.map(|rent| {
             Box::new(Rented {
@@ -210,13 +215,16 @@ fn variables(
     // A caller that is itself a job has these, and they are not this run's.
     let is_others = |name: &str| {
         name.starts_with("PET_")
-            || ["MASTER_PORT", "TOWLINE_SHIPPED"].contains(&name)
+            || ["MASTER_PORT", "TOWLINE_SHIPPED", wire::INPUTS].contains(&name)
+            || ["WANDB_RUN_ID", "WANDB_NAME"].contains(&name) && caller.contains_key("TOWLINE_RUN_ID")
             || name == "PORT" && job.kind.has_endpoint()
     };
     let inherited = caller.iter().filter(|(name, _)| inherits && !is_others(name));
     all.extend(inherited.map(|(name, value)| (name.as_str(), value.as_str())));
     for (name, value) in own {
-        if !INTERFACE_VARIABLES.contains(name) || !all.contains_key(name) {
+        let is_default =
+            INTERFACE_VARIABLES.contains(name) || ["WANDB_RUN_ID", "WANDB_NAME", "WANDB_RESUME"].contains(name);
+        if !is_default || !all.contains_key(name) {
             all.insert(name, value);
         }
     }
@@ -261,6 +269,7 @@ fn container(image: &str, launch: &Launch, target: &Settings, secrets: &Secrets)
         always_pulls: job.image_pull == ImagePull::Always,
         starts_in_image: job.start_in == StartIn::Image,
         uses_entrypoint: job.use_entrypoint,
+        is_privileged: job.privileged,
     }))
 }
 

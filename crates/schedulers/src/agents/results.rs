@@ -13,12 +13,15 @@ use towline_core::{
     Time,
     board::Launch,
     run::{Cause, End, Part},
-    target::Settings,
+    target::{Settings, TargetType},
 };
-use towline_files::transfer::{self, Update};
+use towline_files::{
+    Digest,
+    transfer::{self, Update},
+};
 use towline_protocol::{now, service::Service, task::Task};
 
-use super::{Agent, render};
+use super::{Agent, inputs, render};
 
 /// A node keeps a snapshot far longer than this after its last use.
 const SURELY_THERE: Duration = Duration::from_hours(1);
@@ -31,6 +34,8 @@ pub struct Results {
     snapshots: Mutex<HashMap<String, Instant>>,
     /// Runs that share a snapshot wait for one upload.
     uploading: tokio::sync::Mutex<()>,
+    /// Likewise the members of a stage's sweep.
+    sending_inputs: tokio::sync::Mutex<()>,
     /// For each part: when its checkpoint was last copied, and a lock that is held during a copy.
     copies: Mutex<HashMap<Part, (Instant, CopyLock)>>,
     /// Has a receiver for each collection that is under way.
@@ -57,7 +62,7 @@ pub(crate) fn output_place(agent: &Agent, part: Part) -> (String, PathBuf) {
 impl Agent {
     pub(crate) async fn secrets_for(&self, launch: &Launch, target: &Settings) -> Result<render::Secrets, Box<End>> {
         let failed = |cause, why: String| Box::new(End::because(cause, Time(now()), Some(&why)));
-        self.store.secrets_for(&launch.submission.job, target).await.map_err(|error| match error {
+        self.store.secrets_for(&launch.submission, target).await.map_err(|error| match error {
             towline_store::Error::Refused(why) => failed(Cause::MissingSecret, why),
             error => failed(Cause::StartFailed, format!("could not start, since {error}")),
         })
@@ -71,13 +76,16 @@ impl Agent {
             self.fetch_folder(service, copy, Update::Overlay).await?;
         }
         let service = Service::SendOutputs { run: part.run.to_string(), then_remove: false };
-        self.fetch_folder(service, output_place(self, part).1, Update::Overlay).await
+        self.fetch_folder(service, output_place(self, part).1, Update::Overlay).await?;
+        std::fs::create_dir_all(self.store.files.fetched_late(part))
     }
 
-    async fn fetch_folder(&self, service: Service, to: PathBuf, update: Update) -> io::Result<()> {
+    pub(super) async fn fetch_folder(&self, service: Service, to: PathBuf, update: Update) -> io::Result<()> {
         self.transport.open(service).await?.blocking(move |socket| transfer::receive_folder(socket, &to, update)).await
     }
 }
+
+pub(super) const OUTPUTS_LEFT: &str = "its outputs were left";
 
 impl Results {
     pub fn new(agent: Arc<Agent>) -> Self {
@@ -85,6 +93,7 @@ impl Results {
             agent,
             snapshots: Mutex::default(),
             uploading: tokio::sync::Mutex::default(),
+            sending_inputs: tokio::sync::Mutex::default(),
             copies: Mutex::default(),
             collecting: watch::Sender::new(()),
         }
@@ -104,6 +113,7 @@ impl Results {
     pub fn needs_nothing(&self, part: Part, launch: &Launch) -> bool {
         part.attempt == 1
             && launch.submission.job.declared_secrets().next().is_none()
+            && launch.submission.code.inputs.is_empty()
             && self.lacks(launch).is_none()
             && (launch.rent.is_none() || self.agent.target.artifact_store.is_none())
     }
@@ -121,6 +131,10 @@ impl Results {
         };
         persist(|| self.send_code(launch)).await.map_err(not_sent("code"))?;
         persist(|| self.send_checkpoint(part)).await.map_err(not_sent("checkpoint"))?;
+        if !launch.submission.code.inputs.is_empty() {
+            let _turn = self.sending_inputs.lock().await;
+            persist(|| inputs::send(&self.agent, &launch.submission)).await.map_err(not_sent("inputs"))?;
+        }
         let mut task = render::task(part, launch, target, &secrets)?;
         if let Some(rented) = &mut task.rented {
             rented.rescue = self.agent.rescue_url(part).await.map(|url| ("URL", url)).into_iter().collect();
@@ -248,7 +262,7 @@ impl Results {
                 troubles.push(if self.agent.target.has_pods() {
                     format!("its outputs could not be fetched from its pod: {error}")
                 } else {
-                    format!("its outputs were left on {node}, and `towline outputs` tries again: {error}")
+                    format!("{OUTPUTS_LEFT} on {node}, and `towline outputs` tries again: {error}")
                 });
                 end.outputs_left = true;
             }
@@ -259,6 +273,13 @@ impl Results {
     /// Moves the part's outputs from the server to the target's bucket, if it has one.
     pub async fn deliver(&self, part: Part, mut end: End, mut troubles: Vec<String>) -> End {
         let (below, folder) = output_place(&self.agent, part);
+        // It had no runner to do this.
+        if self.agent.target.kind == TargetType::RunAi {
+            let own = folder.clone();
+            let digest = tokio::task::spawn_blocking(move || Digest::of(&own, Digest::LARGEST)).await.ok().flatten();
+            end.outputs =
+                digest.map(|Digest { files, bytes, hash }| Box::new(towline_core::run::Digest { files, bytes, hash }));
+        }
         if let Some(store) = &self.agent.target.artifact_store {
             let url = format!("{}/{}", store.trim_end_matches('/'), part.run);
             match self.publish(part, &format!("{url}{below}"), folder).await {

@@ -65,6 +65,7 @@ impl Ssh {
     fn ssh(&self) -> Command {
         let mut command = Command::new("ssh");
         command.args(self.target.ssh_config.iter().flat_map(|config| ["-F", config]));
+        command.args(self.target.ssh_key.iter().filter(|_| !self.target.is_cloud()).flat_map(|key| ["-i", key]));
         let alive = format!("ServerAliveInterval={}", self.target.check_in().0.div_ceil(1000));
         for option in ["BatchMode=yes", "ConnectTimeout=20", "RemoteCommand=none", "ClearAllForwardings=yes", &alive] {
             command.args(["-o", option]);

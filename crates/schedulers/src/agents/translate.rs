@@ -98,5 +98,7 @@ pub fn end(exit: wire::Exit) -> End {
         outputs_left: false,
         requeued: false,
         resumes: false,
+        image: exit.image,
+        outputs: exit.outputs.map(|(files, bytes, hash)| Box::new(towline_core::run::Digest { files, bytes, hash })),
     }
 }

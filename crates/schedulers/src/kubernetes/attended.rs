@@ -36,6 +36,7 @@ const FETCHES: u32 = 3;
 /// A link that has lasted this long was not one more failure.
 const STEADY: Duration = Duration::from_secs(30);
 
+#[expect(clippy::large_enum_variant, reason = "nearly all are of the large kind")]
 enum Heard {
     Observed(Observation),
     Closed(io::Result<()>),
@@ -303,7 +304,8 @@ impl Attended {
             cluster.store.clone(),
             observe,
             cluster.program,
-        );
+        )
+        .among(&cluster.neighbours);
         let converse = async move {
             if container == HELPER || !has_helper {
                 door.install(container).await?;
@@ -483,6 +485,8 @@ impl Attended {
                     None => unexplained = Some(at),
                 }
             }
+            let main = pod.and_then(|pod| pod.object.containers().find(|status| status.name == MAIN));
+            end.image = main.map(|status| status.image_id.clone()).filter(|id| !id.is_empty());
             ends.push(end);
         }
         let is_lost =

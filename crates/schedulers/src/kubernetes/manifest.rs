@@ -157,7 +157,11 @@ impl Blueprint {
     }
 
     pub fn can_restart_alone(&self) -> bool {
-        self.has_runner() && (self.options().pvc.is_some() || self.target.artifact_store.is_some())
+        // Only the server has a stage's inputs.
+        let has_bucket = self.target.artifact_store.is_some();
+        self.has_runner()
+            && self.launch.submission.code.inputs.is_empty()
+            && (self.options().pvc.is_some() || has_bucket)
     }
 
     /// Towline's, and those by which gpuctl knows its own.

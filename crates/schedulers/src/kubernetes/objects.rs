@@ -91,7 +91,7 @@ read! {
         allocatable: BTreeMap<String, String>,
     }
     Condition { r#type: String, status: String, reason: String, message: String }
-    ContainerStatus { name: String, image: String, state: States, last_state: States, restart_count: u32 }
+    ContainerStatus { name: String, image: String, #[serde(rename = "imageID")] image_id: String, state: States, last_state: States, restart_count: u32 }
     States { waiting: Option<State>, running: Option<State>, terminated: Option<State> }
     State { phase: String, reason: String, message: String, exit_code: i32, started_at: Option<Time>, finished_at: Option<Time> }
 }

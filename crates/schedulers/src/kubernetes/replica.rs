@@ -190,7 +190,7 @@ impl Replica {
                 .session
                 .agent
                 .store
-                .known_secrets(self.plan.job(), &self.plan.target)
+                .known_secrets(&self.plan.launch.submission, &self.plan.target)
                 .await
                 .map_err(io::Error::other)?;
         }

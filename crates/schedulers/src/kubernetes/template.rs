@@ -57,6 +57,9 @@ impl Blueprint {
             _ => (waiting(&format!("exec {}", keep.join(" "))), Vec::new()),
         };
         let resources = self.resources(layout, infiniband.as_ref());
+        // RDMA locks its buffers in memory.
+        let locking = infiniband.map(|_| json!({"capabilities": {"add": ["IPC_LOCK"]}}));
+        let rights = job.privileged.then(|| json!({"privileged": true})).or(locking);
         let main = json!({
             "name": MAIN,
             "image": self.image(),
@@ -66,8 +69,7 @@ impl Blueprint {
             "env": env,
             "resources": resources,
             "volumeMounts": mounts,
-            // RDMA locks its buffers in memory.
-            "securityContext": infiniband.map(|_| json!({"capabilities": {"add": ["IPC_LOCK"]}})),
+            "securityContext": rights,
         });
         // A quota wants every container's CPUs and memory. Up to the job's own, they cost nothing before it starts.
         let plain = |amounts: &Value| {
@@ -156,7 +158,7 @@ impl Blueprint {
         let (asked_cpus, asked_memory) = (wanted.cpus.map(|cpus| cpus.0), wanted.memory.map(|memory| memory.0));
         json!({
             "requests": amounts(asked_cpus.or(cpus), asked_memory.or(memory), wanted.disk.map(|disk| disk.0)),
-            "limits": amounts(asked_cpus, asked_memory, None),
+            "limits": amounts(asked_cpus.filter(|_| !wanted.at_least), asked_memory.filter(|_| !wanted.at_least), None),
         })
     }
 

@@ -216,7 +216,7 @@ impl Workload {
                 .session
                 .agent
                 .store
-                .known_secrets(self.plan.job(), &self.plan.target)
+                .known_secrets(&self.plan.launch.submission, &self.plan.target)
                 .await
                 .map_err(io::Error::other)?,
             None => {

@@ -140,7 +140,7 @@ impl Attempt {
     async fn submit(&mut self) -> Result<String, Box<End>> {
         let agent = &self.session.agent;
         self.secrets = loop {
-            match agent.store.known_secrets(self.job(), &agent.target).await {
+            match agent.store.known_secrets(&self.launch.submission, &agent.target).await {
                 _ if self.ticket.job.is_none() => break agent.secrets_for(&self.launch, &agent.target).await?,
                 Ok(secrets) => break secrets,
                 Err(_) => sleep(AFTER_FAILURE).await,

@@ -305,7 +305,7 @@ impl Cluster for RunAi {
 
     fn refusal<'a>(&self, agent: &'a Agent, submission: &'a Arc<Submission>) -> BoxFuture<'a, Option<String>> {
         Box::pin(async {
-            let secrets = agent.store.secrets_for(&submission.job, &agent.target).await.unwrap_or_default();
+            let secrets = agent.store.secrets_for(submission, &agent.target).await.unwrap_or_default();
             request::refusal(agent, submission, &secrets)
         })
     }

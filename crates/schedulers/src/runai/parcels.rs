@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     io::{self, BufReader, BufWriter, Write},
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
@@ -14,7 +14,7 @@ use towline_files::folder;
 use towline_store::Files;
 
 use crate::{
-    agents::{Agent, output_place},
+    agents::{Agent, inputs, output_place},
     cluster::{
         archive::{add_code, code},
         staged,
@@ -48,13 +48,27 @@ fn pack(path: &Path, fill: impl FnOnce(&mut tar::Builder<BufWriter<File>>) -> io
     archive.into_inner()?.flush()
 }
 
-/// Packs the code, and each rank's checkpoint with the newest last. Returns their names.
-fn pack_all(files: &Files, part: Part, submission: &Submission) -> io::Result<Vec<String>> {
+/// Packs the code, the inputs, and each rank's checkpoint with the newest last. Returns their names.
+fn pack_all(
+    files: &Files,
+    part: Part,
+    submission: &Submission,
+    inputs: &[(String, Vec<PathBuf>)],
+) -> io::Result<Vec<String>> {
     let (folder, mut names) = (files.parcels(part.run), Vec::new());
     towline_files::remove(&folder).and_then(|()| fs::create_dir_all(&folder))?;
     if let Some(id) = code(files, submission) {
         pack(&folder.join("code"), |archive| add_code(archive, &files.snapshots, id))?;
         names.push("code".into());
+    }
+    if !inputs.is_empty() {
+        pack(&folder.join("inputs"), |archive| {
+            inputs.iter().try_for_each(|(below, folders)| {
+                archive.append_dir(below, &folder)?;
+                folders.iter().try_for_each(|folder| archive.append_dir_all(below, folder))
+            })
+        })?;
+        names.push("inputs".into());
     }
     let copies = (0..submission.job.resources.nodes)
         .map(|rank| (files.checkpoint_copies(part.run).join(rank.to_string()), rank));
@@ -85,12 +99,18 @@ pub async fn send(
         return Ok(Route::default());
     }
     let (files, own, nodes) = (agent.store.files.clone(), submission.clone(), submission.job.resources.nodes);
-    let names = tokio::task::spawn_blocking(move || pack_all(&files, part, &own)).await??;
+    let mut gathered = Vec::new();
+    for (below, run) in inputs::sources(agent, submission).await? {
+        gathered.push((below, inputs::gather(agent, &run).await?));
+    }
+    let names = tokio::task::spawn_blocking(move || pack_all(&files, part, &own, &gathered)).await??;
     let secrets = (0..nodes).filter(|_| has_secrets).map(|rank| format!("secrets-{rank}"));
     let requests = (names.iter().cloned().chain(secrets).map(|name| (Method::GET, name)))
         .chain(results(nodes).map(|(what, rank)| (Method::PUT, format!("{what}-{rank}"))));
-    let mut route =
-        Route { checkpoints: names.iter().filter(|name| *name != "code").cloned().collect(), ..Route::default() };
+    let mut route = Route {
+        checkpoints: names.iter().filter(|name| name.starts_with("earlier-")).cloned().collect(),
+        ..Route::default()
+    };
     if let Some(server) = &agent.target.server_url {
         route.urls = requests
             .map(|(method, name)| {

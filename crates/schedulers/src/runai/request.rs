@@ -60,7 +60,7 @@ pub fn kind(job: &Job) -> &'static str {
         Kind::Inference | Kind::Compute => "inferences",
         Kind::Notebook => "workspaces",
         _ if job.resources.nodes > 1 => "distributed",
-        Kind::Training => "trainings",
+        Kind::Training | Kind::Workflow => "trainings",
     }
 }
 
@@ -90,6 +90,8 @@ pub fn refusal(agent: &Agent, submission: &Submission, secrets: &Secrets) -> Opt
         format!(
             "`workdir` cannot be shipped, since Run:ai takes no upload; {route}, or run without it by adding `--start-in image`"
         )
+    } else if !parcels::has_route(target) && !submission.code.inputs.is_empty() {
+        format!("its inputs cannot be sent, since Run:ai takes no upload; {route}")
     } else if !parcels::has_route(target) && !job.outputs.is_empty() {
         format!("`outputs` cannot be fetched, since Run:ai gives no download; {route}, or write them to a mount")
     } else if let Some(secret) = own.filter(|_| target.server_url.is_none() || job.use_entrypoint) {
@@ -188,7 +190,7 @@ impl Request<'_> {
             Kind::Notebook => {
                 json!({"exposedUrls": [{"name": "jupyter", "container": port, "toolType": "jupyter-notebook", "toolName": "Jupyter"}]})
             }
-            Kind::Training => json!({}),
+            Kind::Training | Kind::Workflow => json!({}),
         }
     }
 
@@ -232,9 +234,9 @@ impl Request<'_> {
         without_blanks(json!({
             "gpuDevicesRequest": wanted.gpus,
             "cpuCoreRequest": cpus,
-            "cpuCoreLimit": cpus,
+            "cpuCoreLimit": cpus.filter(|_| !wanted.at_least),
             "cpuMemoryRequest": memory,
-            "cpuMemoryLimit": memory,
+            "cpuMemoryLimit": memory.as_ref().filter(|_| !wanted.at_least),
             "largeShmRequest": wanted.shm.is_none(),
             "extendedResources": others.map(|(resource, quantity)| json!({"resource": resource, "quantity": quantity})).collect::<Value>(),
         }))

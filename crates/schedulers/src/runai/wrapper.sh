@@ -85,6 +85,11 @@ export TOWLINE_OUTPUT_DIR=$base/outputs TOWLINE_CHECKPOINT_DIR="${towline_checkp
 mkdir -p $base/work "$TOWLINE_OUTPUT_DIR" "$TOWLINE_CHECKPOINT_DIR" || give_up "its folders cannot be made"
 [ -z "$towline_certificate" ] || printf %s "$towline_certificate" >$base/server.pem
 bring code $base/work
+if towline_url GET inputs >/dev/null; then
+  export TOWLINE_INPUTS_DIR=$base/inputs
+  mkdir -p "$TOWLINE_INPUTS_DIR"
+  bring inputs "$TOWLINE_INPUTS_DIR"
+fi
 for name in $towline_checkpoints; do bring "$name" "$TOWLINE_CHECKPOINT_DIR"; done
 carry GET "secrets-$rank" $base/secrets || give_up "its secrets could not be fetched: $said"
 if [ -e $base/secrets ]; then eval "$(cat $base/secrets)"; rm $base/secrets; fi

@@ -1,12 +1,7 @@
 //! Which key a target rents with, and where that is read from.
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
-use serde_json::Value;
 use towline_api::tls::sha256;
 use towline_core::{
     cloud::{Account, Fault, FaultKind, Machine},
@@ -57,14 +52,7 @@ async fn from_store(app: &App, path: &str) -> Result<Option<String>, Fault> {
         [name] => (Scope::Project(DEFAULT_PROJECT.into()), name),
         ["project", project, name] => (Scope::Project(project.into()), name),
         ["target", target, name] => (Scope::Target(target.into()), name),
-        _ => {
-            let home = std::env::var_os("GPU_TRAIN_HOME")
-                .map(PathBuf::from)
-                .or(std::env::home_dir().map(|home| home.join(".gpu-train")));
-            let file: Value = serde_json::from_str(&read_file(&home.unwrap_or_default().join("credentials.json"))?)
-                .unwrap_or_default();
-            return Ok(file.pointer(&format!("/{path}")).and_then(Value::as_str).map(Into::into));
-        }
+        _ => return Ok(towline_formats::stored_key(path)),
     };
     Ok(app.store.secrets(&scope).await.map_err(unstored)?.remove(name))
 }
@@ -170,7 +158,8 @@ fn callers(kind: TargetType, environment: &Environment) -> Result<Option<(Creden
     } else {
         let fields = [("gcp_project", "GOOGLE_CLOUD_PROJECT"), ("zone", "CLOUDSDK_COMPUTE_ZONE")];
         let fields = fields.into_iter().filter_map(|(field, name)| Some((field.into(), variable(name)?)));
-        (read_file(&Path::new(&variable("PWD").unwrap_or_default()).join(value))?, fields.collect())
+        let file = Path::new(&variable("PWD").unwrap_or_default()).join(&value);
+        (if value.starts_with('{') { value } else { read_file(&file)? }, fields.collect())
     };
     // No name that a user gives has a dot.
     let name = format!("caller.{}", &sha256(format!("{kind}{key}{fields:?}").as_bytes())[..10]);

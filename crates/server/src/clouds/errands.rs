@@ -71,9 +71,14 @@ async fn offers(app: &App, target: Settings, account: Account, wanted: &Resource
 }
 
 async fn launch(app: &App, machine: &Machine, target: &Settings) -> Result<String, Fault> {
-    let public_key =
-        reach::public_key(app).await.map_err(|error| Fault::new(FaultKind::Denied, format!("{error:#}")))?;
-    let order = Order { machine, target, installation: &app.fleet.installation, public_key };
+    let denied = |error| Fault::new(FaultKind::Denied, format!("{error:#}"));
+    let public_key = reach::public_key(app).await.map_err(denied)?;
+    let users_key = match &target.ssh_key {
+        Some(key) => Some(reach::public_half(key).await.map_err(denied)?),
+        None => None,
+    };
+    let order =
+        Order { machine, target, installation: &app.fleet.installation, public_key, users_key: users_key.as_deref() };
     credentials::keep_for(app, machine).await?;
     let result = provider(app, &machine.account).await?.launch(&order).await;
     tracing::info!("launch of {} as {}: {result:?}", machine.offer.describe(), machine.name);

@@ -72,6 +72,9 @@ pub async fn quote(app: &App, job: &Job, targets: &[Settings], environment: &Env
             program.display()
         )));
     }
+    for key in targets.iter().filter(|target| target.is_cloud()).filter_map(|target| target.ssh_key.as_ref()) {
+        super::reach::public_half(key).await.map_err(|error| Error::Invalid(format!("{error:#}")))?;
+    }
     let clouds: Vec<&Settings> = targets.iter().filter(|target| target.is_cloud()).collect();
     let asked = join_all(clouds.iter().map(|target| ask(app, job, target, environment)))
         .await
@@ -126,7 +129,9 @@ fn why_none(job: &Job, asked: &[Asked<'_>]) -> String {
         Ok(None) => {
             let kind =
                 target.cloud.instance_type.as_ref().map(|name| format!(" of the type {name}")).unwrap_or_default();
-            let place = target.cloud.region().map(|region| format!(" in {region}")).unwrap_or_default();
+            let regions = Some(list(&job.resources.regions, "or")).filter(|_| !job.resources.regions.is_empty());
+            let place =
+                regions.as_deref().or(target.cloud.region()).map(|region| format!(" in {region}")).unwrap_or_default();
             let spot = if job.resources.spot { "spot " } else { "" };
             format!(
                 "`{}` has no {spot}offer{kind}{place} with {}; see `towline offers`",
@@ -226,6 +231,7 @@ fn request(app: &App, job: &Job, Asked { target, grant, .. }: &Asked<'_>, offer:
         target,
         installation: &app.fleet.installation,
         public_key: "<the server's public key>",
+        users_key: target.ssh_key.as_ref().map(|_| "<the public half of ssh_key>"),
     };
     grant.provider.request(&order, &Value::Null)
 }

@@ -54,6 +54,23 @@ pub async fn public_key(app: &App) -> anyhow::Result<&str> {
     app.clouds.public_key.get_or_try_init(load).await.map(String::as_str)
 }
 
+/// Of a user's private key: from the file beside it, or else from the key itself.
+pub async fn public_half(key: &str) -> anyhow::Result<String> {
+    let mut command = tokio::process::Command::new("ssh-keygen");
+    let text = match fs::read_to_string(format!("{key}.pub")) {
+        Ok(text) => text,
+        Err(_) => {
+            String::from_utf8(command.args(["-y", "-P", "", "-f", key]).stdin(Stdio::null()).output().await?.stdout)?
+        }
+    };
+    let words: Vec<&str> = text.split_whitespace().take(2).collect();
+    ensure!(
+        words.len() == 2 && !words[0].starts_with('-'),
+        "the SSH key {key} cannot be read; put its public half in {key}.pub"
+    );
+    Ok(words.join(" "))
+}
+
 /// Its target may have been deleted.
 fn settings(app: &App, machine: &Machine) -> Settings {
     let bare =

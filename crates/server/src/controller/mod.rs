@@ -3,6 +3,7 @@
 //! Each turn takes all that has come in, decides, commits once, and only then replies and gives orders.
 
 mod submit;
+mod workflows;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -30,7 +31,7 @@ use towline_core::{
 use towline_schedulers::{Cancel, ConnectionId, Observation, Scheduler};
 use towline_store::Store;
 
-pub use self::submit::{Effect, Handing, objection};
+pub use self::submit::{Checked, Effect, Handing, objection};
 
 use crate::{
     clouds::Rented,
@@ -57,6 +58,8 @@ pub enum Change {
     Label(String, LabelChanges),
     Quotas(Vec<Quota>),
     Cancel(Vec<RunId>, Stop),
+    /// The process that they are tied to has ended.
+    Abandon(Vec<RunId>),
     Retry(RunId),
     Remove(RunId),
     /// Takes the run's parts on offline nodes as lost. With `must`, there have to be some.
@@ -335,6 +338,7 @@ impl Controller {
             Change::Label(node, changes) => self.board.label(&node, changes),
             Change::Quotas(quotas) => self.board.set_quotas(quotas, now()),
             Change::Cancel(runs, stop) => runs.into_iter().for_each(|id| self.board.cancel(id, stop, now())),
+            Change::Abandon(runs) => runs.into_iter().for_each(|id| self.board.abandon(id, now())),
             Change::CancelOnlyFor(target) => {
                 let runs: Vec<RunId> = self.board.only_for(&target).map(|run| run.id).collect();
                 for id in runs {

@@ -3,10 +3,14 @@
 use std::sync::Arc;
 
 use towline_core::{
-    Reason, Run, RunId, State, Submission, board::Board, job::Kind, placement::Request, run::Outcome,
-    submission::GitState,
+    Reason, Run, RunId, State, Submission,
+    board::Board,
+    job::Kind,
+    placement::Request,
+    run::Outcome,
+    submission::{GitState, Tie},
 };
-use towline_store::{Filter, Lookup};
+use towline_store::Lookup;
 
 use super::Controller;
 use crate::{
@@ -14,12 +18,20 @@ use crate::{
     now,
 };
 
-pub struct Handing {
+/// A job that has passed every check that needs no queue.
+pub struct Checked {
     pub submission: Arc<Submission>,
     pub git: Option<GitState>,
     pub after: Vec<RunId>,
     pub missing_secret: Option<String>,
+}
+
+pub struct Handing {
+    pub own: Checked,
+    /// A workflow's, by name, each after those that it needs.
+    pub stages: Vec<(String, Checked)>,
     pub user: String,
+    pub tie: Option<Tie>,
     /// For its endpoint, unless it has one.
     pub port: Option<u16>,
     /// The same job under the same name is not run again.
@@ -30,12 +42,16 @@ pub type Effect = &'static str;
 
 /// Why the job could never start.
 pub fn objection(board: &Board, submission: &Submission, user: &str) -> Option<String> {
+    if submission.job.kind == Kind::Workflow {
+        return None;
+    }
     board.never_fits(&Request::of(submission)).or_else(|| board.over_quota(&submission.job, user))
 }
 
 impl Controller {
     pub(super) async fn submit(&mut self, handing: Handing) -> Result<(RunId, Effect)> {
-        let Handing { submission, git, after, missing_secret, user, port, is_applied } = handing;
+        let Handing { own: Checked { submission, git, after, missing_secret }, stages, user, tie, port, is_applied } =
+            handing;
         let (id, job) = (submission.id, &submission.job);
         let is_named = is_applied || job.kind.has_endpoint();
         if is_named || self.board.run(id).is_some() {
@@ -48,6 +64,15 @@ impl Controller {
                 .ok_or(Error::Conflict(format!("the id {id} is taken; send another, or none")));
         }
         let namesake = if is_named { self.namesake(&submission).await? } else { None };
+        let is_others = |run: &&Run| {
+            run.outcome.is_none() && run.summary.kind == Kind::Notebook && run.summary.user.as_ref() != Some(&user)
+        };
+        if let Some(run) = namesake.as_ref().map(|(run, _)| run).filter(is_others) {
+            let (label, owner) = (run.label(), run.summary.user.as_deref().unwrap_or("someone else"));
+            return Err(Error::Conflict(format!(
+                "{label} belongs to {owner}; start your own with `--name {user}-notebook`"
+            )));
+        }
         if let Some((run, _)) = namesake.as_ref().filter(|(run, before)| is_unchanged(run, before, &submission)) {
             return Ok((run.id, "unchanged"));
         }
@@ -73,14 +98,21 @@ impl Controller {
             }
             _ => self.refuse_namesake(&submission)?,
         }
-        let after = self.current(&after).await?;
-        let mut runs =
-            submission.runs(self.board.next_sequence(), git, now(), || RunId::from_random(fastrand::u64(..)));
-        for run in &mut runs {
-            run.summary.user = Some(user.clone());
-        }
+        let make = |submission: &Submission, sequence, git| {
+            let mut runs = submission.runs(sequence, git, now(), || RunId::from_random(fastrand::u64(..)));
+            for run in &mut runs {
+                (run.summary.user, run.summary.tie) = (Some(user.clone()), tie.clone().map(Box::new));
+            }
+            runs
+        };
+        let mut runs = make(&submission, self.board.next_sequence(), git);
         runs[0].endpoint = endpoint;
-        self.board.submit(submission, runs, &after, now());
+        if stages.is_empty() {
+            let after = self.current(&after).await?;
+            self.board.submit(submission, runs, &after, now());
+        } else {
+            self.submit_workflow(submission, runs.remove(0), stages, make).await?;
+        }
         if let Some(why) = missing_secret {
             self.board.refuse(id, &Outcome::failed(now(), Reason::MissingSecret, why));
         }
@@ -101,13 +133,16 @@ impl Controller {
         Ok(self.store.submission(run.id).await?.map(|submission| (run, submission)))
     }
 
-    fn refuse_namesake(&self, Submission { id, job, .. }: &Submission) -> Result<()> {
-        if !job.unique && !job.kind.has_endpoint() {
-            return Ok(());
-        }
-        let name = job.name();
+    pub(super) fn refuse_namesake(&self, Submission { id, job, .. }: &Submission) -> Result<()> {
+        let (name, wants_it_alone) = (job.name(), job.unique || job.kind.has_endpoint());
         let is_namesake = |run: &&Run| run.name == name && run.project == job.project() && run.submission() != *id;
-        self.board.unfinished().find(is_namesake).map_or(Ok(()), |other| {
+        // A name means its newest run, and must go on meaning a service for as long as that lives.
+        let other = if wants_it_alone {
+            self.board.unfinished().find(is_namesake)
+        } else {
+            self.board.with_endpoints().find(is_namesake)
+        };
+        other.map_or(Ok(()), |other| {
             let (label, state) = (other.label(), other.state());
             Err(Error::Conflict(format!("{label} is still {state}; cancel it, or run this one under another `--name`")))
         })
@@ -128,12 +163,12 @@ impl Controller {
             return Ok(());
         }
         let top = self.store.run(run.submission()).await?.ok_or_else(gone)?;
+        if let Some(workflow) = top.workflow().or((!top.stages().is_empty()).then_some(top.id)) {
+            return self.resume_workflow(workflow).await;
+        }
         let mut again = vec![run.clone()];
         if run.members.is_some() {
-            again = self
-                .store
-                .list(&Filter { parent: Some(id), finished_too: true, limit: u32::MAX, ..Filter::default() })
-                .await?;
+            again = self.store.members(id).await?;
         }
         again.retain(|run| matches!(run.state(), State::Failed | State::Cancelled));
         if top.state() == State::Stopping {
@@ -175,13 +210,16 @@ impl Controller {
         Ok(())
     }
 
-    async fn refuse_renting_again(&mut self, submission: &Submission, top: &Run) -> Result<()> {
+    pub(super) async fn refuse_renting_again(&mut self, submission: &Submission, top: &Run) -> Result<()> {
         let Some(rental) = &submission.rental else { return Ok(()) };
         let stored = self.store.credentials().await?;
         let why = if submission.job.limits.max_cost.is_some_and(|most| top.cost(now()).0 >= most.0 - 1e-9) {
             "has used up its max_cost"
         } else if rental.credentials.values().any(|name| stored.iter().all(|known| known.name != *name)) {
-            "rented with a key that the server no longer has"
+            return Err(Error::Conflict(format!(
+                "{} rents with a key that the server no longer has; export that key again, or submit it anew with `towline run`",
+                top.label()
+            )));
         } else {
             return Ok(());
         };
@@ -189,7 +227,7 @@ impl Controller {
     }
 
     /// The runs as they are now, without those that do not exist.
-    async fn current(&mut self, ids: &[RunId]) -> Result<Vec<Run>> {
+    pub(super) async fn current(&mut self, ids: &[RunId]) -> Result<Vec<Run>> {
         let mut runs = Vec::new();
         for &id in ids {
             match self.board.run(id) {
@@ -205,7 +243,8 @@ impl Controller {
 fn is_unchanged(run: &Run, before: &Submission, after: &Submission) -> bool {
     let is_there = run.state() != State::Stopping
         && (run.outcome.is_none() || run.state() != State::Cancelled && !after.job.kind.has_endpoint());
-    is_there && before.job == after.job && (!after.job.kind.is_service() || before.has_code_of(after))
+    let code_counts = after.job.kind.is_service() || run.outcome.is_some();
+    is_there && before.job == after.job && (!code_counts || before.has_code_of(after))
 }
 
 fn refuse_change(run: &Run, before: &Submission, after: &Submission) -> Result<()> {

@@ -98,14 +98,30 @@ impl Streamer {
     }
 
     async fn stream_members(&mut self) -> Result<()> {
-        let (app, mut from) = (self.app.clone(), self.cursor.sequence);
-        while let Some(member) = app.store.next_member_to_read(self.top.run.id, from).await? {
-            from = member.sequence + 1;
-            self.stream_run(Some(app.watches.watch(member.id, &app.store).await?)).await?;
+        let (app, from) = (self.app.clone(), self.cursor.sequence);
+        if self.top.run.stages().is_empty() {
+            self.stream_sweep(self.top.run.id, from).await?;
+        }
+        for stage in self.top.run.stages().to_vec() {
+            let stage = app.watches.watch(stage, &app.store).await?;
+            if stage.run.members.is_some() {
+                self.stream_sweep(stage.run.id, from).await?;
+            } else if stage.run.sequence >= from {
+                self.stream_run(Some(stage)).await?;
+            }
         }
         while self.follow && self.top.run.outcome.is_none() {
             self.tell_run().await;
             self.top.changed().await;
+        }
+        Ok(())
+    }
+
+    async fn stream_sweep(&mut self, sweep: RunId, mut from: u64) -> Result<()> {
+        let app = self.app.clone();
+        while let Some(member) = app.store.next_member_to_read(sweep, from).await? {
+            from = member.sequence + 1;
+            self.stream_run(Some(app.watches.watch(member.id, &app.store).await?)).await?;
         }
         Ok(())
     }

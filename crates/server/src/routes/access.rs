@@ -115,7 +115,14 @@ pub async fn create_token(
         Some(service) => Some(super::find(&app, service, scope.project.as_deref()).await.map_err(Error::into_invalid)?),
         None => None,
     };
-    if let Some(run) = service.as_ref().filter(|run| run.serving.is_none()) {
+    if let Some(run) =
+        service.as_ref().filter(|run| matches!(run.endpoint, Some((towline_core::service::Protocol::Tcp, _))))
+    {
+        return Err(Error::Invalid(format!(
+            "{} speaks plain TCP, which has no place for a token; give its program a password",
+            run.label()
+        )));
+    } else if let Some(run) = service.as_ref().filter(|run| run.serving.is_none()) {
         return Err(Error::Invalid(format!("{} is not a service; `towline ps` lists those", run.label())));
     }
     let numbered = |run: &towline_core::Run| towline_core::name::member_name(&run.name, fastrand::u32(1000..10_000));

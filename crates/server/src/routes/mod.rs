@@ -1,5 +1,6 @@
 //! The HTTP API. The OpenAPI document is made from the same list that the router is.
 
+mod accept;
 mod access;
 mod agents;
 mod clouds;
@@ -182,7 +183,14 @@ async fn find(app: &App, reference: &str, project: Option<&str>) -> Result<Run> 
         Lookup::Missing => {
             let place =
                 if project == DEFAULT_PROJECT { String::new() } else { format!(" in project {}", quoted(project)) };
-            Err(Error::NotFound(format!("there is no run {}{place}; `towline ps --all` lists them", quoted(reference))))
+            let name = reference.to_owned();
+            let elsewhere = app
+                .controller
+                .look(move |board| board.unfinished().find(|run| run.name == name).map(|run| run.project.clone()));
+            let cure = elsewhere
+                .await?
+                .map_or("`towline ps --all` lists them".into(), |other| format!("add `--project {other}`"));
+            Err(Error::NotFound(format!("there is no run {}{place}; {cure}", quoted(reference))))
         }
     }
 }

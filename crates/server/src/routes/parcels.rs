@@ -36,7 +36,7 @@ fn is_ranks(name: &str, stems: &[&str], run: &Run) -> bool {
     name.split_once('-').is_some_and(|(stem, rank)| stems.contains(&stem) && is_rank(rank))
 }
 
-/// Gives a pod its code or an earlier checkpoint as a tar file, or once its secrets as shell text.
+/// Gives a pod its code, its inputs or an earlier checkpoint as a tar file, or once its secrets as shell text.
 #[utoipa::path(
     get, path = "/agent/parcels/{name}", operation_id = "fetch_parcel", params(("name" = String, Path)),
     responses((status = OK, content_type = "application/octet-stream"), (status = "4XX", body = Failure))
@@ -45,19 +45,23 @@ pub async fn fetch(State(app): Shared, part: Option<Extension<Part>>, Path(name)
     let run = own_run(&app, part).await?;
     let (path, missing) =
         (app.store.files.parcels(run.id).join(&name), || Error::NotFound("the run has no such file".into()));
-    if name == "code" || is_ranks(&name, &["earlier"], &run) {
+    if name == "code" || name == "inputs" || is_ranks(&name, &["earlier"], &run) {
         return Ok(Body::from_stream(ReaderStream::with_capacity(
             tokio::fs::File::open(path).await.map_err(|_| missing())?,
             256 << 10,
         )));
     }
-    let asked = app.store.job(run.submission()).await?.zip(app.fleet.settings(run.target()));
-    let (job, target) = asked.filter(|_| is_ranks(&name, &["secrets"], &run)).ok_or_else(missing)?;
+    let asked = app.store.submission(run.submission()).await?.zip(app.fleet.settings(run.target()));
+    let (submission, target) = asked.filter(|_| is_ranks(&name, &["secrets"], &run)).ok_or_else(missing)?;
     // Others in its project can read the token in the workload.
     std::fs::File::create_new(path).map_err(|_| Error::Forbidden("these secrets have been fetched already".into()))?;
     let mut text = String::new();
-    for (name, value) in
-        app.store.secrets_for(&job, &target).await?.iter().filter(|(name, _)| job.secrets.contains(name))
+    for (name, value) in app
+        .store
+        .secrets_for(&submission, &target)
+        .await?
+        .iter()
+        .filter(|(name, _)| submission.job.secrets.contains(name))
     {
         let _ = writeln!(text, "export {name}={}", shell_word(value));
     }

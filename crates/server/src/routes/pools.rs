@@ -163,7 +163,7 @@ pub async fn delete(
     nodes.retain(|node| pool_of(node) == name && name != DEFAULT_POOL);
     let user = app.controller.look(move |board| {
         let asks = |run: &&towline_core::Run| {
-            run.parent.is_none() && board.submission(run.id).is_some_and(|own| own.job.resources.pool == wanted)
+            run.replica.is_none() && board.submission(run.id).is_some_and(|own| own.job.resources.pool == wanted)
         };
         board.unfinished().find(asks).map(towline_core::Run::label)
     });

@@ -17,6 +17,7 @@ use towline_store::Filter;
 use super::{Named, RunPath, Shared, find};
 use crate::{
     App,
+    clouds::credentials::{self, Environment},
     controller::Change,
     error::{Error, Result, blocking},
     view,
@@ -45,8 +46,8 @@ pub async fn list(State(app): Shared, Query(listing): Query<Listing>) -> Result<
 
 /// Shows a run.
 #[utoipa::path(get, path = "/runs/{run}", params(RunPath, Scope), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
-pub async fn show(State(app): Shared, Named(run): Named) -> Json<api::Run> {
-    Json(shown(&app, &run))
+pub async fn show(State(app): Shared, Named(run): Named) -> Result<Json<api::Run>> {
+    view::detail::run(&run, &app).await.map(Json)
 }
 
 /// Gives the job that a run was made from, as a job file.
@@ -93,7 +94,7 @@ pub async fn wait(State(app): Shared, Named(run): Named, Query(patience): Query<
         _ = tokio::time::timeout(timeout, finished) => {}
         () = app.stopped() => {}
     }
-    Ok(Json(shown(&app, &watch.run)))
+    view::detail::run(&watch.run, &app).await.map(Json)
 }
 
 /// Streams a run's output. A sweep's members come one after another.
@@ -144,13 +145,14 @@ pub async fn cancel_many(
     Ok(Json(cancelled))
 }
 
-/// Queues a failed or cancelled run again, or such members of a sweep. Checkpoints are kept. A service that runs
+/// Queues a failed or cancelled run again, or such members of a sweep or a workflow. Checkpoints are kept. A service that runs
 /// gets new replicas, one by one.
-#[utoipa::path(post, path = "/runs/{run}/retry", params(RunPath, Scope, Force), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
+#[utoipa::path(post, path = "/runs/{run}/retry", params(RunPath, Scope, Force), request_body = Option<api::Caller>, responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
 pub async fn retry(
     State(app): Shared,
     Named(run): Named,
     Query(Force { force }): Query<Force>,
+    body: bytes::Bytes,
 ) -> Result<Json<api::Run>> {
     let mut has_failed = true;
     if force == Some(true) && run.outcome.is_none() {
@@ -164,29 +166,56 @@ pub async fn retry(
             watch.run.outcome.is_some() || watch.run.members.as_ref().is_some_and(|members| members.counts.failed > 0);
     }
     if has_failed {
-        let targets = app.store.job(run.submission()).await?.unwrap_or_default().target;
-        if !targets.is_empty() && targets.iter().all(|target| app.fleet.find(target).is_err()) {
+        let variables = serde_json::from_slice::<api::Caller>(&body).unwrap_or_default().environment;
+        queue_again(&app, &run, &app.personal(variables)).await?;
+    }
+    Ok(Json(shown(&app, &find(&app, run.id.as_str(), None).await?)))
+}
+
+/// A key that came with the run was dropped at its end, and is taken from the caller again.
+async fn queue_again(app: &App, run: &Run, keys: &Environment) -> Result<()> {
+    let top = app.store.run(run.submission()).await?.unwrap_or_else(|| run.clone());
+    let workflow = top.workflow().or((!top.stages().is_empty()).then_some(top.id));
+    let mut again = if let Some(workflow) = workflow { app.store.members(workflow).await? } else { vec![top] };
+    again.retain(|run| run.state() != towline_core::State::Succeeded);
+    let mut grants = Vec::new();
+    for run in again {
+        let job = app.store.job(run.id).await?.unwrap_or_default();
+        let targets: Vec<_> = job.target.iter().filter_map(|name| app.fleet.find(name).ok()).collect();
+        if !job.target.is_empty() && targets.is_empty() {
             return Err(Error::Conflict(format!(
                 "the target of {} is gone; submit it again with `towline run`",
                 run.label()
             )));
         }
-        app.controller.change(Change::Retry(run.id)).await?;
+        for target in targets.iter().filter(|target| target.settings.is_cloud()) {
+            grants.extend(credentials::grant(app, &target.settings, keys).await);
+        }
     }
-    Ok(Json(shown(&app, &find(&app, run.id.as_str(), None).await?)))
+    let sealing = app.clouds.sealing.lock().await;
+    for grant in &grants {
+        grant.seal(app).await?;
+    }
+    let queued = app.controller.change(Change::Retry(run.id)).await;
+    drop(sealing);
+    if grants.is_empty() { queued } else { queued.and(credentials::drop_unused(app).await) }
 }
 
-/// Deletes a finished run or sweep with its logs, checkpoints and outputs.
+/// Deletes a finished run, sweep or workflow with its logs, checkpoints and outputs.
 #[utoipa::path(delete, path = "/runs/{run}", params(RunPath, Scope), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
 pub async fn remove(State(app): Shared, Named(run): Named) -> Result<Json<api::Run>> {
-    if let Some(sweep) = run.parent {
-        let what = if run.replica.is_some() { "a replica" } else { "a member of a sweep" };
-        return Err(Error::Conflict(format!("{} is {what}; remove the whole with `towline rm {sweep}`", run.label())));
+    if let Some(whole) = run.parent {
+        let what = match (&run.replica, &run.stage) {
+            (Some(_), _) => "a replica",
+            (_, Some(_)) => "a stage of a workflow",
+            _ => "a member of a sweep",
+        };
+        return Err(Error::Conflict(format!("{} is {what}; remove the whole with `towline rm {whole}`", run.label())));
     }
-    let mut runs = app
-        .store
-        .list(&Filter { parent: Some(run.id), finished_too: true, limit: u32::MAX, ..Filter::default() })
-        .await?;
+    let mut runs = app.store.members(run.id).await?;
+    for sweep in runs.iter().filter(|stage| stage.members.is_some()).map(|stage| stage.id).collect::<Vec<_>>() {
+        runs.extend(app.store.members(sweep).await?);
+    }
     runs.push(run.clone());
     app.controller.change(Change::Remove(run.id)).await?;
     let mut on_nodes: BTreeMap<&str, Vec<RunId>> = BTreeMap::new();
@@ -196,6 +225,10 @@ pub async fn remove(State(app): Shared, Named(run): Named) -> Result<Json<api::R
     });
     for (part, rank) in own {
         on_nodes.entry(&rank.claim.node).or_default().push(part.run);
+    }
+    // A sweep's inputs are under its own id.
+    for ids in on_nodes.values_mut() {
+        ids.extend(run.stages());
     }
     let mut removed = shown(&app, &run);
     let forgotten = futures_util::future::join_all(on_nodes.iter().map(|(node, runs)| forget(&app, node, runs))).await;

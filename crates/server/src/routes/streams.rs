@@ -50,7 +50,7 @@ async fn reach_into(
         replicas.iter().find(|run| run.state() == towline_core::State::Running).or(replicas.first()).unwrap_or(run);
     if run.members.is_some() {
         return Err(Error::Invalid(format!(
-            "{} is a sweep; name one of its members, which `towline ps {}` lists",
+            "{} has no process of its own; name one of its members, which `towline ps {}` lists",
             run.label(),
             run.id
         )));

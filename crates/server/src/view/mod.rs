@@ -1,6 +1,7 @@
 //! The model as the API shows it.
 
 pub mod clouds;
+pub mod detail;
 
 use std::collections::HashMap;
 
@@ -9,7 +10,7 @@ use towline_core::{
     Cpus, Run, State,
     board::Board,
     job::{Kind, LOCAL_TARGET},
-    run::{Attempt, Rank},
+    run::{Attempt, Counts, Part, Rank},
     words::list,
 };
 use towline_protocol::folder::NodeFolder;
@@ -38,16 +39,8 @@ pub fn run(run: &Run, app: &App) -> api::Run {
     };
     let attempt = run.attempts.last().filter(|attempt| run.state() != State::Queued || attempt.ticket.is_some());
     let is_placed = |attempt: &&Attempt| attempt.ticket.is_none() || attempt.started_at().is_some();
-    let placement =
-        attempt.into_iter().filter(is_placed).flat_map(|attempt| attempt.parts(run.id)).map(|(part, rank)| {
-            api::Placement {
-                workdir: remote(rank).map(|node| node.workdirs().join(part.to_string()).to_string_lossy().into()),
-                node: rank.host.as_ref().unwrap_or(&rank.claim.node).clone(),
-                gpus: rank.claim.gpus.clone(),
-                cpus: rank.claim.cpus.as_f64(),
-                memory_bytes: rank.claim.memory.0,
-            }
-        });
+    let placement = attempt.into_iter().filter(is_placed).flat_map(|attempt| attempt.parts(run.id));
+    let placement = placement.map(|(part, rank)| place(part, rank, remote(rank)));
     let own = |path: std::path::PathBuf| (!run.is_group()).then(|| path.to_string_lossy().into_owned());
     api::Run {
         id: run.id.to_string(),
@@ -65,6 +58,7 @@ pub fn run(run: &Run, app: &App) -> api::Run {
         started_at: run.started_at(),
         finished_at: outcome.map(|outcome| outcome.at),
         cost_usd: run.cost(crate::now()).0,
+        usd_per_hour: run.attempts.last().and_then(|attempt| Some(attempt.rent.as_ref()?.price.0)),
         endpoint: endpoint(run, app),
         ready: serving.map_or(run.is_ready(), |serving| serving.is_settled() && run.state() == State::Running),
         replicas: serving.map(|serving| {
@@ -88,15 +82,15 @@ pub fn run(run: &Run, app: &App) -> api::Run {
         git: run.summary.git.as_ref().map(|git| api::Git { commit: git.commit.clone(), dirty: git.dirty }),
         waits_for: run.waits_for.iter().map(ToString::to_string).collect(),
         parent: run.parent.map(|parent| parent.to_string()),
-        params: run.params.clone(),
-        counts: run.members.as_ref().map(|members| members.counts).map(|counts| api::Counts {
-            total: counts.total(),
-            queued: counts.queued,
-            running: counts.running,
-            succeeded: counts.succeeded,
-            failed: counts.failed,
-            cancelled: counts.cancelled,
-        }),
+        params: run
+            .stage
+            .as_ref()
+            .map_or_else(|| run.params.clone(), |stage| [("stage".into(), stage.name.clone())].into()),
+        stage: run.stage.as_ref().map(|stage| stage.name.clone()),
+        stages: Vec::new(),
+        lineage: detail::lineage(run),
+        wandb_url: run.summary.wandb.as_ref().filter(|_| !run.is_group()).and_then(|wandb| wandb.link(run.id)),
+        counts: run.members.as_ref().map(|members| counts(members.counts)),
         checkpoint_dir: own(if is_gone {
             app.store.files.checkpoint_copies(run.id).join("0")
         } else {
@@ -118,6 +112,21 @@ pub fn run(run: &Run, app: &App) -> api::Run {
             .collect(),
         sequence: run.sequence,
     }
+}
+
+fn place(part: Part, rank: &Rank, folder: Option<NodeFolder>) -> api::Placement {
+    api::Placement {
+        workdir: folder.map(|node| node.workdirs().join(part.to_string()).to_string_lossy().into()),
+        node: rank.host.as_ref().unwrap_or(&rank.claim.node).clone(),
+        gpus: rank.claim.gpus.clone(),
+        cpus: rank.claim.cpus.as_f64(),
+        memory_bytes: rank.claim.memory.0,
+    }
+}
+
+fn counts(counts: Counts) -> api::Counts {
+    let Counts { queued, running, succeeded, failed, cancelled } = counts;
+    api::Counts { total: counts.total(), queued, running, succeeded, failed, cancelled }
 }
 
 /// A notebook that its cluster publishes is opened there, since the cluster may want its user to sign in.

@@ -73,6 +73,9 @@ pub struct CloudFlags {
     /// The launcher of jobs whose `run` is a bare Python script
     #[arg(long)]
     runtime: Option<Runtime>,
+    /// The longest that a training may go without output, unless it says otherwise [default: 30m]
+    #[arg(long, value_name = "TIME")]
+    job_idle_timeout: Option<Period>,
     /// On AWS, later ones are tried when the earlier have no capacity
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     subnet_id: Vec<String>,
@@ -133,6 +136,7 @@ impl CloudFlags {
             region: self.region.clone(),
             instance_type: self.instance_type.clone(),
             price: self.price,
+            job_idle_timeout: self.job_idle_timeout,
             max_instances: self.max_instances,
             keep_warm: self.keep_warm.or(self.idle_timeout),
             auto_terminate: self.auto_terminate.or(self.auto_shutdown.then_some(true)),

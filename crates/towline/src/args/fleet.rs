@@ -89,6 +89,17 @@ pub struct TargetFlags {
     /// The server's ssh reads this file instead of ~/.ssh/config
     #[arg(long, value_name = "FILE")]
     pub ssh_config: Option<PathBuf>,
+    /// The private key for SSH hosts; on a cloud, one that may also log in to its machines
+    #[arg(long, value_name = "FILE")]
+    pub ssh_key: Option<PathBuf>,
+    /// Track every training with Weights & Biases, in this project
+    #[arg(long, value_name = "NAME")]
+    pub wandb_project: Option<String>,
+    #[arg(long, value_name = "NAME")]
+    pub wandb_entity: Option<String>,
+    /// Let jobs ask for containers with every right over their node
+    #[arg(long, num_args = 0..=1, default_missing_value = "true", value_name = "BOOL")]
+    pub allow_privileged: Option<bool>,
     /// Where SSH hosts and clusters keep code, checkpoints and logs [default: ~/.towline/nodes]
     #[arg(long, value_name = "DIR")]
     pub folder: Option<String>,

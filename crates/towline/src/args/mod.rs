@@ -30,7 +30,7 @@ pub struct Cli {
     pub global: Global,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
     /// Print JSON
@@ -43,6 +43,12 @@ pub struct Global {
         help = "The project that runs are named and listed in [env: TOWLINE_PROJECT]"
     )]
     pub project: Option<String>,
+    /// Print Towline's own words and errors as JSON too, one object on each line of stderr
+    #[arg(long, global = true, hide_short_help = true)]
+    pub json_messages: bool,
+    /// Use this machine's own server, whatever the login
+    #[arg(long, global = true, hide_short_help = true)]
+    pub own_server: bool,
 }
 
 impl Global {
@@ -60,10 +66,10 @@ pub fn variable(name: &str) -> Option<String> {
 pub enum Command {
     /// Submit a job and follow it; exits with the job's exit code
     Run(Box<RunArgs>),
-    /// List the runs that are queued or going, or those of a sweep or a service
+    /// List the runs that are queued or going, or those of a sweep, a workflow or a service
     #[command(visible_alias = "ls")]
     Ps {
-        /// List this sweep's members, or this service's replicas
+        /// List this sweep's members, this workflow's stages, or this service's replicas
         sweep: Option<String>,
         /// Finished runs too
         #[arg(short, long)]
@@ -99,7 +105,7 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
-    /// Queue a failed or cancelled run again, with its checkpoints; or restart a service's replicas
+    /// Queue a failed or cancelled run again, with its checkpoints; go on with a workflow; or restart a service's replicas
     Retry {
         run: String,
         /// Also if its node is out of contact, where it may still be running
@@ -111,7 +117,7 @@ pub enum Command {
         #[arg(required = true, value_name = "RUN")]
         runs: Vec<String>,
     },
-    /// Fetch a run's outputs; a sweep gets a folder for each member
+    /// Fetch a run's outputs; a sweep or a workflow gets a folder for each member
     Outputs {
         run: String,
         /// [default: NAME-ID]
@@ -293,6 +299,9 @@ pub struct RunArgs {
     /// Print the run's id and return
     #[arg(short, long)]
     pub detach: bool,
+    /// When this process of this machine ends, cancel the run and terminate its machines
+    #[arg(long, value_name = "PID")]
+    pub tied_to: Option<u32>,
     /// Print what would run, and submit nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -348,6 +357,9 @@ pub struct LogsArgs {
     /// Only this replica of a service, by the number that ends its name
     #[arg(long, value_name = "N")]
     pub replica: Option<u32>,
+    /// Only this stage of a workflow, or this step of a job
+    #[arg(long, visible_alias = "step", value_name = "NAME", conflicts_with = "replica")]
+    pub stage: Option<String>,
     /// Only the last N lines
     #[arg(short = 'n', long, value_name = "N")]
     pub tail: Option<u64>,

@@ -6,21 +6,21 @@ use anyhow::bail;
 use serde_json::{Map, Value, json};
 use towline_api::{Applied, Cancellation, Listing, PoolNodes, QuotaLimits};
 use towline_core::{Cpus, job::DEFAULT_PROJECT, quota::Quota};
-use towline_formats::{Document, Source};
+use towline_formats::{Caller, Document, Source};
 
 use super::{Exit, handing::Handing, ps, services, target_files, wait::until_finished};
 use crate::{
     args::{ApplyArgs, Global, Manifests},
     connection::Connection,
-    job_flags::{self, Input, Prepared},
     output,
+    prepare::{self, Input, Prepared},
 };
 
-fn read(manifests: &Manifests) -> anyhow::Result<Vec<(&Path, Source, Document)>> {
+fn read<'a>(manifests: &'a Manifests, caller: &Caller) -> anyhow::Result<Vec<(&'a Path, Source, Document)>> {
     let mut all = Vec::new();
     for file in &manifests.files {
         let source = Source::open(file)?;
-        for document in towline_formats::read_all(&source, manifests.format.dialect)? {
+        for document in towline_formats::read_for(&source, manifests.format.dialect, caller.clone())? {
             if matches!(document, Document::Scenario(_) | Document::Test) {
                 bail!("{} is a scenario or one of its tests; those are started with `towline run`", file.display());
             }
@@ -59,9 +59,9 @@ async fn set_quota(connection: &Connection, quota: &Quota, is_wanted: bool) -> a
 /// Every file is read and checked before anything changes. Jobs come last, since they may need the rest.
 pub async fn apply(args: &ApplyArgs, global: &Global) -> Exit {
     let (mut others, mut jobs, mut applied): (Vec<_>, Vec<Prepared>, _) = (Vec::new(), Vec::new(), Vec::new());
-    for (file, source, document) in read(&args.manifests)? {
+    for (file, source, document) in read(&args.manifests, &prepare::caller(&args.job, &[]))? {
         match document {
-            Document::Job(_) => jobs.push(job_flags::prepare(
+            Document::Job(_) => jobs.push(prepare::prepare(
                 Input { file: Some(file.into()), source, document },
                 &args.job,
                 &[],
@@ -109,12 +109,13 @@ pub async fn apply(args: &ApplyArgs, global: &Global) -> Exit {
 
 /// Jobs go first, and targets last.
 pub async fn delete(manifests: &Manifests, force: bool, global: &Global) -> Exit {
-    let (mut all, connection, mut deleted) = (read(manifests)?, Connection::open(global).await?, Vec::new());
+    let (mut all, connection, mut deleted) =
+        (read(manifests, &Caller::default())?, Connection::open(global).await?, Vec::new());
     all.sort_by_key(|(.., document)| (!matches!(document, Document::Job(_)), matches!(document, Document::Target(_))));
     for (file, _, document) in all {
         match document {
             Document::Job(draft) => deleted.extend(
-                end_runs(&connection, job_flags::identity(&draft.job, file, global), draft.job.kind.as_str(), force)
+                end_runs(&connection, prepare::identity(&draft.job, file, global), draft.job.kind.as_str(), force)
                     .await?,
             ),
             Document::Pool(pool) => {
@@ -140,10 +141,10 @@ async fn end_runs(
     kind: &str,
     force: bool,
 ) -> anyhow::Result<Vec<Value>> {
-    let mut runs =
-        ps::list_all(connection, Listing { project: project.or(Some(DEFAULT_PROJECT.into())), ..Listing::default() })
-            .await?;
+    let (mut runs, project) =
+        (ps::list_all(connection, Listing::default()).await?, project.unwrap_or(DEFAULT_PROJECT.into()));
     runs.retain(|run| run.name == name && run.kind == kind);
+    let others: Vec<_> = runs.extract_if(.., |run| run.project != project).collect();
     let cancellation =
         Cancellation { runs: runs.iter().map(|run| run.id.clone()).collect(), now: force, force, all: false };
     connection.call(async |client| client.cancel(&cancellation).await).await?;
@@ -152,7 +153,10 @@ async fn end_runs(
         output::say(format!("ended {}", run.label()));
     }
     if runs.is_empty() {
-        output::say(format!("`{name}` is gone already"));
+        let elsewhere = others
+            .first()
+            .map(|other| format!(" from this project; add `--project {}` for the one there", other.project));
+        output::say(format!("`{name}` is gone already{}", elsewhere.unwrap_or_default()));
     }
     Ok(runs.iter().map(|run| json!(run)).collect())
 }

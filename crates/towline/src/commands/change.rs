@@ -53,7 +53,8 @@ pub async fn cancel(connection: &Connection, cancellation: Cancellation, json: b
 }
 
 pub async fn retry(connection: &Connection, reference: &str, force: bool, json: bool) -> Exit {
-    let run = connection.call_once(async |client| client.retry(reference, force).await).await?;
+    let caller = super::credentials::caller(connection);
+    let run = connection.call_once(async |client| client.retry(reference, force, &caller).await).await?;
     if json {
         output::json(&run);
     } else if run.is_finished() {

@@ -24,7 +24,10 @@ fn read(file: &Path, dialect: Option<Dialect>, scenarios: Option<&ScenarioFiles>
     let (source, mut all) = (Source::open(file)?, Vec::new());
     for document in towline_formats::read_all(&source, dialect)? {
         match (document, scenarios) {
-            (Document::Target(target), _) => all.push(of_kind("target", &target.settings)),
+            (Document::Target(target), _) => {
+                target.warnings.iter().for_each(output::warn);
+                all.push(of_kind("target", &target.settings));
+            }
             (Document::Pool(pool), _) => {
                 let nodes: Value = pool
                     .nodes

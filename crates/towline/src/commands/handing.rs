@@ -4,36 +4,44 @@ use std::path::Path;
 
 use anyhow::bail;
 use futures_util::future::OptionFuture;
-use towline_api::{ClientError, Submit, Submitted, UNCONFIRMED};
-use towline_core::{RunId, job::LOCAL_TARGET};
+use towline_api::{ClientError, StageCode, Submit, Submitted, UNCONFIRMED};
+use towline_core::{Job, job::LOCAL_TARGET};
 
 use super::{interrupts::Interrupts, offers};
-use crate::{connection::Connection, git, job_flags::Prepared, output, snapshot::Snapshot};
+use crate::{connection::Connection, git, output, prepare::Prepared, snapshot::Snapshot};
 
 pub struct Handing {
     pub request: Submit,
-    pub snapshot: Option<Snapshot>,
+    /// The job's, or each different one of a workflow's stages.
+    pub snapshots: Vec<Snapshot>,
 }
 
 impl Handing {
     pub async fn new(prepared: Prepared, connection: &Connection) -> anyhow::Result<Self> {
-        let snapshot = snapshot(&prepared, connection)?;
+        let mut handing = Self { request: Submit::of(&prepared.job, fastrand::u64(..))?, snapshots: Vec::new() };
+        if prepared.job.stages.is_empty() {
+            let StageCode { git, snapshot } = handing.code(&prepared.job, &prepared, connection).await?;
+            (handing.request.git, handing.request.snapshot) = (git, snapshot);
+        }
+        for (name, stage) in &prepared.job.stages {
+            let code = handing.code(stage, &prepared, connection).await?;
+            handing.request.stages.insert(name.clone(), code);
+        }
         let Prepared { job, mut environment, .. } = prepared;
-        environment.retain(|name, _| connection.remote.is_none() || job.env.get(name) == Some(&None));
+        environment.retain(|name, _| connection.remote.is_none() || job.takes_from_caller(name));
+        handing.request.environment = environment;
+        Ok(handing)
+    }
+
+    async fn code(&mut self, job: &Job, prepared: &Prepared, connection: &Connection) -> anyhow::Result<StageCode> {
         let git = match &job.git {
             Some(repository) => git::resolve(repository).await,
             None => job.workdir.as_deref().and_then(|workdir| git::state(Path::new(workdir))),
         };
-        let request = Submit {
-            agreed_price: None,
-            apply: false,
-            id: Some(RunId::from_random(fastrand::u64(..)).to_string()),
-            job: serde_json::value::to_raw_value(&job)?,
-            environment,
-            git,
-            snapshot: snapshot.as_ref().map(|snapshot| snapshot.id.clone()),
-        };
-        Ok(Self { request, snapshot })
+        let snapshot = snapshot(job, prepared, connection)?;
+        let id = snapshot.as_ref().map(|snapshot| snapshot.id.clone());
+        self.snapshots.extend(snapshot.filter(|own| self.snapshots.iter().all(|other| other.id != own.id)));
+        Ok(StageCode { git, snapshot: id })
     }
 
     /// For a caller that `follows` the run, signals are caught from before the submission, so that none leaves a job
@@ -44,15 +52,15 @@ impl Handing {
         yes: bool,
         follows: bool,
     ) -> anyhow::Result<(Option<Interrupts>, Submitted)> {
-        let Self { mut request, snapshot } = self;
-        if let Some(snapshot) = &snapshot {
+        let Self { mut request, snapshots } = self;
+        for snapshot in &snapshots {
             // A job that would be refused is told so before its code is uploaded.
             let check = async || {
                 connection
                     .call(async |client| client.plan(&request).await)
                     .await?
                     .refusal
-                    .map_or(Ok(()), |why| bail!(why))
+                    .map_or(Ok(()), |why| Err(output::refusal("invalid", why)))
             };
             snapshot.upload(connection, check).await?;
         }
@@ -89,21 +97,25 @@ fn is_unconfirmed(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(ClientError::Refused(failure)) if failure.error == UNCONFIRMED)
 }
 
-/// Of the workdir, if the job may run where that is not.
-fn snapshot(prepared: &Prepared, connection: &Connection) -> anyhow::Result<Option<Snapshot>> {
-    let travels = connection.remote.is_some() || prepared.job.target.iter().any(|target| target != LOCAL_TARGET);
-    let Some(workdir) = prepared.job.workdir.as_deref().map(Path::new).filter(|_| travels) else { return Ok(None) };
-    let is_home =
-        std::env::home_dir().and_then(|home| home.canonicalize().ok()).is_some_and(|home| home.starts_with(workdir));
-    if !prepared.named_workdir && (is_home || workdir.parent().is_none()) {
+/// Of the workdir, if the job may run where that is not, and of its `files`.
+fn snapshot(job: &Job, prepared: &Prepared, connection: &Connection) -> anyhow::Result<Option<Snapshot>> {
+    let carries = job.carried_files().next().is_some();
+    let travels = carries || connection.remote.is_some() || job.target.iter().any(|target| target != LOCAL_TARGET);
+    let mut workdir = job.workdir.as_deref().map(Path::new).filter(|_| travels);
+    let is_home = |workdir: &Path| {
+        std::env::home_dir().and_then(|home| home.canonicalize().ok()).is_some_and(|home| home.starts_with(workdir))
+    };
+    if let Some(workdir) =
+        workdir.take_if(|workdir| !prepared.named_workdir && (is_home(workdir) || workdir.parent().is_none()))
+    {
         output::warn(format!(
             "{} is not shipped unless `--workdir` names it, so the job starts in an empty folder",
             workdir.display()
         ));
-        return Ok(None);
     }
     // Otherwise a change of `replicas` would be a change of the code, and replace them all.
-    let own_file =
-        prepared.file.as_ref().filter(|_| prepared.job.kind.is_service()).and_then(|file| file.canonicalize().ok());
-    Snapshot::take(workdir, own_file.as_deref(), &connection.home).map(Some)
+    let own_file = prepared.file.as_ref().filter(|_| job.kind.is_service()).and_then(|file| file.canonicalize().ok());
+    (workdir.is_some() || carries)
+        .then(|| Snapshot::take(workdir, job, own_file.as_deref(), &connection.home))
+        .transpose()
 }

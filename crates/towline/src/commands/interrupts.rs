@@ -43,7 +43,7 @@ impl Interrupts {
     }
 
     /// Returns a lock that is held while a question is on the screen.
-    pub fn handle(mut self, project: Option<String>, run: &Run) -> Arc<Mutex<()>> {
+    pub fn handle(mut self, global: Global, run: &Run) -> Arc<Mutex<()>> {
         let turn = Arc::new(Mutex::new(()));
         let (runtime, (mut interrupt, mut terminate)) =
             self.runtime.take().zip(self.signals.take()).expect("taken only here");
@@ -67,7 +67,7 @@ impl Interrupts {
                 // Without a terminal a repeated signal is not a person's wish to skip the grace period.
                 let now = std::mem::replace(&mut stopping, true) && by_key;
                 let again = if by_key && !now { "; Ctrl-C again kills it at once" } else { "" };
-                match runtime.block_on(cancel(project.clone(), &run, now)) {
+                match runtime.block_on(cancel(global.clone(), &run, now)) {
                     Ok(()) => output::say(format!("stopping {}{again}", run.label())),
                     Err(error) => {
                         output::error(&error.context(format!("{} may still be running", run.label())));
@@ -89,12 +89,9 @@ impl Drop for Interrupts {
     }
 }
 
-async fn cancel(project: Option<String>, run: &Run, now: bool) -> anyhow::Result<()> {
+async fn cancel(global: Global, run: &Run, now: bool) -> anyhow::Result<()> {
     let cancellation = Cancellation { runs: vec![run.id.clone()], all: false, now, force: false };
-    Connection::passive(&Global { json: false, project })?
-        .call(async |client| client.cancel(&cancellation).await)
-        .await
-        .map(drop)
+    Connection::passive(&global)?.call(async |client| client.cancel(&cancellation).await).await.map(drop)
 }
 
 /// Asks. To detach, it ends the process.

@@ -3,14 +3,18 @@
 use std::io::IsTerminal;
 
 use serde_json::json;
-use towline_api::log::{Kind, LogQuery};
+use towline_api::{
+    Run, Stage,
+    log::{Kind, LogQuery},
+};
+use towline_core::words::{list, quoted};
 
 use super::Exit;
 use crate::{
     args::LogsArgs,
     connection::Connection,
     follow::{Viewer, follow, follow_all},
-    output,
+    output::{self, plain},
 };
 
 pub async fn logs(connection: &Connection, args: &LogsArgs, json: bool) -> Exit {
@@ -29,8 +33,23 @@ pub async fn logs(connection: &Connection, args: &LogsArgs, json: bool) -> Exit 
         }
         None => run,
     };
+    let (run, step) = match &args.stage {
+        Some(name) => match find_stage(&run, name)?.run.clone() {
+            Some(id) => (connection.call(async |client| client.run(&id).await).await?, None),
+            None => (run, Some(format!("step {name}"))),
+        },
+        None => (run, None),
+    };
+    anyhow::ensure!(
+        step.is_none() || args.tail.is_none(),
+        "`--tail` counts the whole job's lines; pipe a step's to `tail`"
+    );
     let query = LogQuery { follow: Some(args.follow), node: args.node, tail: args.tail, ..LogQuery::default() };
-    if json {
+    if let Some(wanted) = step {
+        let mut lines = json.then(JsonLines::default);
+        follow(connection, &run.id, query, &mut OneStep { wanted, is_in_it: false, lines: lines.as_mut() }).await?;
+        lines.into_iter().for_each(JsonLines::finish);
+    } else if json {
         let each = (0..run.nodes).filter(|rank| args.node.is_none_or(|only| only == *rank) || run.nodes == 1).map(
             async |rank| {
                 let mut lines = JsonLines { node: (run.nodes > 1).then_some(rank), ..JsonLines::default() };
@@ -48,6 +67,35 @@ pub async fn logs(connection: &Connection, args: &LogsArgs, json: bool) -> Exit 
         }
     }
     Ok(0)
+}
+
+fn find_stage<'a>(run: &'a Run, name: &str) -> anyhow::Result<&'a Stage> {
+    run.stages.iter().find(|stage| stage.name == name).ok_or_else(|| {
+        let names = list(run.stages.iter().map(|stage| plain(&stage.name)), "and");
+        let known = if run.stages.is_empty() { "it has no stages or steps".into() } else { format!("it has {names}") };
+        output::refusal("not_found", format!("{} has no stage {}; {known}", run.label(), quoted(name)))
+    })
+}
+
+/// Passes on what comes between a step's note and the next step's, or the end of the attempt.
+struct OneStep<'a> {
+    wanted: String,
+    is_in_it: bool,
+    lines: Option<&'a mut JsonLines>,
+}
+
+impl Viewer for OneStep<'_> {
+    async fn output(&mut self, kind: Kind, bytes: &[u8]) {
+        match &mut self.lines {
+            _ if !self.is_in_it => {}
+            Some(lines) => lines.output(kind, bytes).await,
+            None => Bytes.output(kind, bytes).await,
+        }
+    }
+
+    async fn note(&mut self, text: &str) {
+        self.is_in_it = text == self.wanted;
+    }
 }
 
 /// Off a terminal, stderr holds the job's bytes and nothing else.

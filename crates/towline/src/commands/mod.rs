@@ -9,6 +9,7 @@ mod credentials;
 mod doctor;
 mod exec;
 mod files;
+mod graph;
 mod handing;
 mod instances;
 mod interrupts;
@@ -94,7 +95,7 @@ async fn with_server(command: Command, global: &Global) -> Exit {
             )
             .await
         }
-        Command::Apply(args) => apply::apply(&args, global).await,
+        Command::Apply(args) => Box::pin(apply::apply(&args, global)).await,
         Command::Scale { run, replicas } => services::scale(&connect().await?, &run, &replicas, json).await,
         Command::Notebook(args) => services::notebook(&args, global).await,
         Command::Pools => sharing::pools(&connect().await?, json).await,
@@ -104,7 +105,7 @@ async fn with_server(command: Command, global: &Global) -> Exit {
         Command::PortForward { run, port, node } => exec::port_forward(&connect().await?, &run, node, &port).await,
         Command::Top { run, once } => top::top(&connect().await?, run.as_deref(), once, json).await,
         Command::Nodes { command } => nodes::nodes(&connect().await?, command, json).await,
-        Command::Targets(command) => targets::targets(&connect().await?, command, global).await,
+        Command::Targets(command) => Box::pin(targets::targets(&connect().await?, command, global)).await,
         Command::Secrets(args) => access::secrets(&connect().await?, args, global).await,
         Command::Tokens(command) => access::tokens(&connect().await?, command, json).await,
         Command::Offers(args) => offers::offers(&connect().await?, args, json).await,

@@ -120,10 +120,12 @@ pub fn confirm(quote: &Quote, yes: bool) -> anyhow::Result<f64> {
     output::say("this run rents:");
     show_quote(quote);
     if !yes {
-        ensure!(
-            io::stdin().is_terminal() && io::stderr().is_terminal(),
-            "there is no terminal to ask on, so nothing was rented; add `--yes`"
-        );
+        if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+            return Err(output::refusal(
+                towline_api::UNCONFIRMED,
+                "there is no terminal to ask on, so nothing was rented; add `--yes`",
+            ));
+        }
         output::stderr("Rent? [y/N] ");
         let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
         ensure!(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()), "nothing was rented");

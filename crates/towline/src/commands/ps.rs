@@ -78,7 +78,13 @@ fn detail(run: &Run) -> String {
     if let Some(counts) = &run.counts {
         return output::progress(counts);
     }
-    let params = run.params.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ");
+    let params = run
+        .params
+        .iter()
+        .filter(|_| run.stage.is_none())
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect::<Vec<_>>()
+        .join(" ");
     let attempt = if run.attempt > 1 { format!("attempt {}", run.attempt) } else { String::new() };
     let message = run.message.clone().filter(|_| !run.succeeded() && run.state != "cancelled").unwrap_or_default();
     let version =

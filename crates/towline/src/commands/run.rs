@@ -16,8 +16,8 @@ use crate::{
     args::{Global, RunArgs},
     connection::Connection,
     follow::{self, Viewer, follow_all},
-    job_flags::{Input, prepare},
     output::{self, BOLD, DIM, paint, plain},
+    prepare::{Input, prepare},
     snapshot::Snapshot,
 };
 
@@ -33,10 +33,11 @@ pub async fn run(args: &RunArgs, global: &Global) -> Exit {
     }
     let prepared = prepare(input, &args.job, &args.command, global)?;
     let connection = Connection::open(global).await?;
-    let handing = Handing::new(prepared, &connection).await?;
+    let mut handing = Handing::new(prepared, &connection).await?;
+    handing.request.tied_to = args.tied_to;
     if args.dry_run {
         let plan = connection.call(async |client| client.plan(&handing.request).await).await?;
-        show_plan(&plan, handing.snapshot.as_ref(), global.json);
+        show_plan(&plan, handing.snapshots.first().filter(|_| plan.stages.is_empty()), global.json);
         return Ok(0);
     }
     let (interrupts, submitted) = handing.send(&connection, args.yes, !args.detach).await?;
@@ -51,7 +52,7 @@ pub async fn run(args: &RunArgs, global: &Global) -> Exit {
         }
         return Ok(0);
     };
-    let mut screen = Screen::new(&connection, &submitted.run, interrupts.handle(global.project(), &submitted.run));
+    let mut screen = Screen::new(&connection, &submitted.run, interrupts.handle(global.clone(), &submitted.run));
     let run =
         follow_all(&connection, &submitted.run, LogQuery { follow: Some(true), ..LogQuery::default() }, &mut screen)
             .await?;
@@ -64,7 +65,19 @@ pub fn show_plan(plan: &Plan, snapshot: Option<&Snapshot>, json: bool) {
     plan.refusal.iter().for_each(|why| output::warn(format!("it would be refused: {why}")));
     if json {
         return output::json(plan);
-    } else if let Some(script) = &plan.script {
+    } else if plan.stages.is_empty() {
+        return show_job(plan, snapshot);
+    }
+    for stage in &plan.stages {
+        let needs = output::names(&plan.job["stages"][&stage.name]["needs"]).map(|names| format!(", after {names}"));
+        output::print(paint(BOLD, format!("# stage {}{}", stage.name, needs.unwrap_or_default())));
+        show_job(stage, None);
+        output::print("");
+    }
+}
+
+fn show_job(plan: &Plan, snapshot: Option<&Snapshot>) {
+    if let Some(script) = &plan.script {
         return output::print_exactly(script.as_bytes());
     }
     let variables = plan.job["env"].as_object().into_iter().flatten().map(|(name, value)| {
@@ -123,10 +136,14 @@ struct Screen<'a> {
 impl<'a> Screen<'a> {
     fn new(connection: &'a Connection, run: &Run, turn: std::sync::Arc<std::sync::Mutex<()>>) -> Self {
         let is_terminal = std::io::stderr().is_terminal();
-        let size = run.counts.map(|counts| format!(", a sweep of {}", count(counts.total, "run"))).unwrap_or_default();
+        let (whole, part) = if run.kind == "workflow" { ("workflow", "stage") } else { ("sweep", "run") };
+        let size = run.counts.map(|counts| format!(", a {whole} of {}", count(counts.total, part))).unwrap_or_default();
         output::say(format!("submitted {}{size}", paint(BOLD, run.label())));
         let style = ProgressStyle::with_template("{bar:24} {wide_msg}").expect("the template is valid");
-        let bar = run.counts.filter(|_| is_terminal).map(|counts| ProgressBar::new(counts.total).with_style(style));
+        let bar = run
+            .counts
+            .filter(|_| is_terminal && whole == "sweep")
+            .map(|counts| ProgressBar::new(counts.total).with_style(style));
         Self { connection, turn, bar, is_terminal, mid_line: false, explained_wait: None }
     }
 

@@ -11,8 +11,8 @@ use super::{Exit, handing::Handing};
 use crate::{
     args::{Global, NotebookArgs},
     connection::Connection,
-    job_flags::{Input, prepare},
     output::{self, BOLD, paint, plain},
+    prepare::{Input, prepare},
 };
 
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
@@ -93,9 +93,15 @@ pub async fn until_ready(connection: &Connection, run: &mut Run) -> anyhow::Resu
             why.evidence.iter().chain(&why.next).for_each(|line| output::say(plain(line)));
             return Ok(false);
         } else if run.ready {
+            if run.replicas.is_some() {
+                output::say(format!("{}: {}", run.name, plain(run.message.as_deref().unwrap_or("ready"))));
+            }
             return Ok(true);
         } else if let Some(message) = run.message.as_ref().filter(|message| said.as_ref() != Some(*message)) {
             output::say(format!("{}: {}", run.name, plain(said.insert(message.clone()))));
+            if let Some(line) = connection.client.why(&run.id).await.ok().and_then(|mut why| why.evidence.pop()) {
+                output::say(plain(&line));
+            }
         }
         tokio::time::sleep(LOOK_AGAIN).await;
         match connection.client.run(&run.id).await {

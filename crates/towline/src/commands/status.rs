@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use towline_api::{Placement, Run};
+use towline_api::{Digest, Lineage, Placement, Run};
 use towline_core::{job::Command, words::count};
 
-use super::Exit;
+use super::{Exit, graph};
 use crate::{
     connection::Connection,
     output::{self, DIM, moment, paint, plain},
@@ -21,7 +21,7 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
     let command = serde_json::from_value::<Command>(job["run"].clone())
         .ok()
         .map(|command| command.to_shell().trim().replace('\n', " ↵ "));
-    let steps = job["steps"].as_object().map(|steps| steps.keys().cloned().collect::<Vec<_>>().join(", "));
+
     let params = run.params.iter().map(|(name, value)| plain(&format!("{name}={value}"))).collect::<Vec<_>>().join(" ");
     let elsewhere = run.placement.first().filter(|first| first.workdir.is_some());
     let in_use =
@@ -29,12 +29,12 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
     let on_cluster = |path: &Option<String>| run.scheduler_job.as_ref().and(path.clone());
     let on_node =
         |path: &Option<String>| on_cluster(path).or_else(|| Some(format!("{}:{}", elsewhere?.node, path.as_ref()?)));
-    output::facts([
+    let facts = [
         ("name", Some(run.name.clone())),
         ("id", Some(run.id.clone())),
         ("description", run.description.as_deref().map(plain)),
         ("state", Some(state(&run))),
-        ("members", run.counts.as_ref().map(output::progress)),
+        (if run.kind == "workflow" { "stages" } else { "members" }, run.counts.as_ref().map(output::progress)),
         ("kind", (run.kind != "training").then(|| run.kind.clone())),
         ("endpoint", super::services::address(connection, &run).await),
         (
@@ -46,7 +46,14 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
         ),
         ("version", run.version.map(|version| version.to_string())),
         ("service", run.parent.clone().filter(|_| run.version.is_some())),
-        ("sweep", run.parent.as_ref().filter(|_| run.version.is_none()).map(|sweep| format!("{sweep}, with {params}"))),
+        ("workflow", run.parent.clone().filter(|_| run.stage.is_some())),
+        (
+            "sweep",
+            run.parent
+                .as_ref()
+                .filter(|_| run.version.is_none() && run.stage.is_none())
+                .map(|sweep| format!("{sweep}, with {params}")),
+        ),
         ("attempt", (run.attempt > 1).then(|| run.attempt.to_string())),
         ("project", Some(run.project.clone())),
         (
@@ -57,9 +64,9 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
             "placement",
             (!run.placement.is_empty()).then(|| run.placement.iter().map(placement).collect::<Vec<_>>().join("; ")),
         ),
-        ("priority", Some(run.priority.clone())),
+        ("priority", (run.kind != "workflow").then(|| run.priority.clone())),
+        ("wandb", run.wandb_url.as_deref().map(plain)),
         ("run", command.map(|command| console::truncate_str(&plain(&command), 200, "…").into_owned())),
-        ("steps", steps),
         ("image", job["image"].as_str().map(plain)),
         ("secrets", output::names(&job["secrets"])),
         ("workdir", job["workdir"].as_str().map(plain)),
@@ -72,7 +79,9 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
         ("cost", (run.cost_usd > 0.0).then(|| towline_core::cloud::Usd(run.cost_usd).to_string())),
         ("checkpoints", on_node(&run.checkpoint_dir).or(in_use(&run.checkpoint_dir))),
         ("outputs", on_cluster(&run.output_dir).or(in_use(&run.output_dir))),
-    ]);
+    ];
+    output::facts(facts.into_iter().chain(lineage(&run.lineage)));
+    graph::show(&run);
     let machines = super::instances::live(connection).await;
     let is_alarm = |warning: &&String| machines.iter().any(|machine| machine.alarm.as_ref() == Some(warning));
     run.warnings.iter().filter(|warning| !is_alarm(warning)).map(|warning| plain(warning)).for_each(output::warn);
@@ -81,6 +90,28 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
         output::say(format!("`towline why {}` says more", run.id));
     }
     Ok(0)
+}
+
+fn lineage(lineage: &Lineage) -> Vec<(&'static str, Option<String>)> {
+    const MOST_SHOWN: usize = 8;
+    let digest = |digest: &Digest| {
+        let size = format!("{} ({})", count(digest.files, "file"), towline_core::Bytes(digest.bytes).rounded());
+        digest
+            .hash
+            .as_ref()
+            .map_or(size.clone(), |hash| format!("{size}, {}", hash.chars().take(23).collect::<String>()))
+    };
+    let inputs = lineage
+        .inputs
+        .iter()
+        .take(MOST_SHOWN)
+        .map(|input| ("input", Some(format!("{}: {}", input.stage.as_deref().unwrap_or_default(), digest(input)))));
+    let outputs = lineage.outputs.iter().take(MOST_SHOWN).map(|output| ("made", Some(digest(output))));
+    let own = [
+        ("snapshot", lineage.snapshot.as_ref().map(|id| id.chars().take(16).collect())),
+        ("image digest", lineage.image_digest.as_deref().map(plain)),
+    ];
+    own.into_iter().chain(inputs).chain(outputs).collect()
 }
 
 fn state(run: &Run) -> String {

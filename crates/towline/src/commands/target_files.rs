@@ -1,14 +1,17 @@
 //! Targets that files describe, for `apply` and `targets import`.
 
-use std::{collections::BTreeSet, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use anyhow::{Context, bail};
 use serde_json::{Map, Value, json};
-use towline_api::{Target, TargetSettings};
+use towline_api::{NewCredential, SecretScope, SecretValues, Target, TargetSettings};
 use towline_core::{target::Settings, words::list};
 use towline_formats::{Document, Source, TargetFile};
 
-use super::{Exit, targets};
+use super::{Exit, credentials, targets};
 use crate::{
     args::{Global, TargetFlags},
     connection::Connection,
@@ -30,13 +33,24 @@ pub async fn import(
     flags: &TargetFlags,
     global: &Global,
 ) -> Exit {
-    let mut all = read(file)?;
-    anyhow::ensure!(all.len() == 1, "{} describes several targets; make them with `towline apply -f`", file.display());
-    let mut target = all.remove(0);
-    target.settings.name = name.unwrap_or(target.settings.name);
-    let changes = targets::changes(flags, target.settings.kind, connection, global)?.0;
-    let made = put(connection, file, target, changes).await?;
-    output::json_or(global.json, &made, || {});
+    let all = read(file)?;
+    anyhow::ensure!(
+        !all.is_empty(),
+        "{} describes no target; a registry needs an entry in `credentials`",
+        file.display()
+    );
+    anyhow::ensure!(
+        all.len() == 1 || name.is_none(),
+        "{} describes several targets; leave `--name` out",
+        file.display()
+    );
+    let mut made = Vec::new();
+    for mut target in all {
+        target.settings.name = name.clone().unwrap_or(target.settings.name);
+        let changes = targets::changes(flags, target.settings.kind, connection, global)?.0;
+        made.push(json!(put(connection, file, target, changes).await?));
+    }
+    output::json_or(global.json, &if made.len() == 1 { made.remove(0) } else { made.into() }, || {});
     Ok(0)
 }
 
@@ -84,7 +98,11 @@ pub async fn put(
         Some(kept) => kept.into_iter().for_each(|file| _ = body.0.entry("kubeconfig").or_insert(file.clone())),
         None => targets::add_defaults(&mut body, connection),
     }
+    if let Some((key, fields)) = target.credential {
+        Box::pin(put_credential(connection, &settings, key, fields)).await?;
+    }
     let after = connection.call(async |client| client.put_target(&settings.name, &body).await).await?;
+    Box::pin(put_secrets(connection, &after.name, target.secrets)).await?;
     output::say(match before {
         None => format!("made the target `{}` ({})", after.name, after.id),
         Some(before) if before.settings == after.settings => format!("`{}` is unchanged", after.name),
@@ -96,6 +114,59 @@ pub async fn put(
     });
     targets::reach_hosts(connection, after.clone(), false).await?;
     Ok(after)
+}
+
+async fn put_credential(
+    connection: &Connection,
+    target: &Settings,
+    key: String,
+    fields: BTreeMap<String, String>,
+) -> anyhow::Result<()> {
+    let name = target.cloud.credential.as_ref().unwrap_or(&target.name);
+    let (provider, endpoint) = (target.kind.to_string(), target.cloud.endpoint.clone());
+    let new = NewCredential {
+        provider,
+        key: Some(key),
+        fields,
+        endpoint,
+        environment: credentials::caller(connection).environment,
+    };
+    let added = connection.call(async |client| client.put_credential(name, &new).await).await?;
+    output::say(format!("the credential `{name}` is {}: {}", added.state, output::plain(&added.detail)));
+    Ok(())
+}
+
+async fn put_secrets(
+    connection: &Connection,
+    target: &str,
+    references: BTreeMap<String, String>,
+) -> anyhow::Result<()> {
+    for (name, reference) in references {
+        let Some(value) = resolve(&reference) else {
+            output::warn(format!(
+                "the reference to {name} leads to nothing; run `towline secrets set --target {target} {name}`"
+            ));
+            continue;
+        };
+        let (scope, values) =
+            (SecretScope { target: Some(target.into()), project: None }, SecretValues([(name, value)].into()));
+        connection.call(async |client| client.set_secrets(&scope, &values).await).await?;
+    }
+    Ok(())
+}
+
+/// What an `env://`, `file://`, `store://` or `literal://` reference stands for on this machine.
+fn resolve(reference: &str) -> Option<String> {
+    let value = match reference.split_once("://")? {
+        ("env", name) => crate::args::variable(name)?,
+        ("file", path) => {
+            let in_home = path.strip_prefix("~/").zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
+            Source::open(&in_home.unwrap_or(path.into())).ok()?.text().into()
+        }
+        ("store", path) => towline_formats::stored_key(path)?,
+        (_, value) => value.into(),
+    };
+    Some(value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 /// The keys whose values differ, with dots between their parts.

@@ -42,7 +42,7 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
             reach_hosts(connection, target, json).await?;
         }
         TargetsCommand::Import { file, name, settings } => {
-            return target_files::import(connection, &file, name, &settings, global).await;
+            return Box::pin(target_files::import(connection, &file, name, &settings, global)).await;
         }
         TargetsCommand::Update { target, settings, unset } => {
             // A cloud's name is a target before there is one.
@@ -116,7 +116,7 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
 fn clear(settings: &mut TargetSettings, key: &str) {
     match key.split_once('.') {
         Some(("env", name)) => settings.0.entry("env").or_insert(json!({}))[name] = Value::Null,
-        Some((system @ ("slurm" | "lsf" | "kubernetes" | "runai" | "cloud"), key)) => {
+        Some((system @ ("slurm" | "lsf" | "kubernetes" | "runai" | "cloud" | "wandb"), key)) => {
             settings.0.entry(system).or_insert(json!({}))[key.replace('-', "_")] = Value::Null
         }
         None if Cloud::KEYS.contains(&key.replace('-', "_").as_str()) => {
@@ -230,6 +230,9 @@ pub fn changes(
         "description": flags.description,
         "hosts": Some(&flags.host).filter(|hosts| !hosts.is_empty()),
         "ssh_config": file(flags.ssh_config.as_ref())?,
+        "ssh_key": file(flags.ssh_key.as_ref())?,
+        "allow_privileged": flags.allow_privileged,
+        "wandb": towline_core::wandb::Wandb { project: flags.wandb_project.clone(), entity: flags.wandb_entity.clone(), ..Default::default() },
         "kubeconfig": file(flags.kubeconfig.as_ref())?,
         "ca_file": file(flags.ca_file.as_ref())?,
         "context": flags.context,

@@ -31,27 +31,18 @@ pub async fn outputs(
     json: bool,
 ) -> Exit {
     let top = connection.call(async |client| client.run(reference).await).await?;
-    let runs = match top.counts {
-        Some(_) => {
-            list_all(
-                connection,
-                towline_api::Listing { all: Some(true), parent: Some(top.id.clone()), ..Default::default() },
-            )
-            .await?
-        }
-        None => vec![top.clone()],
-    };
+    let runs = members(connection, top.clone(), PathBuf::new()).await?;
     let to = to.unwrap_or_else(|| format!("{}-{}", top.name, top.id).into());
     let mut all = Vec::new();
-    for run in runs.iter().filter(|run| run.started_at.is_some()) {
+    for (run, below) in runs.iter().filter(|(run, _)| run.started_at.is_some()) {
         run.warnings.iter().for_each(|warning| output::warn(format!("{}: {}", run.name, plain(warning))));
         // The check refuses any path that would lead out of the folder.
         let manifest = Manifest::new(connection.call(async |client| client.outputs(&run.id, which).await).await?)?;
-        let below = if run.parent.is_some() { towline_core::name::slug(&run.name) } else { String::new() };
+
         if !list && !manifest.entries().is_empty() {
-            download(connection, run, which, &manifest, &to.join(&below)).await?;
+            download(connection, run, which, &manifest, &to.join(below)).await?;
         }
-        all.extend(manifest.files().map(|entry| (Path::new(&below).join(&entry.path), entry.size)));
+        all.extend(manifest.files().map(|entry| (below.join(&entry.path), entry.size)));
     }
     if !top.is_finished() && top.scheduler_job.is_none() && which.checkpoints.is_none() {
         output::warn(format!("{} is {}, and outputs are collected when an attempt ends", top.label(), top.state));
@@ -74,6 +65,31 @@ pub async fn outputs(
         _ => output::say(format!("wrote {total} to {}", to.display())),
     });
     Ok(0)
+}
+
+/// The runs that do its work, each with its folder. A stage that is asked for by itself needs none.
+async fn members(connection: &Connection, run: Run, below: PathBuf) -> anyhow::Result<Vec<(Run, PathBuf)>> {
+    let own = |run: &Run| {
+        run.stage
+            .as_ref()
+            .filter(|name| !name.contains(['/', '.']))
+            .cloned()
+            .unwrap_or_else(|| towline_core::name::slug(&run.name))
+    };
+    if run.counts.is_none() {
+        let is_asked_for = below.as_os_str().is_empty() && run.parent.is_some() && run.stage.is_none();
+        let below = if is_asked_for { own(&run).into() } else { below };
+        return Ok(vec![(run, below)]);
+    }
+    let mut all = Vec::new();
+    for member in
+        list_all(connection, towline_api::Listing { all: Some(true), parent: Some(run.id), ..Default::default() })
+            .await?
+    {
+        let below = below.join(own(&member));
+        all.extend(Box::pin(members(connection, member, below)).await?);
+    }
+    Ok(all)
 }
 
 /// Into a folder of its own first, so that no file is left half-written and none is written through a link.

@@ -64,17 +64,7 @@ pub async fn test_cluster(connection: &Connection, target: &Target, nodes: &[Nod
     unknown_queue(target).map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))?;
 
     let mut job = json!({"name": "targets-test", "target": [target.name], "run": "echo ok >\"$TOWLINE_OUTPUT_DIR/ok\"", "limits": {"max_duration": "2m", "grace": "1s"}});
-    let request = |job: &serde_json::Value| {
-        serde_json::value::to_raw_value(job).map(|job| Submit {
-            agreed_price: None,
-            apply: false,
-            id: None,
-            job,
-            environment: [].into(),
-            git: None,
-            snapshot: None,
-        })
-    };
+    let request = |job: &serde_json::Value| Submit::of(job, fastrand::u64(..));
     if settings.has_pods() {
         job["image"] = settings.image.as_deref().unwrap_or("busybox").into();
         job["resources"] = json!({"cpus": 0.1, "memory": "128Mi"});

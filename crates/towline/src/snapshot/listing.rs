@@ -18,7 +18,7 @@ const IGNORE_FILE: &str = ".towlineignore";
 const MOST_FILES: usize = 100_000;
 const MOST_BYTES: Bytes = Bytes(1 << 30);
 
-/// `root` must be canonical. Towline's own home is left out, since it holds keys.
+/// `root` must be canonical. Towline's homes are left out, since they hold keys.
 pub fn list(root: &Path, home: &Path) -> anyhow::Result<Vec<(Entry, Metadata)>> {
     let in_repository = root.ancestors().any(|folder| folder.join(".git").exists());
     let mut ask_git = Command::new("git");
@@ -36,7 +36,13 @@ pub fn list(root: &Path, home: &Path) -> anyhow::Result<Vec<(Entry, Metadata)>> 
         .require_git(in_repository)
         .parents(in_repository)
         .add_custom_ignore_filename(IGNORE_FILE);
-    walk.filter_entry(move |item| item.file_name() != ".git" && item.path() != home);
+    let is_a_home = |item: &ignore::DirEntry| {
+        item.depth() > 0
+            && item.file_type().is_some_and(|kind| kind.is_dir())
+            && item.path().join("server.lock").exists()
+            && item.path().join("key").exists()
+    };
+    walk.filter_entry(move |item| item.file_name() != ".git" && item.path() != home && !is_a_home(item));
     let mut found = Vec::new();
     for item in walk.build().skip(1).take(2 * MOST_FILES + 1) {
         let item = item.context("the workdir cannot be read; mend that, or list the path in .towlineignore")?;

@@ -11,7 +11,9 @@ use std::{
     sync::Arc,
 };
 
+use anyhow::Context;
 use towline_api::Home;
+use towline_core::{Job, carried};
 use towline_files::{Entry, Kind, Manifest, hash_file, transfer};
 
 use crate::{connection::Connection, output};
@@ -20,27 +22,59 @@ const CHUNK: usize = 256 << 10;
 /// Fewer files than this are hashed faster than their hashes are looked up and stored.
 const WORTH_CACHING: (usize, u64) = (50, 1 << 20);
 
-pub struct Snapshot {
+/// Where its entries are on this machine.
+#[derive(Clone)]
+struct Places {
     root: PathBuf,
+    /// The job's `files`, by their paths in the snapshot.
+    carried: Vec<(PathBuf, PathBuf)>,
+}
+
+impl Places {
+    fn of(&self, entry: &Entry) -> PathBuf {
+        let carried = self.carried.iter().find_map(|(inside, source)| {
+            let below = Path::new(&entry.path).strip_prefix(inside).ok()?;
+            Some(if below.as_os_str().is_empty() { source.clone() } else { source.join(below) })
+        });
+        carried.unwrap_or_else(|| self.root.join(&entry.path))
+    }
+}
+
+pub struct Snapshot {
+    places: Places,
     pub manifest: Arc<Manifest>,
     bytes: bytes::Bytes,
     pub id: String,
 }
 
 impl Snapshot {
-    pub fn take(root: &Path, without: Option<&Path>, home: &Home) -> anyhow::Result<Self> {
-        let mut entries = listing::list(root, home.path())?;
-        entries.retain(|(entry, _)| without.is_none_or(|file| root.join(&entry.path) != file));
-        listing::check_size(root, &entries)?;
-        let mut files: Vec<_> = entries.iter_mut().filter(|(entry, _)| entry.kind == Kind::File).collect();
-        if files.len() < WORTH_CACHING.0 && files.iter().map(|(entry, _)| entry.size).sum::<u64>() < WORTH_CACHING.1 {
-            hash_all(root, &mut files)?;
-        } else {
-            hash_with_cache(root, home, files)?;
+    /// Of the workdir, if there is one to ship, and of the job's `files`.
+    pub fn take(root: Option<&Path>, job: &Job, without: Option<&Path>, home: &Home) -> anyhow::Result<Self> {
+        let mut entries = root.map(|root| hashed(root, without, home)).transpose()?.unwrap_or_default();
+        let mut places = Places { root: root.map(Into::into).unwrap_or_default(), carried: Vec::new() };
+        for (number, source) in job.carried_files() {
+            let (source, inside) = (Path::new(source), format!("{}/{number}", carried::FOLDER));
+            let top = Entry::describe(source, source, &fs::metadata(source)?)?
+                .with_context(|| format!("{} is neither a file nor a folder", source.display()))?;
+            if top.kind == Kind::Folder {
+                entries.extend(
+                    hashed(source, None, home)?
+                        .into_iter()
+                        .map(|entry| Entry { path: format!("{inside}/{}", entry.path), ..entry }),
+                );
+            }
+            let hash = if top.kind == Kind::File { hash_file(source)? } else { String::new() };
+            entries.push(Entry { path: inside.clone(), hash, modified: 0, ..top });
+            places.carried.push((inside.into(), source.into()));
         }
-        let manifest = Manifest::new(entries.into_iter().map(|(entry, _)| Entry { modified: 0, ..entry }).collect())?;
+        entries.extend(places.carried.first().map(|_| Entry {
+            path: carried::FOLDER.into(),
+            kind: Kind::Folder,
+            ..Entry::default()
+        }));
+        let manifest = Manifest::new(entries)?;
         let bytes = manifest.to_bytes();
-        Ok(Self { root: root.into(), manifest: manifest.into(), id: Manifest::id(&bytes), bytes: bytes.into() })
+        Ok(Self { places, manifest: manifest.into(), id: Manifest::id(&bytes), bytes: bytes.into() })
     }
 
     /// `check` is called first if there is much to send.
@@ -59,13 +93,13 @@ impl Snapshot {
         }
         let bar = output::transfer_bar("uploading", size);
         let (sender, mut chunks) = tokio::sync::mpsc::channel(4);
-        let (root, manifest, progress) = (self.root.clone(), self.manifest.clone(), bar.clone());
+        let (places, manifest, progress) = (self.places.clone(), self.manifest.clone(), bar.clone());
         let reader = tokio::task::spawn_blocking(move || {
             let mut body = BufWriter::with_capacity(CHUNK, progress.wrap_write(Chunks(sender)));
             writeln!(body, "{}", serde_json::to_string(&missing)?)?;
             transfer::pick(&manifest, &missing)?
                 .into_iter()
-                .try_for_each(|entry| transfer::send_file(&root.join(&entry.path), entry, &mut body))?;
+                .try_for_each(|entry| transfer::send_file(&places.of(entry), entry, &mut body))?;
             body.flush()
         });
         let sent = connection
@@ -78,6 +112,19 @@ impl Snapshot {
             _ => Ok(sent?),
         }
     }
+}
+
+fn hashed(root: &Path, without: Option<&Path>, home: &Home) -> anyhow::Result<Vec<Entry>> {
+    let mut entries = listing::list(root, home.path())?;
+    entries.retain(|(entry, _)| without.is_none_or(|file| root.join(&entry.path) != file));
+    listing::check_size(root, &entries)?;
+    let mut files: Vec<_> = entries.iter_mut().filter(|(entry, _)| entry.kind == Kind::File).collect();
+    if files.len() < WORTH_CACHING.0 && files.iter().map(|(entry, _)| entry.size).sum::<u64>() < WORTH_CACHING.1 {
+        hash_all(root, &mut files)?;
+    } else {
+        hash_with_cache(root, home, files)?;
+    }
+    Ok(entries.into_iter().map(|(entry, _)| Entry { modified: 0, ..entry }).collect())
 }
 
 struct Chunks(tokio::sync::mpsc::Sender<io::Result<bytes::Bytes>>);

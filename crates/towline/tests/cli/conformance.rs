@@ -197,6 +197,30 @@ fn nodes_start_together_and_the_first_failure_stops_the_rest(bed: &Bed) {
     has(&client.ok("why broken"), &["node 1", "first to fail", "bad shard"]);
 }
 
+fn a_stage_gets_the_outputs_of_those_it_needs_and_files_are_carried(bed: &Bed) {
+    let client = bed.client();
+    client.write("../elsewhere/note", "carried\n");
+    let stages = json!({
+        "one": {"run": "mkdir -p set; echo 1 >set/a", "outputs": "set/"},
+        "many": {"sweep": {"N": "2..3"}, "run": "echo $N >$TOWLINE_OUTPUT_DIR/n"},
+        "none": "true",
+        "last": {
+            "needs": ["one", "many", "none"], "files": {"in/note": "../elsewhere/note"},
+            "run": "cat in/note; cd $TOWLINE_INPUTS_DIR; ls | xargs; cat one/set/a many/*/n",
+        },
+    });
+    client.write("towline.json", json!({"name": "flow", "stages": stages}).to_string());
+    client.ok("run");
+    assert_eq!(client.ok("logs flow --stage last"), "carried\nmany none one\n1\n2\n3\n");
+    let (made, inputs) = (
+        client.status("flow-one")["lineage"]["outputs"].take(),
+        client.status("flow-last")["lineage"]["inputs"].take(),
+    );
+    // The BLAKE3 of what `b3sum set/a` prints.
+    assert_eq!(made[0]["hash"], "blake3:3e4979c216a588b749e72e5d57c94be5ad29a7b96d7e1b562fe7b2b151c63bc3");
+    assert_eq!((&inputs[0], inputs.as_array().unwrap().len()), (&made[0], 3));
+}
+
 fn is_in_a_command_line(text: &str) -> bool {
     let lines = std::fs::read_dir("/proc")
         .unwrap()
@@ -227,6 +251,7 @@ on_every_scheduler!(
         secrets_reach_only_who_declares_them_and_show_nowhere,
         a_job_outlives_the_server,
         nodes_start_together_and_the_first_failure_stops_the_rest,
+        a_stage_gets_the_outputs_of_those_it_needs_and_files_are_carried,
     ];
     local => Bed::local(),
     dedicated => Bed::of(Some(Team::with_machines(2, "")), 2),
@@ -250,6 +275,7 @@ on_every_scheduler!(
         a_retry_finds_its_checkpoint_and_outputs_come_back_from_a_failure,
         a_sweep_runs_each_member_once_with_its_own_outputs,
         nodes_start_together_and_the_first_failure_stops_the_rest,
+        a_stage_gets_the_outputs_of_those_it_needs_and_files_are_carried,
     ];
     runai => Bed::within(crate::runai::reachable()),
 );

@@ -29,7 +29,7 @@ impl Board {
             Usd(claims.iter().filter_map(price).sum())
         };
         let hold = self.rentals.clouds.get(&first.offer.target).map_or(HOLD, |target| target.cloud.hold());
-        Some(Box::new(Rent { since: now, ..Rent::new(job, hold, price, top.cost(now)) }))
+        Some(Box::new(Rent { since: now, ..Rent::new(job, hold, price, self.spent(submission, now)) }))
     }
 
     /// The runs on a machine share its price by what they hold. Until one is there, the one that awaits it pays.
@@ -69,18 +69,28 @@ impl Board {
         let price = machine.offer.price;
         machine.stints.push(Stint { from, payers });
         for (run, share) in shares {
-            let service = self.runs.get(&run).and_then(|run| run.parent);
-            for run in [run].into_iter().chain(service).filter(|run| self.runs.contains_key(run)).collect::<Vec<_>>() {
+            let parent = self.runs.get(&run).and_then(|run| run.parent);
+            for run in [run].into_iter().chain(parent).filter(|run| self.runs.contains_key(run)).collect::<Vec<_>>() {
                 self.update(run, from, |run, _| run.meter.get_or_insert_default().change(Usd(price.0 * share), from));
             }
         }
+    }
+
+    /// Of its `max_cost`. A stage has no more left than its workflow has.
+    fn spent(&self, submission: RunId, now: Time) -> Usd {
+        let (top, limit) = (&self.runs[&submission], |id| self.entries.get(&id)?.submission.job.limits.max_cost);
+        let with_others = || {
+            let workflow = top.workflow()?;
+            Some(limit(submission)?.0 - limit(workflow)?.0 + self.runs[&workflow].cost(now).0)
+        };
+        Usd(top.cost(now).0.max(with_others().unwrap_or_default()))
     }
 
     /// Each with its limit and what is left of that.
     fn budgets(&self, now: Time) -> Vec<(RunId, Usd, Usd)> {
         let budget = |id: RunId| {
             let most = self.renter(id)?.submission.job.limits.max_cost?;
-            Some((id, most, Usd(most.0 - self.runs[&id].cost(now).0)))
+            Some((id, most, Usd(most.0 - self.spent(id, now).0)))
         };
         self.rentals.renters.iter().filter_map(|order| budget(order.submission)).collect()
     }
@@ -90,16 +100,17 @@ impl Board {
         let is_unsettled = |machine: &&Machine| {
             machine.end_is_estimated || self.rentals.watches.get(&machine.name).is_some_and(Watch::is_in_doubt)
         };
+        let whole = |id: RunId| self.runs.get(&id).and_then(crate::Run::workflow).unwrap_or(id);
         let unsettled: Vec<RunId> = self
             .machines()
             .filter(is_unsettled)
             .filter_map(|machine| machine.stints.last())
             .flat_map(|stint| &stint.payers)
-            .map(|payer| payer.run)
+            .map(|payer| whole(payer.run))
             .collect();
-        for (id, most, _) in
-            self.budgets(now).into_iter().filter(|(id, _, left)| left.0 <= 1e-9 && !unsettled.contains(id))
-        {
+        let mut budgets = self.budgets(now);
+        budgets.retain(|(id, _, left)| left.0 <= 1e-9 && !unsettled.contains(&whole(*id)));
+        for (id, most, _) in budgets {
             let lanes = self.entries[&id].lanes.iter().flat_map(|lane| self.lanes[lane].runs.iter().rev());
             for run in lanes.copied().collect::<Vec<_>>() {
                 if self.runs[&run].live_attempt().is_some_and(|attempt| attempt.rent.is_some()) {
@@ -116,7 +127,8 @@ impl Board {
 
     pub(super) fn await_budgets(&mut self, now: Time) {
         for (id, _, left) in self.budgets(now) {
-            if let Some(meter) = self.runs[&id].meter.as_ref().filter(|meter| meter.rate.0 > 0.0 && left.0 > 1e-9) {
+            let payer = self.runs[&id].workflow().and_then(|id| self.runs.get(&id)).unwrap_or(&self.runs[&id]);
+            if let Some(meter) = payer.meter.as_ref().filter(|meter| meter.rate.0 > 0.0 && left.0 > 1e-9) {
                 self.rentals.wake(now + left.lasts(meter.rate));
             }
         }

@@ -70,7 +70,7 @@ pub enum Finding {
 
 impl Services {
     pub fn add(&mut self, top: &Run) {
-        if let Some(service) = top.parent {
+        if let Some(service) = top.parent.filter(|_| top.replica.is_some()) {
             self.all.entry(service).or_default().insert(top.id);
         } else if top.summary.kind.has_endpoint() {
             self.all.entry(top.id).or_default();
@@ -107,6 +107,11 @@ impl Board {
     /// The replicas whose submissions [`Self::restore_proven`] wants.
     pub fn proven_replicas(&self) -> Vec<(RunId, RunId)> {
         self.unfinished().filter_map(|run| Some((run.id, run.serving.as_ref()?.proven?.1))).collect()
+    }
+
+    /// The services and notebooks that have not ended.
+    pub fn with_endpoints(&self) -> impl Iterator<Item = &Run> {
+        self.services.all.keys().map(|id| &self.runs[id]).filter(|run| run.outcome.is_none())
     }
 
     pub fn restore_proven(&mut self, service: RunId, mut replicas: Submission, now: Time) {
@@ -335,7 +340,8 @@ impl Board {
             .live_attempt()
             .filter(|_| run.summary.kind.has_endpoint() && run.state() == State::Running && !run.is_ready())?;
         self.nodes.get(&attempt.ranks[0].claim.node).filter(|node| node.online)?;
-        let trouble = run.health().and_then(|health| health.trouble.as_deref()).unwrap_or("it listens on no port yet");
+        let trouble =
+            run.health().and_then(|health| health.trouble.as_deref()).unwrap_or("it does not listen on its port yet");
         let summary =
             format!("It started {} ago, and is not ready: {trouble}.", now.since(attempt.started_at()?).rounded());
         Some(Explanation::new(Cause::Unhealthy, summary).next(format!(
@@ -384,7 +390,9 @@ impl Run {
     fn follow(&mut self, submission: &Submission) {
         let fresh =
             submission.runs(self.sequence, self.summary.git.take(), self.submitted_at, || self.id).swap_remove(0);
-        (self.summary, self.description) =
-            (crate::run::Summary { user: self.summary.user.take(), ..fresh.summary }, fresh.description);
+        (self.summary, self.description) = (
+            crate::run::Summary { user: self.summary.user.take(), tie: self.summary.tie.take(), ..fresh.summary },
+            fresh.description,
+        );
     }
 }

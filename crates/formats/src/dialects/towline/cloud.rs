@@ -38,6 +38,7 @@ pub fn read(node: &Node, reader: &mut Reader) -> Cloud {
             "keep_warm" => cloud.keep_warm = reader.parsed(node),
             "disk" => cloud.disk = reader.parsed(node),
             "runtime" => cloud.runtime = reader.parsed(node),
+            "job_idle_timeout" => cloud.job_idle_timeout = reader.parsed(node),
             "start_timeout" => cloud.start_timeout = reader.parsed(node),
             "abandon_after" => cloud.abandon_after = reader.parsed(node),
             "hold_results" => cloud.hold_results = reader.parsed(node),

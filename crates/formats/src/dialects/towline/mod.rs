@@ -1,26 +1,29 @@
 //! Towline's own files.
 
 mod batch;
-mod cloud;
+pub mod cloud;
 mod kubernetes;
 mod service;
 mod sharing;
 mod target;
+mod workflow;
 
 use towline_core::{
     BadValue, Job,
     job::{Command, Git, GpuRequest, Kind, Limits, Mount, Resources},
     sweep::{Axis, Sweep},
+    wandb::Wandb,
     words::not_one_of,
 };
 
+pub use self::workflow::WORKFLOW_ONLY;
 use crate::{
     Document, Draft,
     reader::{Reader, Section},
     tree::{Node, Value},
 };
 
-static JOB: Section = Section {
+pub static JOB: Section = Section {
     name: "the top level",
     keys: &[
         "name",
@@ -34,16 +37,21 @@ static JOB: Section = Section {
         "image_pull_secret",
         "image_pull",
         "use_entrypoint",
+        "privileged",
         "start_in",
         "workdir",
         "git",
+        "files",
         "setup",
         "run",
         "steps",
         "runtime",
         "workers",
+        "ends_with_first_node",
         "env",
         "secrets",
+        "caller_secrets",
+        "wandb",
         "resources",
         "priority",
         "retries",
@@ -55,13 +63,15 @@ static JOB: Section = Section {
         "after",
         "sweep",
         "max_parallel",
+        "stages",
+        "needs",
         "service",
         "slurm",
         "lsf",
         "kubernetes",
         "runai",
     ],
-    unbuilt: &["stages"],
+    unbuilt: &[],
     synonyms: &[
         ("command", "run"),
         ("commands", "run"),
@@ -74,13 +84,29 @@ static JOB: Section = Section {
         ("num_nodes", "resources.nodes"),
         ("depends_on", "after"),
         ("namespace", "project"),
+        ("tracking", "wandb"),
     ],
     related: &[&RESOURCES, &LIMITS, &service::SERVICE, &batch::SLURM, &batch::LSF, &kubernetes::KUBERNETES],
 };
 
 static RESOURCES: Section = Section {
     name: "`resources`",
-    keys: &["nodes", "gpus", "gpu_type", "cpus", "memory", "disk", "shm", "ib", "pool", "labels", "spot"],
+    keys: &[
+        "nodes",
+        "gpus",
+        "gpu_type",
+        "cpus",
+        "memory",
+        "disk",
+        "shm",
+        "ib",
+        "pool",
+        "labels",
+        "spot",
+        "regions",
+        "instance_types",
+        "at_least",
+    ],
     unbuilt: &[],
     synonyms: &[("accelerators", "gpus"), ("ram", "memory"), ("cores", "cpus"), ("gpu", "gpus"), ("cpu", "cpus")],
     related: &[&JOB, &LIMITS],
@@ -124,7 +150,11 @@ pub fn read(document: &Node, reader: &mut Reader) -> Document {
         "pool" => Document::Pool(sharing::pool(document, reader)),
         "quota" => Document::Quotas(vec![sharing::quota(document, reader)]),
         _ => Document::Job(Box::new(Draft {
-            job: job(document, reader),
+            job: if document.get("stages").is_some() {
+                workflow::read(document, reader)
+            } else {
+                job(document, reader)
+            },
             document: Some(document.clone()),
             ..Draft::default()
         })),
@@ -155,6 +185,12 @@ fn job(document: &Node, reader: &mut Reader) -> Job {
             "runai" => job.runai = kubernetes::runai(node, reader),
             "git" => job.git = Some(git(node, reader)),
             "secrets" => job.secrets = reader.texts(node),
+            "caller_secrets" => job.caller_secrets = reader.texts(node),
+            "wandb" => job.wandb = wandb(node, reader),
+            "files" => job.files = reader.map(node, "files: {data/small.csv: ~/sets/small.csv}", Reader::text),
+            "privileged" => job.privileged = reader.yes_or_no(node).unwrap_or_default(),
+            "ends_with_first_node" => job.ends_with_first_node = reader.yes_or_no(node).unwrap_or_default(),
+            "needs" => job.needs = reader.texts(node),
             "mounts" => job.mounts = node.items().iter().map(|item| mount(item, reader)).collect(),
             "outputs" => job.outputs = reader.texts(node),
             "output_dir" => job.output_dir = reader.text(node),
@@ -180,6 +216,23 @@ fn job(document: &Node, reader: &mut Reader) -> Job {
         }
     }
     job
+}
+
+fn wandb(node: &Node, reader: &mut Reader) -> Wandb {
+    static WANDB: Section = Section::plain("`wandb`", &["enabled", "project", "entity", "base_url"]);
+    if !node.is_map() {
+        return Wandb { enabled: reader.yes_or_no(node), ..Wandb::default() };
+    }
+    let mut wandb = Wandb::default();
+    for (key, node) in reader.fields(node, &WANDB, "wandb: {project: llama}") {
+        match key {
+            "enabled" => wandb.enabled = reader.yes_or_no(node),
+            "project" => wandb.project = reader.text(node),
+            "entity" => wandb.entity = reader.text(node),
+            _ => wandb.base_url = reader.text(node),
+        }
+    }
+    wandb
 }
 
 fn git(node: &Node, reader: &mut Reader) -> Git {
@@ -256,6 +309,9 @@ fn resources(node: &Node, reader: &mut Reader) -> Resources {
             "pool" => resources.pool = reader.text(node),
             "labels" => resources.labels = reader.map(node, "labels: {disk: ssd}", Reader::text).into_iter().collect(),
             "spot" => resources.spot = reader.yes_or_no(node).unwrap_or_default(),
+            "regions" => resources.regions = reader.texts(node),
+            "instance_types" => resources.instance_types = reader.texts(node),
+            "at_least" => resources.at_least = reader.yes_or_no(node).unwrap_or_default(),
             "ib" => resources.ib = reader.parsed(node),
             "disk" => resources.disk = reader.parsed(node),
             _ => unreachable!("`{key}` is listed but not read"),

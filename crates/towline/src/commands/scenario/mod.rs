@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use towline_api::{Plan, Submit};
-use towline_core::{Job, RunId, job::LOCAL_TARGET, target::Settings};
+use towline_core::{Job, job::LOCAL_TARGET, target::Settings};
 use towline_formats::{
     Source,
     scenario::{File, Scenario, Setting},
@@ -18,8 +18,8 @@ use super::{Exit, targets::settings_of};
 use crate::{
     args::{Global, RunArgs, variable},
     connection::Connection,
-    job_flags::caller_environment,
     output::{self, DIM, paint},
+    prepare::caller_environment,
 };
 
 /// What every run of the scenario is submitted with.
@@ -36,18 +36,9 @@ impl Launcher<'_> {
     fn request(&self, job: &Job) -> anyhow::Result<Submit> {
         let (mut job, mut environment) = (job.clone(), caller_environment());
         self.args.job.apply(&mut job, &mut environment)?;
-        environment.retain(|name, _| self.connection.remote.is_none() || job.env.get(name) == Some(&None));
+        environment.retain(|name, _| self.connection.remote.is_none() || job.takes_from_caller(name));
         (job.project, job.workdir) = (self.project.clone(), self.start_in.clone().filter(|_| self.target.is_local()));
-        let id = Some(RunId::from_random(fastrand::u64(..)).to_string());
-        Ok(Submit {
-            id,
-            agreed_price: None,
-            apply: false,
-            job: serde_json::value::to_raw_value(&job)?,
-            environment,
-            git: None,
-            snapshot: None,
-        })
+        Ok(Submit { environment, ..Submit::of(&job, fastrand::u64(..))? })
     }
 
     async fn plan(&self, job: &Job) -> anyhow::Result<Plan> {

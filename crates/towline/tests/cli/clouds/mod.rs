@@ -3,6 +3,7 @@
 //! Each test has a network namespace with only loopback, which its commands and its daemon run in.
 
 mod credentials;
+mod gpu_train;
 mod moto;
 mod providers;
 mod renting;

@@ -262,3 +262,13 @@ fn a_service_gets_no_notebook_s_login_cookie() {
     let said = curl(&user, &format!("-b 'a=1; username-127-0-0-1-8=other; {own}' {url}")).out();
     has(&said, &[&format!("\"a=1; {own}\"")]);
 }
+
+#[test]
+fn exec_reaches_a_program_that_wrote_over_its_variables_and_no_run_takes_a_service_s_name() {
+    let Some((user, programs)) = local().zip(crate::sandbox::testbed("TESTBED_SERVING")) else { return };
+    let run = format!("exec {programs}/servers/bin/redis-server --bind 127.0.0.1 --port $PORT --save ''");
+    deploy(&user, &json!({"run": run, "service": {"protocol": "tcp", "health_check": null, "auth": null}}));
+    assert_eq!(user.ok("exec web -- printenv TOWLINE_RUN_NAME"), "web-1\n");
+    has(&user.fails("tokens create --endpoint web", 1), &["plain TCP"]);
+    has(&user.fails("run --name web -- true", 125), &["is still running"]);
+}

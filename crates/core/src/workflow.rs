@@ -1,0 +1,147 @@
+//! Workflows: jobs that need each other's outputs. Each stage is an ordinary run with a submission of its own.
+
+use std::collections::HashSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Job, Run, RunId,
+    check::Problem,
+    job::Kind,
+    name::{MAX_NAME, slug},
+    run::Members,
+    words::{list, nearest, quoted},
+};
+
+pub const MAX_STAGES: usize = 100;
+const LONGEST_STAGE_NAME: usize = 40;
+
+/// A run's place in its workflow.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Stage {
+    pub name: String,
+    pub needs: Vec<Input>,
+}
+
+/// A stage whose outputs another gets.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Input {
+    pub stage: String,
+    pub run: RunId,
+}
+
+pub(crate) fn schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({"type": "object", "additionalProperties": {"$ref": "#/$defs/stage"}})
+}
+
+/// The name of a stage's run, with the workflow's name cut to make room.
+pub fn run_name(workflow: &str, stage: &str) -> String {
+    let room = MAX_NAME.saturating_sub(stage.len() + 1).min(workflow.len());
+    slug(&format!("{}-{stage}", workflow[..room].trim_end_matches('-')))
+}
+
+impl Job {
+    /// Each after those that it needs, and otherwise as in the file. Those on or behind a cycle are left out.
+    pub fn stages_in_order(&self) -> Vec<(&String, &Self)> {
+        let (mut ordered, mut placed) = (Vec::new(), HashSet::new());
+        while let Some((name, stage)) = self.stages.iter().find(|(name, stage)| {
+            !placed.contains(name)
+                && stage.needs.iter().all(|need| placed.contains(need) || !self.stages.contains_key(need))
+        }) {
+            placed.insert(name);
+            ordered.push((name, stage));
+        }
+        ordered
+    }
+
+    /// Each needs the next, and the last is the first again.
+    fn cycle(&self) -> Option<Vec<&String>> {
+        let placed: HashSet<&String> = self.stages_in_order().into_iter().map(|(name, _)| name).collect();
+        let is_stuck = |name: &&String| self.stages.contains_key(*name) && !placed.contains(name);
+        let mut path = vec![self.stages.keys().find(is_stuck)?];
+        loop {
+            let next = self.stages[path[path.len() - 1]].needs.iter().find(is_stuck)?;
+            let seen = path.iter().position(|name| *name == next);
+            path.push(next);
+            if let Some(start) = seen {
+                return Some(path.split_off(start));
+            }
+        }
+    }
+
+    pub(crate) fn stage_problems(&self) -> Vec<Problem> {
+        let at = |path: &[&str], message: String| Problem {
+            path: ["stages"].iter().chain(path).map(ToString::to_string).collect(),
+            message,
+        };
+        if !(1..=MAX_STAGES).contains(&self.stages.len()) {
+            return vec![at(
+                &[],
+                format!("the workflow has {} stages; give it from 1 to {MAX_STAGES}", self.stages.len()),
+            )];
+        }
+        let (mut problems, mut slugs) = (Vec::new(), HashSet::new());
+        for (name, stage) in &self.stages {
+            let is_plain = name.len() <= LONGEST_STAGE_NAME
+                && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+            if !is_plain {
+                let cure = format!("use at most {LONGEST_STAGE_NAME} letters, digits, hyphens and underscores");
+                problems.push(at(&[name], format!("{} cannot name a stage; {cure}", quoted(name))));
+            } else if !slugs.insert(slug(name)) {
+                problems.push(at(&[name], format!("`{name}` is too like another stage's name; rename one")));
+            }
+            for need in stage.needs.iter().filter(|need| !self.stages.contains_key(*need)) {
+                let names = || self.stages.keys().map(String::as_str);
+                let cure = nearest(need, names()).map_or(format!("the stages are {}", list(names(), "and")), |meant| {
+                    format!("did you mean `{meant}`?")
+                });
+                problems.push(at(&[name, "needs"], format!("there is no stage {}; {cure}", quoted(need))));
+            }
+            if let Some(other) = stage.after.iter().find(|other| self.stages.contains_key(*other)) {
+                let message = format!("`after` is for other runs, and `{other}` is a stage; write `needs: [{other}]`");
+                problems.push(at(&[name, "after"], message));
+            }
+            if stage.kind != Kind::Training {
+                problems.push(at(
+                    &[name, "kind"],
+                    format!("a stage must end, so it cannot be `kind: {}`; apply that by itself", stage.kind),
+                ));
+                continue;
+            }
+            for problem in (Self { needs: Vec::new(), ..stage.clone() }).problems() {
+                let path: Vec<&str> = [name].into_iter().chain(&problem.path).map(String::as_str).collect();
+                problems.push(at(&path, format!("in the stage {}, {}", quoted(name), problem.message)));
+            }
+        }
+        if let Some(cycle) = self.cycle() {
+            let chain = cycle.iter().map(|name| quoted(name)).collect::<Vec<_>>().join(" needs ");
+            problems.push(at(&[cycle[0], "needs"], format!("the stages form a cycle: {chain}; take one of those out")));
+        }
+        problems
+    }
+}
+
+impl Run {
+    /// Makes these its stages. Each is given by its own run.
+    pub fn adopt<'a>(&mut self, stages: impl Iterator<Item = (Stage, &'a mut Self)>) {
+        let (mut ids, mut targets) = (Vec::new(), indexmap::IndexSet::new());
+        for (stage, run) in stages {
+            (run.parent, run.stage) = (Some(self.id), Some(Box::new(stage)));
+            ids.push(run.id);
+            targets.insert(run.summary.target.clone());
+        }
+        self.summary.target = Vec::from_iter(targets).join(",");
+        let counted = Members::new(ids.len() as u64);
+        self.members = Some(Box::new(Members { stages: ids, ..counted }));
+    }
+
+    /// A workflow's, each after those that it needs. None for any other run.
+    pub fn stages(&self) -> &[RunId] {
+        self.members.as_ref().map_or(&[], |members| &members.stages)
+    }
+
+    pub fn workflow(&self) -> Option<RunId> {
+        self.parent.filter(|_| self.stage.is_some())
+    }
+}

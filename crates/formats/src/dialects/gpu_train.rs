@@ -1,0 +1,370 @@
+//! gpu-train's registry, one entry of it, or its credentials.json. Each account becomes a target.
+//!
+//! No error here quotes a value, since any might be a key.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use towline_core::{
+    BadValue, Period,
+    cloud::Cloud,
+    job::Runtime,
+    name::slug,
+    target::{Settings, TargetType},
+    wandb::{self, Wandb},
+    words::{not_one_of, quoted},
+};
+
+use super::towline::cloud;
+use crate::{
+    Document, Source, TargetFile,
+    reader::{Reader, Section},
+    tree::{Node, Value},
+};
+
+static REGISTRY: Section = Section::plain("a registry", &["credentials", "providers", "tracking", "defaults"]);
+static ENTRY: Section =
+    Section::plain("a credential", &["cred_id", "provider", "secret_ref", "ssh_key_ref", "region", "extra"]);
+static TRACKING: Section = Section::plain("`tracking`", &["wandb"]);
+static WANDB: Section = Section::plain("`tracking.wandb`", &["secret_ref", "project", "entity", "enabled"]);
+static DEFAULTS: Section = Section::plain(
+    "`defaults`",
+    &["runtime", "auto_terminate", "terminate_on_exit", "reconcile_on_start", "idle_timeout_seconds"],
+);
+static PROVIDERS: Section = Section::plain("`providers`", &["runpod", "vastai", "gcp", "colab", "local"]);
+/// gpu-train's manual names only the first.
+static OVERRIDES: Section = Section::plain(
+    "a provider",
+    &[
+        "default_image",
+        "image",
+        "default_disk_gb",
+        "disk_gb",
+        "disk_size",
+        "default_ssh_user",
+        "ssh_user",
+        "default_runtime",
+        "runtime",
+    ],
+);
+/// As long as an attempt may take.
+const NEVER_IDLE: Period = Period::seconds(72 * 3600);
+
+pub fn recognises(document: &Node) -> bool {
+    let has = |key: &&str| document.get(key).is_some();
+    !["kind", "run", "steps", "stages"].iter().any(has)
+        && (has(&"cred_id")
+            || is_store(document)
+            || REGISTRY
+                .keys
+                .iter()
+                .filter_map(|key| document.get(key))
+                .any(|node| node.as_text().is_none() && node.get("command").is_none()))
+}
+
+fn is_store(document: &Node) -> bool {
+    let accounts = document.get("providers").into_iter().flat_map(Node::entries).map(|entry| &entry.value);
+    accounts
+        .chain(document.get("wandb"))
+        .any(|node| ["api_key", "service_account_json", "host"].iter().any(|key| node.get(key).is_some()))
+}
+
+/// The value at a path of the credentials.json in gpu-train's home.
+pub fn stored_key(path: &str) -> Option<String> {
+    let home = std::env::var_os("GPU_TRAIN_HOME")
+        .map(PathBuf::from)
+        .or(std::env::home_dir().map(|home| home.join(".gpu-train")))?;
+    let file: serde_json::Value =
+        serde_json::from_str(Source::open(&home.join("credentials.json")).ok()?.text()).ok()?;
+    file.pointer(&format!("/{path}"))?.as_str().map(Into::into)
+}
+
+pub fn read(documents: &[Node], reader: &mut Reader) -> Vec<Document> {
+    let each = documents
+        .iter()
+        .flat_map(|document| if is_store(document) { store(document, reader) } else { registry(document, reader) });
+    each.map(|target| Document::Target(Box::new(target))).collect()
+}
+
+fn registry(document: &Node, reader: &mut Reader) -> Vec<TargetFile> {
+    let mut common = TargetFile::default();
+    common.settings.cloud.runtime = Some(Runtime::Torchrun);
+    let (mut entries, mut overrides): (&[Node], _) = (&[], Vec::new());
+    let is_entry = document.get("cred_id").is_some();
+    for (key, node) in if is_entry { Vec::new() } else { reader.fields(document, &REGISTRY, "credentials: []") } {
+        match key {
+            "credentials" if matches!(node.value, Value::List(_)) => entries = node.items(),
+            "credentials" => wrong(reader, node, key, "a list of entries"),
+            "providers" => overrides = table(reader, node, key, &PROVIDERS),
+            "tracking" => table(reader, node, key, &TRACKING)
+                .into_iter()
+                .for_each(|(_, node)| tracking(node, &mut common, reader)),
+            _ => defaults(node, &mut common.settings.cloud, reader),
+        }
+    }
+    let mut by_provider = BTreeMap::new();
+    for (provider, node) in overrides {
+        by_provider.insert(provider, overridden(node, provider, common.settings.clone(), reader));
+    }
+    let mut all: Vec<TargetFile> = Vec::new();
+    for entry in if is_entry { std::slice::from_ref(document) } else { entries } {
+        let provider = entry.get("provider").and_then(Node::as_text).unwrap_or_default().trim().to_lowercase();
+        let settings = by_provider.get(provider.as_str()).unwrap_or(&common.settings).clone();
+        let target =
+            account(entry, TargetFile { settings, secrets: common.secrets.clone(), ..TargetFile::default() }, reader);
+        if !target.settings.name.is_empty() && all.iter().any(|other| other.settings.name == target.settings.name) {
+            reader.error::<()>(
+                &entry.span,
+                &format!("two entries have the `cred_id` {}; rename one", quoted(&target.settings.name)),
+            );
+        }
+        all.push(target);
+    }
+    all
+}
+
+fn wrong(reader: &mut Reader, node: &Node, key: &str, what: &str) {
+    reader.error::<()>(&node.span, &format!("`{key}` has a wrong value; make it {what}"));
+}
+
+fn table<'a>(reader: &mut Reader, node: &'a Node, key: &str, section: &Section) -> Vec<(&'a str, &'a Node)> {
+    if !node.is_map() {
+        wrong(reader, node, key, "a table of keys and values");
+        return Vec::new();
+    }
+    reader.fields(node, section, "")
+}
+
+fn value<T>(
+    reader: &mut Reader,
+    node: &Node,
+    key: &str,
+    what: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Option<T> {
+    let found = node.as_text().map(str::trim).filter(|text| !text.is_empty()).and_then(parse);
+    if found.is_none() {
+        wrong(reader, node, key, what);
+    }
+    found
+}
+
+fn text(reader: &mut Reader, node: &Node, key: &str) -> Option<String> {
+    value(reader, node, key, "text", |text| Some(text.into()))
+}
+
+fn switch(reader: &mut Reader, node: &Node, key: &str) -> Option<bool> {
+    value(reader, node, key, "true or false, without quotes", |text| {
+        text.to_lowercase().parse().ok().filter(|_| !node.is_quoted)
+    })
+}
+
+fn reference(reader: &mut Reader, node: &Node, key: &str) -> Option<String> {
+    let is_one = |text: &&str| {
+        text.split_once("://")
+            .is_some_and(|(scheme, rest)| ["env", "file", "store", "literal"].contains(&scheme) && !rest.is_empty())
+    };
+    value(reader, node, key, "begin with env://, file://, store:// or literal://", |text| {
+        Some(text).filter(is_one).map(Into::into)
+    })
+}
+
+fn runtime(reader: &mut Reader, node: &Node, key: &str) -> Option<Runtime> {
+    value(reader, node, key, "torchrun, accelerate, deepspeed, mpi, python or shell", |text| {
+        match text.to_lowercase().as_str() {
+            "python" | "bash" => Some(Runtime::Shell),
+            other => other.parse().ok(),
+        }
+    })
+}
+
+fn tracking(node: &Node, common: &mut TargetFile, reader: &mut Reader) {
+    let own = &mut common.settings.wandb;
+    own.enabled = Some(true);
+    for (key, node) in table(reader, node, "tracking.wandb", &WANDB) {
+        let path = format!("tracking.wandb.{key}");
+        match key {
+            "secret_ref" => {
+                common.secrets.extend(reference(reader, node, &path).map(|reference| (wandb::KEY.into(), reference)))
+            }
+            "project" => own.project = text(reader, node, &path),
+            "entity" => own.entity = text(reader, node, &path),
+            _ => own.enabled = switch(reader, node, &path),
+        }
+    }
+    if !own.is_on() {
+        (*own, common.secrets) = (Wandb::OFF, BTreeMap::new());
+    }
+}
+
+fn defaults(node: &Node, cloud: &mut Cloud, reader: &mut Reader) {
+    for (key, node) in table(reader, node, "defaults", &DEFAULTS) {
+        let path = format!("defaults.{key}");
+        match key {
+            "runtime" => cloud.runtime = runtime(reader, node, &path),
+            "auto_terminate" => cloud.auto_terminate = switch(reader, node, &path),
+            "reconcile_on_start" => cloud.reconcile_on_start = switch(reader, node, &path),
+            "terminate_on_exit" if switch(reader, node, &path) == Some(true) => {
+                reader.warn(
+                    &node.span,
+                    "`terminate_on_exit` is for Python programs; `towline run` has `--tied-to` for that",
+                );
+            }
+            "terminate_on_exit" => {}
+            _ => {
+                let seconds =
+                    |text: &str| text.parse::<Period>().ok().filter(|_| text.parse::<f64>().is_ok() && !node.is_quoted);
+                let period = value(reader, node, &path, "a number of seconds", seconds);
+                cloud.job_idle_timeout =
+                    period.map(|period| if period.0 == 0 { NEVER_IDLE } else { period.max(Period::seconds(1)) });
+            }
+        }
+    }
+}
+
+fn overridden(node: &Node, provider: &str, mut settings: Settings, reader: &mut Reader) -> Settings {
+    for (key, node) in table(reader, node, &format!("providers.{provider}"), &OVERRIDES) {
+        let path = format!("providers.{provider}.{key}");
+        match key.trim_start_matches("default_") {
+            "image" => settings.image = text(reader, node, &path),
+            "ssh_user" => settings.cloud.ssh_user = text(reader, node, &path),
+            "runtime" => settings.cloud.runtime = runtime(reader, node, &path),
+            _ => settings.cloud.disk = value(reader, node, &path, "a number of GB", |text| text.parse().ok()),
+        }
+    }
+    settings
+}
+
+fn provider(text: &str) -> Result<TargetType, BadValue> {
+    Ok(match text.trim().to_lowercase().as_str() {
+        "runpod" => TargetType::RunPod,
+        "vastai" => TargetType::Vast,
+        "gcp" => TargetType::Gcp,
+        "colab" => TargetType::Ssh,
+        "local" => TargetType::Local,
+        _ => return Err(not_one_of(text, "`provider`", PROVIDERS.keys)),
+    })
+}
+
+fn account(entry: &Node, mut target: TargetFile, reader: &mut Reader) -> TargetFile {
+    let (before, mut key, mut extra) = (reader.diagnostics.len(), None, None);
+    reader.require(entry, &["cred_id", "provider"], "this entry of `credentials`");
+    let settings = &mut target.settings;
+    for (name, node) in table(reader, entry, "credentials", &ENTRY) {
+        match name {
+            "cred_id" => {
+                settings.name =
+                    value(reader, node, name, "a name", |text| Some(slug(text)).filter(|name| !name.is_empty()))
+                        .unwrap_or_default()
+            }
+            "provider" if node.as_text().is_some() => {
+                settings.kind = reader.parsed_with(node, provider).unwrap_or_default()
+            }
+            "secret_ref" => key = reference(reader, node, name),
+            "ssh_key_ref" => {
+                settings.ssh_key = text(reader, node, name).as_deref().and_then(|text| key_path(text, node, reader))
+            }
+            "region" => settings.cloud.region = text(reader, node, name),
+            "extra" if node.is_map() => extra = Some(node),
+            _ => wrong(reader, node, name, if name == "extra" { "a table of keys and values" } else { "text" }),
+        }
+    }
+    let fields = extra.map(|extra| read_extra(extra, settings, reader)).unwrap_or_default();
+    finish(&mut target, key, fields);
+    if target.settings.kind == TargetType::Ssh && target.settings.hosts.is_empty() {
+        reader.error::<()>(&entry.span, "a colab entry needs `extra.host`; add it, with `extra.port`");
+    } else if reader.diagnostics.len() == before {
+        reader.check_target(&target.settings, |_| entry.span.clone());
+    }
+    target
+}
+
+/// Only the path is kept, so it is looked up now.
+fn key_path(text: &str, node: &Node, reader: &mut Reader) -> Option<String> {
+    let path = match text.split_once("://") {
+        None => Some(text.into()),
+        Some(("file", path)) => Some(path.into()),
+        Some(("env", name)) => std::env::var(name).ok(),
+        Some(("store", path)) => stored_key(path),
+        Some(_) => None,
+    };
+    let path = path.filter(|path| !path.contains("PRIVATE KEY"));
+    if path.is_none() {
+        wrong(reader, node, "ssh_key_ref", "the path of a private key, or a reference to such a path that is set");
+    }
+    path
+}
+
+/// Returns what is not a setting: a GCP account's project and zone, and a Colab host's address.
+fn read_extra(extra: &Node, settings: &mut Settings, reader: &mut Reader) -> BTreeMap<String, String> {
+    let (mut fields, mut options) = (BTreeMap::new(), Vec::new());
+    for entry in extra.entries().iter().filter(|entry| !matches!(entry.value.value, Value::Null)) {
+        let (name, path) = (&*entry.key, format!("extra.{}", entry.key));
+        match (settings.kind, name) {
+            (TargetType::Gcp, "project" | "project_id") => {
+                fields.extend(text(reader, &entry.value, &path).map(|text| ("gcp_project".into(), text)))
+            }
+            (TargetType::Gcp, "zone") | (TargetType::Ssh, "host" | "port") => {
+                fields.extend(text(reader, &entry.value, &path).map(|text| (name.into(), text)))
+            }
+            (_, "user" | "ssh_user") => settings.cloud.ssh_user = text(reader, &entry.value, &path),
+            (_, "image") => settings.image = text(reader, &entry.value, &path),
+            (_, "ssh_config") => settings.ssh_config = text(reader, &entry.value, &path),
+            _ if Cloud::KEYS.contains(&name) => options.push(entry.clone()),
+            _ => reader.warn(
+                &entry.key_span,
+                &format!("{} has no effect; `extra` takes the keys of a target's `cloud`", quoted(&path)),
+            ),
+        }
+    }
+    *settings.cloud = cloud::read(&extra.with(options), reader).over(&settings.cloud);
+    fields
+}
+
+/// Keeps only what its kind of target has.
+fn finish(target: &mut TargetFile, key: Option<String>, mut fields: BTreeMap<String, String>) {
+    let settings = &mut target.settings;
+    if settings.is_cloud() {
+        if settings.kind == TargetType::Gcp {
+            settings.cloud.machine_image =
+                settings.image.take_if(|image| image.starts_with("projects/")).or(settings.cloud.machine_image.take());
+        }
+        settings.cloud.credential = key.as_ref().map(|_| settings.name.clone());
+        target.credential = key.map(|key| (key, fields));
+        return;
+    }
+    let user = std::mem::take(&mut settings.cloud).ssh_user.unwrap_or("root".into());
+    let port = fields.remove("port").map(|port| format!(":{port}")).unwrap_or_default();
+    settings.hosts.extend(fields.remove("host").map(|host| format!("ssh://{user}@{host}{port}")));
+    settings.ssh_key.take_if(|_| settings.kind == TargetType::Local);
+}
+
+fn store(document: &Node, reader: &mut Reader) -> Vec<TargetFile> {
+    let field = |node: &Node, key: &str| {
+        node.get(key).and_then(Node::as_text).filter(|text| !text.is_empty()).map(String::from)
+    };
+    let literal = |key: String| format!("literal://{key}");
+    let mut all = Vec::new();
+    for entry in document.get("providers").into_iter().flat_map(Node::entries) {
+        let (node, mut target) = (&entry.value, TargetFile::default());
+        let Ok(kind) = provider(&entry.key).map_err(|error| reader.error::<()>(&entry.key_span, &error.0)) else {
+            continue;
+        };
+        target.settings =
+            Settings { name: slug(&entry.key), kind, ssh_key: field(node, "ssh_key_path"), ..Settings::default() };
+        target.settings.cloud.ssh_user = field(node, "ssh_user");
+        if let Some(own) = document.get("wandb") {
+            target.settings.wandb = Wandb {
+                enabled: Some(true),
+                project: field(own, "project"),
+                entity: field(own, "entity"),
+                base_url: None,
+            };
+            target.secrets.extend(field(own, "api_key").map(|key| (wandb::KEY.into(), literal(key))));
+        }
+        let names = [("gcp_project", "project"), ("zone", "zone"), ("host", "host"), ("port", "port")];
+        let fields = names.into_iter().filter_map(|(own, theirs)| Some((own.into(), field(node, theirs)?))).collect();
+        finish(&mut target, field(node, "api_key").or(field(node, "service_account_json")).map(literal), fields);
+        all.push(target);
+    }
+    all
+}

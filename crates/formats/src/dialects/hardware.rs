@@ -1,0 +1,76 @@
+//! What SkyPilot's and dstack's files share: how they name GPUs, clouds and load.
+
+use towline_core::{BadValue, Bytes, words::quoted};
+
+use crate::{reader::Reader, tree::Node};
+
+/// In GB: every size that cards are sold with.
+const CARD_SIZES: [u64; 21] = [6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 44, 48, 64, 80, 96, 128, 141, 180, 192, 256, 288];
+
+/// The GPU types that stand for any of the names, with a memory between the bounds.
+pub fn gpu_types(names: &[String], least: Option<Bytes>, most: Option<Bytes>) -> Result<Vec<String>, BadValue> {
+    if let Some(name) = names.iter().find(|name| is_tpu(name)) {
+        return Err(BadValue(format!("{} is a TPU, which is not supported; ask for GPUs", quoted(name))));
+    }
+    let fits =
+        |size: &u64| least.is_none_or(|least| size << 30 >= least.0) && most.is_none_or(|most| size << 30 <= most.0);
+    let sizes: Vec<String> = match (least, most) {
+        (None, None) => return Ok(names.to_vec()),
+        (Some(least), Some(most)) if least == most => vec![format!("{}GB", least.0 >> 30)],
+        _ => CARD_SIZES.into_iter().filter(fits).map(|size| format!("{size}GB")).collect(),
+    };
+    if sizes.is_empty() {
+        return Err(BadValue("no GPU has that much memory; write a size such as 24GB".into()));
+    }
+    let named = names.iter().flat_map(|name| sizes.iter().map(move |size| format!("{name}-{size}")));
+    Ok(if names.is_empty() { sizes.clone() } else { named.collect() })
+}
+
+/// `tpu-v3-8`, `v5litepod-8`, `v6e-4`; but not `V100-32GB`.
+fn is_tpu(name: &str) -> bool {
+    let name = name.to_lowercase();
+    let is_generation = |first: &str| {
+        first.len() > 1 && first.starts_with('v') && first.matches(|c: char| c.is_ascii_digit()).count() == 1
+    };
+    name.starts_with("tpu") || name.split_once('-').is_some_and(|(first, _)| is_generation(first))
+}
+
+/// The target that another tool's cloud stands for. A second value says what to do if Towline has no such cloud.
+pub fn target(cloud: &str) -> (String, Option<String>) {
+    let name = match cloud.trim().to_lowercase().as_str() {
+        "k8s" => "kubernetes".into(),
+        "vastai" => "vast".into(),
+        "remote" => "ssh".into(),
+        other => other.to_owned(),
+    };
+    let is_known = name.parse::<towline_core::target::TargetType>().is_ok();
+    let advice = format!(
+        "Towline does not rent on {}; make a target of that name from your machines there, or add `--target`",
+        quoted(&name)
+    );
+    (name, (!is_known).then_some(advice))
+}
+
+/// Whether a script of several nodes would have one log in to the others.
+pub fn logs_in_to_peers(script: &str) -> bool {
+    script
+        .split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c))
+        .any(|word| ["mpirun", "mpiexec", "ssh", "pdsh"].contains(&word))
+}
+
+pub const NO_SSH: &str =
+    "Towline does not set up SSH between nodes, which this script seems to use; see to it on the target";
+
+/// Requests a second, as requests in flight that take a second each.
+pub fn in_flight(node: &Node, key: &str, reader: &mut Reader) -> u32 {
+    reader.warn(
+        &node.span,
+        &format!("`{key}` is taken as requests in flight, which is the same for requests of one second"),
+    );
+    let rate = |text: &str| text.trim().parse::<f64>().ok().filter(|rate| *rate > 0.0);
+    let first = node.entries().first().map_or(node, |entry| &entry.value);
+    let rate = reader.parsed_with(first, |text| {
+        rate(text).ok_or_else(|| BadValue(format!("{} is not a rate; write a number", quoted(text))))
+    });
+    rate.map_or(1, |rate| rate.ceil() as u32)
+}

@@ -1,0 +1,227 @@
+//! A task's `resources`, with their alternatives.
+
+use towline_core::{
+    BadValue, Bytes, Cpus, Job,
+    job::{InfiniBand, Priority},
+    words::quoted,
+};
+
+use crate::{
+    diagnostic::Span,
+    dialects::hardware,
+    reader::{Reader, Section},
+    tree::{Node, Value},
+};
+
+pub static RESOURCES: Section = Section::plain(
+    "`resources`",
+    &[
+        "infra",
+        "cloud",
+        "region",
+        "zone",
+        "accelerators",
+        "cpus",
+        "memory",
+        "instance_type",
+        "use_spot",
+        "max_hourly_cost",
+        "disk_size",
+        "disk_tier",
+        "network_tier",
+        "local_disk",
+        "ports",
+        "image_id",
+        "labels",
+        "autostop",
+        "job_recovery",
+        "priority",
+        "priority_class",
+        "accelerator_args",
+        "any_of",
+        "ordered",
+    ],
+);
+static RECOVERY: Section =
+    Section::plain("`job_recovery`", &["strategy", "max_restarts_on_errors", "recover_on_exit_codes"]);
+/// Of these, any alternative's will do. Of the others, the first alternative's counts.
+const CHOICES: [&str; 6] = ["infra", "cloud", "region", "zone", "accelerators", "instance_type"];
+
+/// Returns the ports, as they are written.
+pub fn read(node: &Node, job: &mut Job, reader: &mut Reader) -> Vec<(String, Span)> {
+    let (mut fields, mut ports) = (reader.fields(node, &RESOURCES, "resources: {accelerators: A100}"), Vec::new());
+    let lists: Vec<_> = fields.extract_if(.., |(key, _)| ["any_of", "ordered"].contains(key)).collect();
+    let alternatives: Vec<_> = lists
+        .iter()
+        .flat_map(|(_, list)| list.items())
+        .map(|one| reader.fields(one, &RESOURCES, "any_of: [{infra: aws}]"))
+        .collect();
+    fields.retain(|(key, _)| {
+        alternatives.is_empty() || alternatives.iter().any(|one| one.iter().all(|(other, _)| other != key))
+    });
+    let first = alternatives.first().cloned().unwrap_or_default();
+    for (number, &(key, node)) in
+        alternatives.iter().enumerate().flat_map(|(number, one)| one.iter().map(move |field| (number, field)))
+    {
+        if number == 0 || CHOICES.contains(&key) {
+            fields.push((key, node));
+        } else if !first.iter().any(|(own, other)| *own == key && other.as_text() == node.as_text()) {
+            reader.warn(&node.span, &format!("only the first alternative's `{key}` counts"));
+        }
+    }
+    // Memory may be given for each CPU.
+    fields.sort_by_key(|(key, _)| *key == "memory");
+    let has_region = fields.iter().any(|(key, _)| *key == "region");
+    for (key, node) in fields {
+        match key {
+            "ports" => {
+                ports.extend(node.items().iter().filter_map(|port| Some((reader.text(port)?, port.span.clone()))))
+            }
+            "zone" if has_region => reader.warn(&node.span, "`zone` has no effect beside `region`"),
+            _ => one(key, node, job, reader),
+        }
+    }
+    job.resources.at_least = job.resources.cpus.is_some() || job.resources.memory.is_some();
+    ports
+}
+
+fn one(key: &str, node: &Node, job: &mut Job, reader: &mut Reader) {
+    let wanted = &mut job.resources;
+    match key {
+        "infra" | "cloud" => reader.text(node).into_iter().for_each(|text| infra(&text, node, job, reader)),
+        "region" | "zone" => reader.texts(node).iter().for_each(|name| add(&mut wanted.regions, region(name))),
+        "accelerators" => accelerators(node, job, reader),
+        "cpus" => wanted.cpus = reader.parsed_with(node, |text| text.trim().trim_end_matches('+').parse()),
+        "memory" => wanted.memory = reader.parsed_with(node, |text| memory(text, wanted.cpus)),
+        "instance_type" => reader.text(node).into_iter().for_each(|name| add(&mut wanted.instance_types, name)),
+        "use_spot" => wanted.spot = reader.yes_or_no(node).unwrap_or_default(),
+        "max_hourly_cost" => {
+            job.limits.max_price = reader.parsed(node).map(|each: towline_core::cloud::Usd| each.times(wanted.nodes))
+        }
+        "disk_size" => wanted.disk = reader.parsed(node),
+        "network_tier" => {
+            wanted.ib = reader.text(node).filter(|tier| tier.eq_ignore_ascii_case("best")).map(|_| InfiniBand::Auto)
+        }
+        "image_id" => match node.as_text().and_then(|text| text.strip_prefix("docker:")) {
+            Some(image) => job.image = Some(image.into()),
+            None => reader.lacks(
+                node,
+                key,
+                "it names a machine's image, which is a target's `--machine-image`, and here takes only `docker:NAME`",
+            ),
+        },
+        "job_recovery" => {
+            for (key, node) in if node.is_map() { reader.fields(node, &RECOVERY, "") } else { Vec::new() } {
+                match key {
+                    "max_restarts_on_errors" => job.retries = reader.count(node).unwrap_or_default(),
+                    "recover_on_exit_codes" => reader.lacks(node, key, "use `max_restarts_on_errors`"),
+                    _ => {}
+                }
+            }
+        }
+        "priority" => {
+            let number = reader.parsed_with(node, |text| {
+                text.trim().parse::<i32>().map_err(|_| BadValue("this is no priority; write a whole number".into()))
+            });
+            job.priority =
+                [Priority::Low, Priority::Medium, Priority::High][(number.unwrap_or_default().signum() + 1) as usize];
+        }
+        "autostop" => reader.warn(&node.span, "`autostop` has no effect; a rented machine goes when its run ends"),
+        "disk_tier" | "labels" | "priority_class" => reader.warn(&node.span, &format!("`{key}` has no effect")),
+        _ => reader.lacks(node, key, "take it out"),
+    }
+}
+
+fn add(list: &mut Vec<String>, item: String) {
+    if !list.contains(&item) {
+        list.push(item);
+    }
+}
+
+/// An AWS zone stands for its region.
+fn region(name: &str) -> String {
+    let trimmed = name.strip_suffix(|last: char| last.is_ascii_lowercase());
+    trimmed
+        .filter(|rest| rest.rsplit_once('-').is_some_and(|(_, number)| number.parse::<u8>().is_ok()))
+        .unwrap_or(name)
+        .into()
+}
+
+fn infra(text: &str, node: &Node, job: &mut Job, reader: &mut Reader) {
+    let parts: Vec<&str> = text.split('/').map(str::trim).collect();
+    let named = |place: usize| parts.get(place).copied().filter(|part| !["*", ""].contains(part));
+    let Some((mut target, advice)) = named(0).map(hardware::target) else { return };
+    if let Some(advice) = advice {
+        reader.warn(&node.span, &advice);
+    }
+    match target.as_str() {
+        "kubernetes" if parts.len() > 1 => {
+            reader.warn(&node.span, "the context is the target's; choose among several with `--target`")
+        }
+        "slurm" | "ssh" => {
+            job.slurm.partition = named(2).map(Into::into);
+            target = named(1).map_or(target, towline_core::name::slug);
+        }
+        _ => named(1).or(named(2)).into_iter().for_each(|name| add(&mut job.resources.regions, region(name))),
+    }
+    add(&mut job.target, target);
+}
+
+fn memory(text: &str, cpus: Option<Cpus>) -> Result<Bytes, BadValue> {
+    match text.trim().strip_suffix('x') {
+        Some(each) => Ok(Bytes((each.parse::<Bytes>()?.0 as f64 * cpus.map_or(1.0, Cpus::as_f64)) as u64)),
+        None => text.trim().trim_end_matches('+').parse(),
+    }
+}
+
+/// `H100:8`, `{H100: 8}`, a list, or a set.
+fn accelerators(node: &Node, job: &mut Job, reader: &mut Reader) {
+    let of_entry = |entry: &crate::tree::Entry| {
+        entry.value.as_text().map_or(entry.key.to_string(), |count| format!("{}:{count}", entry.key))
+    };
+    let all =
+        if let Value::Map(entries) = &node.value { entries.iter().map(of_entry).collect() } else { reader.texts(node) };
+    for text in all {
+        let Ok((types, count)) = accelerator(&text).map_err(|error| reader.error::<()>(&node.span, &error.0)) else {
+            continue;
+        };
+        if job.resources.gpus == 0 || job.resources.gpus == count {
+            job.resources.gpus = count;
+            for name in types {
+                add(&mut job.resources.gpu_type, name);
+            }
+        } else {
+            reader.warn(&node.span, &format!("{} is left out, since a job has one number of GPUs", quoted(&text)));
+        }
+    }
+    if job.resources.gpus == 0 {
+        job.resources.gpu_type.clear();
+    }
+}
+
+/// A part of a GPU becomes a whole one.
+fn accelerator(text: &str) -> Result<(Vec<String>, u32), BadValue> {
+    let mut parts: Vec<&str> = text.split(':').map(str::trim).collect();
+    let bad = || BadValue(format!("{} is not an accelerator; write it as H100 or H100:8", quoted(text)));
+    let is_memory = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_digit())
+            && part.to_lowercase().trim_end_matches('+').ends_with('b')
+    };
+    let count = match parts[..] {
+        [_, .., last] if !is_memory(last) => parts
+            .pop()
+            .and_then(|count| count.parse::<f64>().ok())
+            .filter(|count| (0.0..=4096.0).contains(count))
+            .ok_or_else(bad)?,
+        _ => 1.0,
+    };
+    let types = match parts[..] {
+        [size] | [_, size] if is_memory(size) => {
+            let least = size.trim_end_matches('+').parse()?;
+            hardware::gpu_types(&[], Some(least), (!size.ends_with('+')).then_some(least))?
+        }
+        [name] if !name.is_empty() => hardware::gpu_types(&[name.into()], None, None)?,
+        _ => return Err(bad()),
+    };
+    Ok((types, count.ceil() as u32))
+}

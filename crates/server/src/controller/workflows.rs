@@ -1,0 +1,74 @@
+//! Handing in a workflow with all its stages, and going on with one that has failed.
+
+use std::sync::Arc;
+
+use towline_core::{Run, RunId, State, Submission, board::Resumed, submission::GitState, workflow::Stage};
+
+use super::{Checked, Controller, objection};
+use crate::{
+    error::{Error, Result},
+    now,
+};
+
+impl Controller {
+    /// All of it is queued, or nothing. `make` gives a submission its runs, numbered from the second argument.
+    pub(super) async fn submit_workflow(
+        &mut self,
+        submission: Arc<Submission>,
+        mut workflow: Run,
+        stages: Vec<(String, Checked)>,
+        make: impl Fn(&Submission, u64, Option<GitState>) -> Vec<Run>,
+    ) -> Result<()> {
+        let (mut made, mut sequence) = (Vec::new(), workflow.sequence + 1);
+        for (name, Checked { submission, git, after, missing_secret }) in stages {
+            let user = workflow.summary.user.as_deref().unwrap_or_default();
+            if let Some(why) =
+                objection(&self.board, &submission, user).or(missing_secret.map(|why| format!("it {why}")))
+            {
+                return Err(Error::Invalid(format!("in the stage `{name}`, {why}")));
+            }
+            let runs = make(&submission, sequence, git);
+            sequence += runs.len() as u64;
+            let stage = Stage { name, needs: submission.code.inputs.clone() };
+            made.push((stage, submission, runs, self.current(&after).await?));
+        }
+        workflow.adopt(made.iter_mut().map(|(stage, _, runs, _)| (stage.clone(), &mut runs[0])));
+        self.board.submit(submission, vec![workflow], &[], now());
+        for (stage, submission, runs, mut after) in made {
+            after.extend(stage.needs.iter().filter_map(|need| self.board.run(need.run).cloned()));
+            self.board.submit(submission, runs, &after, now());
+        }
+        Ok(())
+    }
+
+    /// Queues again every stage that has failed or was cancelled. Those that succeeded keep their outputs.
+    pub(super) async fn resume_workflow(&mut self, id: RunId) -> Result<()> {
+        let gone = || Error::NotFound(format!("run {id} was removed"));
+        let workflow = self.store.run(id).await?.ok_or_else(gone)?;
+        let submission = self.store.submission(id).await?.ok_or_else(gone)?;
+        let refuse = |why: &str| Err(Error::Conflict(format!("{} {why}", workflow.label())));
+        let has_failed = |run: &Run| matches!(run.state(), State::Failed | State::Cancelled);
+        let is_spent = submission.job.limits.max_cost.is_some_and(|most| workflow.cost(now()).0 >= most.0 - 1e-9);
+        let mut stages = Vec::new();
+        for top in self.store.members(id).await?.into_iter().filter(has_failed) {
+            let own = self.store.submission(top.id).await?.ok_or_else(gone)?;
+            let after = self.current(&top.waits_for).await?;
+            if is_spent && own.rental.is_some() {
+                return refuse("has used up its max_cost; submit it again with `towline run`");
+            } else if after.len() < top.waits_for.len() {
+                return refuse("waited for a run that was removed; submit it again with `towline run`");
+            }
+            self.refuse_renting_again(&own, &top).await?;
+            let again = self.store.members(top.id).await?.into_iter().filter(has_failed).collect();
+            stages.push(Resumed { submission: Arc::new(own), top, again, after });
+        }
+        if workflow.state() == State::Stopping {
+            return refuse(&format!("is stopping; wait for it with `towline wait {id}`"));
+        } else if stages.is_empty() {
+            return refuse("has no stage that failed or was cancelled, so there is nothing to retry");
+        }
+        self.refuse_namesake(&submission)?;
+        self.board.resume_workflow(&Arc::new(submission), workflow, stages, now());
+        Ok(())
+    }
+}

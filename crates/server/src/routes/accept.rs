@@ -1,0 +1,260 @@
+//! All that can be checked of a job without the queue.
+
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
+use towline_api::{StageCode, Submit};
+use towline_core::{
+    Job, RunId, Submission,
+    job::{Kind, LOCAL_TARGET, StartIn},
+    service::NOTEBOOK_TOKEN,
+    submission::{Code, Environment, GitState},
+    target::Settings,
+    wandb,
+    words::{count, list, quoted},
+    workflow::{Input, run_name},
+};
+use towline_formats::Source;
+
+use super::find;
+use crate::{
+    App, auth,
+    error::{Error, Result},
+    fleet,
+};
+
+const NO_GPU: &str = "this job asks for no GPU";
+
+pub struct Accepted {
+    pub submission: Arc<Submission>,
+    pub git: Option<GitState>,
+    pub after: Vec<RunId>,
+    pub notices: Vec<String>,
+    /// None for a workflow.
+    pub targets: Vec<Settings>,
+    /// A workflow's, by name, each after those that it needs.
+    pub stages: Vec<(String, Accepted)>,
+}
+
+/// Who hands the job in. Only a caller on the Unix socket is known to share the server's files.
+#[derive(Clone, Copy)]
+struct Caller<'a> {
+    environment: &'a BTreeMap<String, String>,
+    is_here: bool,
+}
+
+pub fn in_stage(name: &str) -> impl Fn(Error) -> Error {
+    move |error| match error {
+        Error::Invalid(why) | Error::NotFound(why) => Error::Invalid(format!("in the stage `{name}`, {why}")),
+        other => other,
+    }
+}
+
+pub async fn accept(app: &App, request: &Submit, is_here: bool) -> Result<Accepted> {
+    let invalid = |error: towline_formats::Invalid| Error::Invalid(error.brief());
+    let source = Source::decode("job".into(), request.job.get().as_bytes()).map_err(invalid)?;
+    let job = towline_formats::read_jobs(&source, Some("towline".parse()?)).map_err(invalid)?.remove(0);
+    let id = request.id.as_ref().map_or_else(|| Ok(new_id()), |id| id.parse())?;
+    let caller = Caller { environment: &request.environment, is_here };
+    let code = StageCode { git: request.git.clone(), snapshot: request.snapshot.clone() };
+    if job.kind != Kind::Workflow {
+        return accept_job(app, id, job, code, Vec::new(), caller).await;
+    }
+    let mut stages: Vec<(String, Accepted)> = Vec::new();
+    for (name, stage) in job.stages_in_order() {
+        let needed = stages.iter().filter(|(name, _)| stage.needs.contains(name));
+        let inputs = needed.map(|(name, other)| Input { stage: name.clone(), run: other.submission.id }).collect();
+        let mut own = Job {
+            name: Some(run_name(&job.name(), name)),
+            project: job.project.clone(),
+            after: [&job.after[..], &stage.after].concat(),
+            needs: Vec::new(),
+            ..stage.clone()
+        };
+        own.limits.max_cost = [own.limits.max_cost, job.limits.max_cost]
+            .into_iter()
+            .flatten()
+            .min_by(|one, other| one.0.total_cmp(&other.0));
+        let code = request.stages.get(name).unwrap_or(&code).clone();
+        let mut environment = request.environment.clone();
+        let is_others = |name: &String| job.stages.values().any(|other| other.caller_secrets.contains(name));
+        environment.retain(|name, _| own.takes_from_caller(name) || !is_others(name));
+        let caller = Caller { environment: &environment, ..caller };
+        stages
+            .push((name.clone(), accept_job(app, new_id(), own, code, inputs, caller).await.map_err(in_stage(name))?));
+    }
+    if job.stages.values().any(|stage| stage.resources.gpus > 0) {
+        for (_, stage) in &mut stages {
+            stage.notices.retain(|notice| !notice.starts_with(NO_GPU));
+        }
+    }
+    let notices = stages
+        .iter()
+        .flat_map(|(name, stage)| stage.notices.iter().map(move |notice| format!("stage {name}: {notice}")))
+        .collect();
+    let submission = Submission { id, job, environment: Environment::default(), code: Code::default(), rental: None };
+    let git = stages.iter().find_map(|(_, stage)| stage.git.clone());
+    Ok(Accepted { submission: Arc::new(submission), git, after: Vec::new(), notices, targets: Vec::new(), stages })
+}
+
+fn new_id() -> RunId {
+    RunId::from_random(fastrand::u64(..))
+}
+
+async fn accept_job(
+    app: &App,
+    id: RunId,
+    mut job: Job,
+    code: StageCode,
+    inputs: Vec<Input>,
+    caller: Caller<'_>,
+) -> Result<Accepted> {
+    job.declare_caller_secrets();
+    let targets = find_targets(app, &mut job)?;
+    job.take_defaults_of(&targets[0]);
+    let mut notices = settle(app, &mut job, &targets).await?;
+    if let Some(target) = targets.iter().find(|target| target.has_pods() && job.use_entrypoint && !inputs.is_empty()) {
+        notices.push(format!("on `{}`, `use_entrypoint` runs the image as it is, so it gets no inputs", target.name));
+    }
+    let inherits =
+        caller.is_here && job.git.is_none() && job.start_in != StartIn::Image && targets.iter().any(Settings::is_local);
+    let in_place = inherits && job.start_in == StartIn::Workdir && job.carried_files().next().is_none();
+    let outside = job.files.keys().filter(|place| place.starts_with(['/', '~']));
+    if targets.iter().any(|target| target.is_local() && job.image_on(target).is_none()) && outside.clone().count() > 0 {
+        let places = list(outside.take(3).map(|place| quoted(place)), "and");
+        notices.push(format!("it runs in no container, so its files go to {places} on this machine, and stay there"));
+    }
+    let workdir = job.workdir.as_deref().unwrap_or_default();
+    if in_place && !(Path::new(workdir).is_absolute() && Path::new(workdir).is_dir()) {
+        return Err(Error::Invalid(format!(
+            "the workdir {} is not a folder; give the whole path of one",
+            quoted(workdir)
+        )));
+    }
+    let mut environment = caller.environment.clone();
+    if let Some((name, _)) = job.env.iter().find(|(name, value)| value.is_none() && !environment.contains_key(*name)) {
+        return Err(Error::Invalid(format!(
+            "`env` takes `{name}` from the caller, where it is not set; export it, or give it a value"
+        )));
+    }
+    environment.retain(|name, _| inherits || job.takes_from_caller(name));
+    if job.kind == Kind::Notebook && !job.env.contains_key(NOTEBOOK_TOKEN) {
+        environment.insert(NOTEBOOK_TOKEN.into(), auth::random_word()?);
+    }
+    if job.kind == Kind::Notebook && job.written_token().is_some_and(|token| token.is_empty()) {
+        notices
+            .push("its command switches Jupyter's token off, so anyone who reaches its endpoint can run code".into());
+    }
+    let git = code.git.map(|git| GitState {
+        commit: git.commit.chars().filter(char::is_ascii_hexdigit).take(64).collect(),
+        dirty: git.dirty,
+    });
+    let commit = git.as_ref().filter(|git| job.git.is_some() && !git.commit.is_empty()).map(|git| git.commit.clone());
+    let code = Code { in_place, snapshot: code.snapshot, commit, inherits: inherits && !in_place, inputs };
+    let mut submission = Submission { id, job, environment: Environment(environment), code, rental: None };
+    notices.extend(declare_wandb_key(app, &mut submission, &targets[0]).await?);
+    let mut after = Vec::new();
+    for reference in &submission.job.after {
+        after.push(find(app, reference, Some(submission.job.project())).await?.id);
+    }
+    after.sort_unstable();
+    after.dedup();
+    app.controller.knows_nodes().await?;
+    notices.extend(unasked_gpus(app, &submission).await?);
+    Ok(Accepted { submission: Arc::new(submission), git, after, notices, targets, stages: Vec::new() })
+}
+
+/// Also has the job call them by their names.
+fn find_targets(app: &App, job: &mut Job) -> Result<Vec<Settings>> {
+    let named =
+        Some(std::mem::take(&mut job.target)).filter(|named| !named.is_empty()).unwrap_or(vec![LOCAL_TARGET.into()]);
+    let mut targets = Vec::new();
+    for reference in named {
+        let target = app.fleet.find_or_imply(&reference).map_err(Error::into_invalid)?;
+        job.check_on(&target)?;
+        if !job.target.contains(&target.name) {
+            job.target.push(target.name.clone());
+            targets.push(target);
+        }
+    }
+    Ok(targets)
+}
+
+/// A tracked job gets the stored key without naming it. Without one it may still have a login on its node.
+async fn declare_wandb_key(app: &App, submission: &mut Submission, target: &Settings) -> Result<Option<String>> {
+    let job = &mut submission.job;
+    if !job.wandb.is_on() || job.env.contains_key(wandb::KEY) || job.secrets.iter().any(|name| name == wandb::KEY) {
+        return Ok(None);
+    }
+    job.secrets.push(wandb::KEY.into());
+    if app.store.known_secrets(submission, target).await?.contains_key(wandb::KEY)
+        || submission.job.finds_secret_on(wandb::KEY, target)
+    {
+        return Ok(None);
+    }
+    submission.job.secrets.pop();
+    Ok(Some(format!(
+        "it is tracked with Weights & Biases, but has no key; export {0}, or run `towline secrets set --target {1} {0}`",
+        wandb::KEY,
+        target.name
+    )))
+}
+
+/// Has each cluster check the job and choose its nodes. Only the first target may change what the job asks for.
+async fn settle(app: &App, job: &mut Job, targets: &[Settings]) -> Result<Vec<String>> {
+    let mut notices = Vec::new();
+    for (place, target) in targets.iter().enumerate() {
+        let (Some(cluster), asked) = (fleet::cluster(app, target).await, job.resources.clone()) else { continue };
+        let said = cluster.settle(job).await?;
+        if place == 0 {
+            notices = said;
+        } else if std::mem::replace(&mut job.resources, asked).nodes != job.resources.nodes {
+            return Err(Error::Invalid(format!(
+                "the nodes named for `{}` are not as many as `resources.nodes`; make them agree",
+                target.name
+            )));
+        }
+    }
+    job.problems().into_iter().next().map_or(Ok(notices), |problem| Err(Error::Invalid(problem.message)))
+}
+
+/// Why one of its clusters would not take it.
+pub async fn refusal(app: &App, submission: &Arc<Submission>) -> Option<String> {
+    for target in submission.targets().filter_map(|name| app.fleet.settings(name)) {
+        if let Some(cluster) = fleet::cluster(app, &target).await
+            && let Some(why) = cluster.refusal(submission).await
+        {
+            return Some(why);
+        }
+    }
+    None
+}
+
+/// Why the run would fail on any of its targets, told now and not after its wait in the queue.
+pub async fn missing_secret(app: &App, submission: &Submission) -> Result<Option<String>> {
+    let mut first = None;
+    for target in submission.targets().filter_map(|name| app.fleet.find_or_imply(name).ok()) {
+        match app.store.secrets_for(submission, &target).await {
+            Ok(_) => return Ok(None),
+            Err(towline_store::Error::Refused(why)) => first = first.or(Some(why)),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(first)
+}
+
+async fn unasked_gpus(app: &App, submission: &Submission) -> Result<Vec<String>> {
+    if submission.job.resources.gpus > 0 || submission.job.kind == Kind::Compute {
+        return Ok(Vec::new());
+    }
+    let target = submission.targets().next().unwrap_or(LOCAL_TARGET).to_owned();
+    let look = app.controller.look(move |board| {
+        let gpus: usize = board.nodes().filter(|node| node.serves(&target)).map(|node| node.gpus.len()).sum();
+        (gpus > 0).then(|| {
+            format!(
+                "{NO_GPU} and will see none; `{target}` has {}, so add `--gpus 1` if it needs one",
+                count(gpus, "GPU")
+            )
+        })
+    });
+    Ok(look.await?.into_iter().collect())
+}

@@ -1,0 +1,148 @@
+//! What is shown of one run and left out of listings, since it takes more than the run's own record.
+
+use towline_api as api;
+use towline_core::{Run, State, run::EventKind, wandb};
+use towline_protocol::spool::{Kind, Reader};
+
+use crate::{
+    App,
+    error::{Result, blocking},
+};
+
+/// How much of each end of the output is searched for W&B's link.
+const SEARCHED: usize = 512 << 10;
+/// Of a sweep that a stage needs, only this many members are listed among its inputs.
+const MOST_INPUTS: usize = 1000;
+
+pub async fn run(run: &Run, app: &App) -> Result<api::Run> {
+    let mut shown = super::run(run, app);
+    if !run.stages().is_empty() {
+        shown.stages = app.store.members(run.id).await?.iter().map(stage).collect();
+    } else if run.summary.has_steps && !run.is_group() {
+        let job = app.store.job(run.submission()).await?.unwrap_or_default();
+        shown.stages = steps(run, &job.steps.into_keys().collect::<Vec<_>>());
+    }
+    let sweep = match run.sweep() {
+        Some(sweep) => app.store.run(sweep).await?,
+        None => None,
+    };
+    for need in sweep.as_ref().unwrap_or(run).stage.iter().flat_map(|stage| &stage.needs) {
+        let mut made = app.store.members(need.run).await?;
+        made.extend(app.store.run(need.run).await?);
+        let digests = made.iter().filter(|run| run.state() == State::Succeeded).flat_map(outputs).take(MOST_INPUTS);
+        shown.lineage.inputs.extend(digests.map(|digest| api::Digest { stage: Some(need.stage.clone()), ..digest }));
+    }
+    if run.summary.wandb.is_some() {
+        shown.wandb_url = printed_link(run, app).await?.or(shown.wandb_url);
+    }
+    Ok(shown)
+}
+
+pub fn lineage(run: &Run) -> api::Lineage {
+    let mut ends =
+        run.attempts.last().into_iter().flat_map(|attempt| &attempt.ranks).filter_map(|rank| rank.end.as_ref());
+    api::Lineage {
+        commit: run.summary.git.as_ref().map(|git| git.commit.clone()),
+        snapshot: run.summary.snapshot.clone(),
+        image_digest: ends.find_map(|end| end.image.clone()),
+        inputs: Vec::new(),
+        outputs: outputs(run),
+    }
+}
+
+fn outputs(run: &Run) -> Vec<api::Digest> {
+    let Some(attempt) = run.attempts.last() else { return Vec::new() };
+    let mut all: Vec<_> = attempt.parts(run.id).filter_map(|(part, rank)| Some((part, rank.end.as_ref()?))).collect();
+    // Nodes that share one folder: the last to end saw all of it.
+    if attempt.output_dir.is_some() {
+        all = all.into_iter().max_by_key(|(_, end)| end.at).into_iter().collect();
+    }
+    let digest = |(part, end): (towline_core::run::Part, &towline_core::run::End)| {
+        let own = end.outputs.as_ref()?;
+        Some(api::Digest {
+            stage: run.stage.as_ref().map(|stage| stage.name.clone()),
+            run: run.id.to_string(),
+            node: part.rank,
+            files: own.files,
+            bytes: own.bytes,
+            hash: own.hash.clone(),
+        })
+    };
+    all.into_iter().filter_map(digest).collect()
+}
+
+fn stage(run: &Run) -> api::Stage {
+    let own = run.stage.as_deref().cloned().unwrap_or_default();
+    api::Stage {
+        name: own.name,
+        run: Some(run.id.to_string()),
+        needs: own.needs.into_iter().map(|need| need.stage).collect(),
+        target: run.target().into(),
+        state: run.state().to_string(),
+        message: run.standing().1,
+        exit_code: run.outcome.as_ref().and_then(|outcome| outcome.exit_code),
+        started_at: run.started_at(),
+        finished_at: run.outcome.as_ref().map(|outcome| outcome.at),
+    }
+}
+
+/// Of its latest attempt. A step that began while the server was away has no times.
+fn steps(run: &Run, names: &[String]) -> Vec<api::Stage> {
+    let attempt = run.attempts.last().filter(|attempt| attempt.number == run.attempt_number());
+    let reached = attempt.and_then(|attempt| match (attempt.culprit(), &attempt.ranks[0]) {
+        (Some((_, end)), _) => end.step.as_ref(),
+        (None, rank) => rank.end.as_ref().map_or(rank.step.as_ref(), |end| end.step.as_ref()),
+    });
+    let reached = reached.and_then(|step| names.iter().position(|name| step.strip_prefix("step ") == Some(name)));
+    let began = |place: usize| {
+        let message = format!("step {} began", names.get(place)?);
+        let mut own =
+            run.events.iter().filter(|event| event.kind == EventKind::Step && event.attempt == run.attempt_number());
+        own.find(|event| event.message == message).map(|event| event.at)
+    };
+    let step = |(place, name): (usize, &String)| {
+        let outcome = run.outcome.as_ref();
+        let (state, exit_code, finished_at) = match reached {
+            Some(reached) if place < reached => (State::Succeeded.to_string(), Some(0), began(place + 1)),
+            Some(reached) if place == reached => (
+                run.state().to_string(),
+                outcome.and_then(|outcome| outcome.exit_code),
+                outcome.map(|outcome| outcome.at),
+            ),
+            _ => (if outcome.is_some() { "skipped".into() } else { State::Queued.to_string() }, None, None),
+        };
+        api::Stage {
+            name: name.clone(),
+            run: None,
+            needs: place.checked_sub(1).map(|before| names[before].clone()).into_iter().collect(),
+            target: run.target().into(),
+            state,
+            message: exit_code.filter(|code| *code != 0).map(|code| format!("exited with code {code}")),
+            exit_code,
+            started_at: began(place),
+            finished_at,
+        }
+    };
+    names.iter().enumerate().map(step).collect()
+}
+
+/// The job may name a project of its own, and only W&B knows a user's default entity.
+async fn printed_link(run: &Run, app: &App) -> Result<Option<String>> {
+    let (files, id) = (app.store.files.clone(), run.id);
+    let Some((part, _)) = run.parts().filter(|(part, _)| part.rank == 0).last() else { return Ok(None) };
+    blocking(move || {
+        let Some(spool) = files.read_log(part)? else { return Ok(None) };
+        let (mut head, mut offset) = (Vec::new(), 0);
+        while head.len() < SEARCHED {
+            let batch = Reader(&spool).batch(offset)?;
+            if std::mem::replace(&mut offset, batch.end) == batch.end {
+                break;
+            }
+            batch.frames().filter(|frame| frame.kind != Kind::Record).for_each(|frame| head.extend(frame.payload));
+        }
+        let tail = Reader(&spool).last_output(SEARCHED)?;
+        Ok(wandb::link_in(&String::from_utf8_lossy(&head), id)
+            .or_else(|| wandb::link_in(&String::from_utf8_lossy(&tail), id)))
+    })
+    .await
+}

@@ -1,0 +1,224 @@
+//! Makes the job that `towline run` submits, from a file, flags and the caller's surroundings.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail};
+use towline_core::{
+    Job,
+    job::{Command, Kind, LOCAL_TARGET, StartIn},
+    name::slug,
+    wandb,
+    words::quoted,
+};
+use towline_formats::{Caller, Document, Draft, Source};
+
+use crate::{
+    args::{DEFAULT_FILE, Global, RunArgs, variable},
+    git,
+    job_flags::JobFlags,
+    output,
+};
+
+type Variables = BTreeMap<String, String>;
+
+/// A checked job whose paths are whole, and the variables that go with it.
+pub struct Prepared {
+    pub job: Job,
+    pub environment: Variables,
+    /// The file or a flag says what the workdir is.
+    pub named_workdir: bool,
+    pub file: Option<PathBuf>,
+}
+
+/// What `run` was given.
+pub struct Input {
+    pub file: Option<PathBuf>,
+    pub source: Source,
+    pub document: Document,
+}
+
+pub fn caller(flags: &JobFlags, words: &[String]) -> Caller {
+    let variables =
+        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    Caller { variables: variables.collect(), overrides: flags.variables(), words: words.to_vec() }
+}
+
+impl Input {
+    pub fn read(args: &RunArgs) -> anyhow::Result<Self> {
+        let file = job_file(args)?;
+        let source = file.as_deref().map(Source::open).transpose()?.unwrap_or_default();
+        let mut documents = if file.is_some() {
+            towline_formats::read_for(&source, args.format.dialect, caller(&args.job, &args.command))?
+        } else {
+            vec![Document::Job(Box::<Draft>::default())]
+        };
+        if documents.len() > 1 && documents.iter().all(|document| matches!(document, Document::Job(_))) {
+            bail!("{} holds {} jobs, and `run` takes one; give each a file of its own", source.name(), documents.len());
+        } else if documents.len() != 1 {
+            bail!("{} does not hold one job; use `towline apply -f`", source.name());
+        }
+        Ok(Self { file, source, document: documents.remove(0) })
+    }
+}
+
+/// `words` replace the file's command, if there are any.
+pub fn prepare(
+    Input { file, source, document }: Input,
+    flags: &JobFlags,
+    words: &[String],
+    global: &Global,
+) -> anyhow::Result<Prepared> {
+    let (mut draft, mut environment) = (document.into_job(&source)?, caller_environment());
+    draft.warnings.iter().for_each(output::warn);
+    environment.append(&mut draft.sealed);
+    let (job, words) = (&mut draft.job, if draft.takes_words { &[] } else { words });
+    let written = job.env.clone();
+    let mut overridden = flags.apply(job, &mut environment)?;
+    let is_changed = |name: &&String| {
+        written.contains_key(*name) && (job.env.get(*name) != written.get(*name) || job.sweep.0.contains_key(*name))
+    };
+    for name in draft.substitutes.iter().filter(is_changed).filter(|_| words.is_empty()) {
+        output::warn(format!(
+            "`$({name})` keeps the file's own value; to change it there too, give the command after `--`"
+        ));
+    }
+    if !words.is_empty() {
+        anyhow::ensure!(
+            job.kind != Kind::Workflow,
+            "each stage of a workflow has its own command; leave out what follows `--`"
+        );
+        (job.run, job.steps, job.use_entrypoint) = (Some(command(words)), [].into(), false);
+        overridden.push("run".into());
+    }
+    overridden.extend(global.project.as_ref().map(|_| "project".into()));
+    job.project = global.project.clone().or(job.project.take()).or_else(|| global.project());
+    let file = file.filter(|file| file.is_file() && !file.starts_with("/dev"));
+    let start = file.as_deref().and_then(Path::parent).filter(|_| !draft.starts_with_caller).unwrap_or(Path::new(""));
+    job.name = job.name.take().or_else(|| name_from(file.as_deref()?));
+    let mut named_workdir = true;
+    let is_workflow = job.kind == Kind::Workflow;
+    for job in if is_workflow { job.stages.values_mut().collect() } else { vec![job] } {
+        named_workdir &= job.workdir.is_some() || flags.workdir.is_some();
+        if job.target.is_empty() {
+            job.target.extend(variable("TOWLINE_TARGET").iter().flat_map(|targets| targets.split(',')).map(Into::into));
+        }
+        find_code(job, start, flags.workdir.as_deref())?;
+        track(job, &environment);
+    }
+    Ok(Prepared { job: draft.check(&source, &overridden)?, environment, named_workdir, file })
+}
+
+/// Makes the paths of its workdir, its repository and its files whole.
+fn find_code(job: &mut Job, start: &Path, flag: Option<&Path>) -> anyhow::Result<()> {
+    let written = |path: &str| match Path::new(path).strip_prefix("~").ok().zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest),
+        None => start.join(path),
+    };
+    if flag.is_some() {
+        job.start_in = StartIn::Workdir;
+    }
+    if job.git.is_none() && job.start_in == StartIn::Workdir || job.workdir.is_some() || flag.is_some() {
+        let path = flag.map_or_else(|| written(job.workdir.as_deref().unwrap_or(".")), Into::into);
+        job.workdir = Some(whole(&path, "the workdir")?);
+    }
+    for source in job.files.values_mut().filter(|source| !source.contains("://")) {
+        *source = whole(&written(source), "the file")?;
+    }
+    if let Some(repository) = job.git.as_mut().filter(|repository| repository.url == ".") {
+        let stays_here = job.target.iter().all(|target| target == LOCAL_TARGET);
+        *repository = git::own_repository(&written("."), repository.reference.as_deref(), stays_here)?;
+    }
+    Ok(())
+}
+
+fn whole(path: &Path, what: &str) -> anyhow::Result<String> {
+    let whole = path.canonicalize().with_context(|| format!("{what} {} cannot be used", path.display()))?;
+    whole
+        .into_os_string()
+        .into_string()
+        .ok()
+        .with_context(|| format!("the path of {what} {} is not UTF-8; rename it", path.display()))
+}
+
+/// A caller who has a key for Weights & Biases wants trainings tracked.
+fn track(job: &mut Job, environment: &Variables) {
+    let variable = |name: &str| environment.get(name).filter(|value| !value.is_empty()).cloned();
+    let names_key = job.env.contains_key(wandb::KEY)
+        || job.secrets.iter().chain(&job.caller_secrets).any(|name| name == wandb::KEY);
+    let has_key = variable(wandb::KEY).is_some() && !names_key;
+    if job.kind != Kind::Training || job.wandb.enabled == Some(false) || !has_key && !job.wandb.is_on() {
+        return;
+    }
+    job.caller_secrets.extend(has_key.then(|| wandb::KEY.into()));
+    let (project, entity, base_url) = (variable("WANDB_PROJECT"), variable("WANDB_ENTITY"), variable("WANDB_BASE_URL"));
+    job.wandb = job.wandb.over(&wandb::Wandb { enabled: None, project, entity, base_url });
+    if variable("WANDB_MODE").is_some() {
+        job.env.entry("WANDB_MODE".into()).or_insert(None);
+    }
+}
+
+/// The name and the project that [`prepare`] would give it.
+pub fn identity(job: &Job, file: &Path, global: &Global) -> (String, Option<String>) {
+    let name =
+        job.name.clone().or_else(|| name_from(Some(file).filter(|file| file.is_file() && !file.starts_with("/dev"))?));
+    (name.unwrap_or_else(|| job.name()), global.project.clone().or(job.project.clone()).or_else(|| global.project()))
+}
+
+fn job_file(args: &RunArgs) -> anyhow::Result<Option<PathBuf>> {
+    let is_program = |file: &Path| match file.extension() {
+        Some(extension) => extension == "py" || extension == "sh",
+        None => file != "-" && !file.exists(),
+    };
+    match args.files.as_slice() {
+        [] if !args.command.is_empty() => Ok(None),
+        [] => {
+            match [DEFAULT_FILE, "towline.yml", "towline.json"].iter().map(PathBuf::from).find(|file| file.exists()) {
+                None => bail!(
+                    "there is no {DEFAULT_FILE} here; name a job file, or give a command as in `towline run -- python train.py`"
+                ),
+                found => Ok(found),
+            }
+        }
+        [file] if !is_program(file) => Ok(Some(file.clone())),
+        words => {
+            let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
+            bail!(
+                "{} is not a job file; a command goes after two hyphens, as in `towline run -- python train.py`",
+                quoted(&words.join(" "))
+            )
+        }
+    }
+}
+
+/// One word with spaces or shell signs in it is a script, unless a program has that very name.
+fn command(words: &[String]) -> Command {
+    match words {
+        [script]
+            if script.contains(|c: char| c.is_whitespace() || "$;|&<>".contains(c)) && !Path::new(script).is_file() =>
+        {
+            Command::Script(script.clone())
+        }
+        _ => Command::Arguments(words.to_vec()),
+    }
+}
+
+/// The file's stem, or for `towline.yaml` its folder's name.
+fn name_from(file: &Path) -> Option<String> {
+    let whole = file.canonicalize().ok()?;
+    let stem = file.file_stem().filter(|stem| !stem.eq_ignore_ascii_case("towline"));
+    Some(slug(&stem.or(whole.parent()?.file_name())?.to_string_lossy())).filter(|name| !name.is_empty())
+}
+
+pub fn caller_environment() -> BTreeMap<String, String> {
+    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        let pair = name.to_str().map(String::from).zip(value.into_string().ok());
+        if pair.is_none() {
+            output::warn(format!("the job will not get the variable {}, which is not UTF-8", name.display()));
+        }
+        pair
+    };
+    std::env::vars_os().filter_map(text).collect()
+}
