@@ -1,0 +1,96 @@
+// Signs in, and keeps the page that the hash names up to date.
+
+/** @import { Child } from "./dom.js" */
+import { ApiError, SESSION_KEY, isSignedIn, session, signIn } from "./api.js";
+import { closeDialogs } from "./dialog.js";
+import { h, render } from "./dom.js";
+import { POLL_MS, watchChanges } from "./live.js";
+import { showLogin } from "./pages/login.js";
+import { empty, explain } from "./parts.js";
+import { findRoute } from "./routes.js";
+import { applyTheme, shell } from "./shell.js";
+import { loadViewer } from "./viewer.js";
+import { Visit, place, wishes } from "./visit.js";
+
+const root = /** @type {HTMLElement} */ (document.getElementById("app"));
+let signedIn = new AbortController();
+/** Null while signed out. @type {Visit | null} */
+let visit = null;
+/** @type {{ visit: Visit, turn: number, content: Child } | null} */
+let shown = null;
+let turns = 0;
+let isConnected = true;
+
+async function draw() {
+  if (!visit) return;
+  const [own, turn] = [visit, ++turns];
+  /** @type {Child} */
+  let content;
+  /** @type {Child} */
+  let trouble = null;
+  try {
+    await loadViewer();
+    const route = findRoute(own);
+    content = route ? await route.page(own) : deadEnd("There is no such page", "It may be only for admins.");
+    if (own === visit) document.title = `${own.title || route?.title || "Not found"} · Towline`;
+  } catch (error) {
+    if (!(error instanceof ApiError)) console.error(error);
+    const isGone = error instanceof ApiError && [403, 404].includes(error.status);
+    if (isGone) content = deadEnd("Not found", "It has been removed, or it belongs to a project that you are not in.");
+    else [content, trouble] = [shown?.visit === own && shown.content, explain(error)];
+  }
+  if (own !== visit || turn < (shown?.turn ?? 0)) return;
+  const isNewPage = shown !== null && shown.visit !== own;
+  shown = { visit: own, turn, content };
+  root.ariaBusy = null;
+  render(root, shell(own, content, trouble, isConnected));
+  if (isNewPage) {
+    scrollTo(0, 0);
+    document.querySelector("main")?.focus({ preventScroll: true });
+  }
+}
+
+/** @param {string} title @param {string} advice */
+const deadEnd = (title, advice) =>
+  h("div.card", empty(title, advice, h("a.button", { href: "#/" }, "Go to the overview")));
+
+function navigate() {
+  if (location.hash.startsWith("#code=")) return void start();
+  if (visit && visit.route !== place().route) {
+    visit.end();
+    closeDialogs();
+    visit = new Visit(place().route);
+    root.ariaBusy = "true";
+  }
+  draw();
+}
+
+async function start() {
+  signedIn.abort();
+  signedIn = new AbortController();
+  const { signal } = signedIn;
+  visit?.end();
+  closeDialogs();
+  visit = shown = root.ariaBusy = null;
+  let failure = null;
+  if (location.hash.startsWith("#code=")) {
+    const code = location.hash.slice("#code=".length);
+    history.replaceState(null, "", "#/");
+    failure = await signIn(code).catch((error) => error);
+  }
+  if (signal.aborted) return;
+  if (!isSignedIn()) return showLogin(root, start, failure);
+  visit = new Visit(place().route);
+  watchChanges(signal, (isUp) => {
+    isConnected = isUp;
+    return draw();
+  });
+}
+
+applyTheme();
+addEventListener("hashchange", navigate);
+addEventListener("storage", ({ key }) => key === SESSION_KEY && start());
+session.addEventListener("signed-out", start);
+wishes.addEventListener("refresh", draw);
+setInterval(() => visit?.polls && isConnected && !document.hidden && draw(), POLL_MS);
+start();

@@ -1,0 +1,40 @@
+/** @import * as Api from "../types.js" */
+/** @import { Page } from "../visit.js" */
+import { get } from "../api.js";
+import { h } from "../dom.js";
+import { textFilter } from "../fields.js";
+import { clock } from "../format.js";
+import { badge, empty, muted, pageHead, twoLines } from "../parts.js";
+import { paged, table } from "../table.js";
+
+/** @type {Page} */
+export async function audit(visit) {
+  const user = visit.param("user");
+  const { rows, pager } = await paged(
+    visit,
+    (before, limit) => /** @type {Promise<Api.AuditEntry[]>} */ (get("/audit", { user, before, limit })),
+  );
+  const list = table(
+    rows,
+    (entry) => entry.sequence,
+    [
+      ["Time", (entry) => h("time", { datetime: entry.at }, clock(entry.at)), "muted"],
+      ["Who", (entry) => twoLines(entry.user || muted("Unknown"), entry.token !== entry.user && entry.token)],
+      ["Action", (entry) => twoLines(h("span.mono", entry.action), entry.subject), "wraps"],
+      ["From", (entry) => entry.address, "extra muted"],
+      [
+        "Result",
+        ({ status }) =>
+          status < 400 ? badge("ok", "Done") : badge("failed", `${status < 500 ? "Refused" : "Failed"} ${status}`),
+        "extra",
+      ],
+    ],
+    user
+      ? empty("Nothing by that user", "Write the whole name.")
+      : empty("Nothing yet", "Each change is recorded here, with who made it."),
+  );
+  return [
+    pageHead("Audit log", "Who did what, the newest first.", textFilter(visit, "user", "User")),
+    h("div.card", list, pager),
+  ];
+}

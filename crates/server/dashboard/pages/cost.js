@@ -1,0 +1,75 @@
+/** @import { Child } from "../dom.js" */
+/** @import * as Api from "../types.js" */
+/** @import { Page } from "../visit.js" */
+import { get } from "../api.js";
+import { barChart } from "../charts.js";
+import { h } from "../dom.js";
+import { selectFilter } from "../fields.js";
+import { money, number, sum } from "../format.js";
+import { bar, card, empty, muted, pageHead, stat } from "../parts.js";
+import { runLink } from "../run-parts.js";
+import { table } from "../table.js";
+import { chosenProject } from "../viewer.js";
+
+const DAY_MS = 86_400_000;
+const MOST_LINES = 10;
+const DAY = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric", timeZone: "UTC" });
+
+/** @type {Page} */
+export async function cost(visit) {
+  const length = [7, 90].find((days) => String(days) === visit.param("days")) ?? 30;
+  const days = Array.from({ length }, (_, place) =>
+    new Date(Date.now() - (length - 1 - place) * DAY_MS).toISOString().slice(0, 10),
+  );
+  /** @type {Api.Cost} */
+  const cost = await get("/cost", { since: days[0], project: chosenProject() });
+  visit.polls = cost.usd_per_hour > 0;
+  const byDay = new Map(cost.by_day.map((line) => [line.key, line.cost_usd]));
+  /** @param {string} title @param {Api.CostLine[]} lines @param {(line: Api.CostLine) => Child} label */
+  const breakdown = (title, lines, label = (line) => line.key) =>
+    card(
+      `By ${title.toLowerCase()}`,
+      table(lines.slice(0, MOST_LINES), (line) => line.key, [
+        [title, label],
+        ["Share", (line) => bar([["accent", line.cost_usd / cost.total_usd]]), "extra"],
+        ["Hours", (line) => number(line.machine_hours), "number"],
+        ["Cost", (line) => money(line.cost_usd), "number"],
+      ]),
+    );
+  return [
+    pageHead(
+      "Cost",
+      "Rented machines at list prices, without disks or traffic. Days are in UTC.",
+      selectFilter(visit, "days", "Period", [
+        ["7", "7 days"],
+        ["", "30 days"],
+        ["90", "90 days"],
+      ]),
+    ),
+    h(
+      "div.stats",
+      stat("Total", money(cost.total_usd), `in ${length} days`),
+      stat("Spend now", [money(cost.usd_per_hour), h("small", " / h")], "of the machines that are billing"),
+      stat("Machine hours", number(sum(cost.by_day, (line) => line.machine_hours)), `in ${length} days`),
+    ),
+    cost.by_day.length
+      ? [
+          card(
+            "By day",
+            barChart(
+              days.map((day) => [DAY.format(new Date(day)), byDay.get(day) ?? 0]),
+              money,
+            ),
+          ),
+          h("div.halves", breakdown("Provider", cost.by_provider), breakdown("Project", cost.by_project)),
+          breakdown("Run", cost.by_run, ({ key, name }) => (key === "idle" ? muted("No run") : runLink(key, name))),
+        ]
+      : h(
+          "div.card",
+          empty(
+            "Nothing was rented in this time",
+            "Your own machines cost nothing here. To rent one, give a job a cloud as its target.",
+          ),
+        ),
+  ];
+}

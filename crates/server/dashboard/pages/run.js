@@ -1,0 +1,312 @@
+/** @import { Series } from "../charts.js" */
+/** @import { Child } from "../dom.js" */
+/** @import { Choice } from "../fields.js" */
+/** @import * as Api from "../types.js" */
+/** @import { Page, Visit } from "../visit.js" */
+import { download, get, path, post, remove } from "../api.js";
+import { ceiling, lineChart } from "../charts.js";
+import { confirmFirst, inform } from "../dialog.js";
+import { h, render } from "../dom.js";
+import { picker } from "../fields.js";
+import { bytes, clock, count, moment, money, number, percent, span, words } from "../format.js";
+import { graph } from "../graph.js";
+import { icon } from "../icons.js";
+import { POLL_MS } from "../live.js";
+import { button, callout, card, copyable, explain, facts, outsideLink, prose, sentence, tags, when } from "../parts.js";
+import {
+  COLUMNS,
+  commitOf,
+  controls,
+  decisionButtons,
+  isPending,
+  kindOf,
+  priceOf,
+  progress,
+  runBadge,
+  runLink,
+  stateFilter,
+  stateQuery,
+} from "../run-parts.js";
+import { paged, table } from "../table.js";
+import { Terminal } from "../terminal.js";
+import { mayChange } from "../viewer.js";
+import { setQuery } from "../visit.js";
+
+const MOST_OUTPUTS = 200;
+const MOST_EVENTS = 100;
+
+/** @param {Api.Run} run */
+const isGroup = (run) => run.counts !== null || run.replicas !== null;
+
+/** The same for as long as what a finished run has left is the same. @param {Api.Run} run */
+const edition = (run) => `${run.id} ${run.state} ${run.attempt} ${run.finished_at}`;
+
+/** @type {Page} */
+export async function run(visit) {
+  /** @type {Api.Run} */
+  const run = await get(path`/runs/${visit.subject}`);
+  [visit.title, visit.polls] = [run.name, !run.finished_at];
+  const needsReason = ["queued", "provisioning", "failed"].includes(run.state) && !isPending(run);
+  const [events, why, parent, work] = await Promise.all([
+    get(path`/runs/${run.id}/events`),
+    needsReason && visit.keep("why", run.finished_at ?? Date.now(), () => get(path`/runs/${run.id}/why`)),
+    run.parent && visit.keep("parent", null, () => get(path`/runs/${run.parent ?? ""}`)),
+    isGroup(run) ? members(visit, run) : activity(visit, run),
+  ]);
+  return [
+    head(run, parent),
+    approval(run),
+    why && run.approval?.state !== "rejected" && reason(run, why),
+    run.warnings.map((warning) => callout("warn", h("p", sentence(warning)))),
+    h(
+      "div.with-sidebar",
+      h("div.stack", run.stages.length > 0 && card(isGroup(run) ? "Graph" : "Steps", graph(run.stages)), work),
+      h(
+        "div.stack",
+        card("Details", details(run)),
+        !isGroup(run) && card("Outputs", outputs(visit, run)),
+        card("Timeline", timeline(events)),
+      ),
+    ),
+  ];
+}
+
+/** @param {Api.Run} run @param {Api.Run | null} parent */
+function head(run, parent) {
+  const route = path`/runs/${run.id}`;
+  const showFile = async () => inform("Job file", copyable(await get(`${route}/file`), "Job file"), "wide");
+  const discard = () =>
+    confirmFirst("Delete", run.name, "Its logs, checkpoints and outputs are deleted with it.", async () => {
+      await remove(route);
+      location.hash = "/runs";
+    });
+  const isOver = run.finished_at !== null && mayChange(run.project);
+  return h(
+    "header.page-head",
+    h(
+      "div",
+      h(
+        "nav.crumbs",
+        { "aria-label": "Path" },
+        h("a", { href: "#/runs" }, "Runs"),
+        parent && runLink(parent.id, parent.name),
+        h("span.mono", run.id),
+      ),
+      h("div.title", h("h1", run.name), runBadge(run)),
+      run.description && h("p", run.description),
+    ),
+    h(
+      "div.actions",
+      button("Job file", showFile),
+      controls(run),
+      isOver && !run.parent && button("Delete", discard),
+      isOver && run.state !== "succeeded" && button("Retry", () => post(`${route}/retry`), "primary"),
+    ),
+  );
+}
+
+/** @param {Api.Run} run */
+function approval(run) {
+  const { approval } = run;
+  if (approval?.state === "rejected") {
+    return callout("bad", h("strong", `Rejected by ${approval.by}`), h("p", approval.comment));
+  }
+  if (!approval || !isPending(run)) return null;
+  const terms = priceOf(approval).map(([name, value]) => `${name}: ${value}.`);
+  const text = `A run on ${approval.target} must be approved by someone other than its submitter. ${terms.join(" ")}`;
+  return callout("warn", h("strong", "Waiting for approval"), h("p", text), h("div.actions", decisionButtons(run)));
+}
+
+/** @param {Api.Run} run @param {Api.Why} why */
+const reason = (run, why) =>
+  callout(
+    run.finished_at ? "bad" : "warn",
+    h("strong", run.finished_at ? "Why it failed" : "Why it waits"),
+    [why.summary, ...why.details].map((text) => h("p", prose(text))),
+    why.evidence.length > 0 && h("pre", why.evidence.join("\n")),
+    why.blockers.length > 0 &&
+      h(
+        "p.links",
+        "It waits for",
+        why.blockers.map((id) => runLink(id)),
+      ),
+    why.next && h("p", h("b", "Next: "), prose(why.next)),
+  );
+
+/** @param {Api.Run} run */
+function details(run) {
+  const { approval, replicas } = run;
+  const params = Object.entries(run.params).map(([name, value]) => `${name}=${value}`);
+  const gpus = count(run.gpus, "GPU");
+  return facts([
+    ["Kind", words(kindOf(run))],
+    ["Project", run.project],
+    ["User", run.user],
+    ["Target", run.target],
+    ["Resources", run.nodes > 1 ? `${count(run.nodes, "node")} with ${gpus} each` : run.gpus > 0 && gpus],
+    ["Placed on", tags(run.placement.map(({ node, gpus }) => (gpus.length ? `${node}: ${gpus.join(",")}` : node)))],
+    ["Parameters", tags(params)],
+    ["Endpoint", run.endpoint && outsideLink(run.endpoint)],
+    ["Replicas", replicas && `${replicas.ready} of ${replicas.wanted} ready`],
+    ["Version", run.version],
+    ["Priority", run.priority !== "medium" && words(run.priority)],
+    ["Attempt", run.attempt > 1 && run.attempt],
+    ["Submitted", when(run.submitted_at)],
+    ["Time", span(run.started_at, run.finished_at)],
+    ["Exit code", run.exit_code],
+    ["Cost", run.cost_usd > 0 && money(run.cost_usd)],
+    ["Price", run.usd_per_hour !== null && `${money(run.usd_per_hour)} an hour`],
+    ["Commit", commitOf(run)],
+    ["Approved by", approval?.state === "approved" && [approval.by, approval.comment && `: ${approval.comment}`]],
+    ["Cluster job", run.scheduler_job],
+    ["Tracking", run.wandb_url && outsideLink(run.wandb_url, "Weights & Biases")],
+  ]);
+}
+
+/** @param {Api.RunEvent[]} events */
+const timeline = (events) =>
+  h(
+    "ol.timeline",
+    events.length > MOST_EVENTS && h("li.muted", count(events.length - MOST_EVENTS, "earlier event")),
+    events
+      .slice(-MOST_EVENTS)
+      .map(({ at, kind, message }) =>
+        h(
+          "li",
+          h("div", h("strong", words(kind)), h("time", { datetime: at, title: moment(at) }, clock(at))),
+          message !== kind && h("p", prose(message)),
+        ),
+      ),
+  );
+
+/** Fills in by itself, since the files may be on a machine that is slow to answer. @param {Visit} visit @param {Api.Run} run */
+function outputs(visit, run) {
+  if (!run.finished_at) return h("p.inset.muted", "They are collected when it ends.");
+  const file = (/** @type {Api.Output} */ output) => {
+    const save = () => download(path`/runs/${run.id}/output`, { path: output.path }, output.path.replace(/.*\//s, ""));
+    const label = [icon("download"), h("span", output.path), h("small", bytes(output.size ?? 0))];
+    return button(label, save, "quiet", `Download ${output.path}`);
+  };
+  const list = (/** @type {Api.Output[]} */ entries) => {
+    const files = entries.filter(({ kind }) => !kind);
+    const note =
+      (!files.length && "None. A job keeps what it writes to `$TOWLINE_OUTPUT_DIR`, or names under `outputs`.") ||
+      (files.length > MOST_OUTPUTS &&
+        `And ${number(files.length - MOST_OUTPUTS)} more. \`towline outputs ${run.id}\` fetches all.`);
+    return [
+      files.length > 0 && h("div.files", files.slice(0, MOST_OUTPUTS).map(file)),
+      note && h("p.inset.muted", prose(note)),
+    ];
+  };
+  return visit.keep("outputs", edition(run), (signal) => {
+    const element = document.createElement("div");
+    get(path`/runs/${run.id}/outputs`, {}, signal)
+      .then(list, (error) => h("p.inset.muted", explain(error)))
+      .then((content) => render(element, content));
+    return element;
+  });
+}
+
+/** A sweep's members, a workflow's stages or a service's replicas, and the activity of one of them.
+ * @param {Visit} visit @param {Api.Run} group */
+async function members(visit, group) {
+  const query = { parent: group.id, ...stateQuery(visit) };
+  const from = (/** @type {string | undefined} */ end) =>
+    group.replicas ? { newest: true, before: end } : { after: end };
+  const { rows, pager } = await paged(
+    visit,
+    (end, limit) => /** @type {Promise<Api.Run[]>} */ (get("/runs", { ...query, ...from(end), limit })),
+  );
+  const plain = rows.filter((row) => !isGroup(row));
+  const telling =
+    plain.find(({ state }) => state === "failed") ?? plain.find(({ state }) => state === "running") ?? plain[0];
+  // The first choice stays, so that the log does not change under its reader.
+  const id = visit.param("member") || (telling && visit.keep("member", null, () => telling.id));
+  /** @type {Api.Run | undefined} */
+  const member = id ? (plain.find((row) => row.id === id) ?? (await get(path`/runs/${id}`))) : undefined;
+  /** @type {Choice[]} */
+  const choices = [...new Set(member ? [...plain, member] : plain)].map(({ id, name }) => [id, name]);
+  const title = group.replicas ? "Replicas" : group.kind === "workflow" ? "Stages" : "Members";
+  /** @type {import("../table.js").Column<Api.Run>} */
+  const params = ["Parameters", (row) => tags(Object.entries(row.params).map((pair) => pair.join("="))), "extra"];
+  /** @type {import("../table.js").Column<Api.Run>[]} */
+  const columns = [
+    ["Run", (row) => runLink(row.id, row.name)],
+    COLUMNS.state,
+    kindOf(group) === "sweep" ? params : COLUMNS.standing,
+    COLUMNS.took,
+  ];
+  const list = table(rows, (row) => row.id, columns, h("p.inset.muted", "There are none in that state."));
+  return [
+    card(title, [h("div.bounded", list), pager], group.counts && progress(group.counts), stateFilter(visit)),
+    member &&
+      (await activity(
+        visit,
+        member,
+        picker("Member", choices, member.id, (member) => setQuery({ member, node: null })),
+      )),
+  ];
+}
+
+/** The charts and the log of one node. @param {Visit} visit @param {Api.Run} run @param {Child} [memberPicker] */
+async function activity(visit, run, memberPicker) {
+  const node = Math.min(Number(visit.param("node")) || 0, run.nodes - 1);
+  const terminal = visit.keep("log", `${run.id} ${node}`, (life) => new Terminal({ run: run.id, node }, life));
+  /** @type {Choice[]} */
+  const nodes = Array.from({ length: run.nodes }, (_, rank) => [
+    String(rank),
+    [`Node ${rank}`, run.placement[rank]?.node].filter(Boolean).join(": "),
+  ]);
+  terminal.update(
+    [memberPicker, run.nodes > 1 && picker("Node", nodes, String(node), (node) => setQuery({ node }))],
+    run.finished_at,
+  );
+  const period = run.finished_at ?? Math.floor(Date.now() / POLL_MS);
+  /** @type {Api.Usage[]} */
+  const usage = await visit.keep("usage", `${run.id} ${period}`, () => get(path`/runs/${run.id}/usage`));
+  return [
+    charts(usage.filter(({ rank }) => rank === node)),
+    h("section.card", { "aria-label": "Log" }, terminal.element),
+  ];
+}
+
+/** @param {Api.Usage[]} samples */
+function charts(samples) {
+  if (!samples.length) return null;
+  /** @param {string} name @param {(sample: Api.Usage) => number | null | undefined} read @returns {Series[]} */
+  const series = (name, read) => {
+    /** @type {Series["points"]} */
+    const points = [];
+    for (const sample of samples) {
+      const value = read(sample);
+      if (value != null) points.push([Date.parse(sample.at), value]);
+    }
+    return points.length ? [{ name, points }] : [];
+  };
+  const gpus = samples.flatMap((sample) => sample.gpus);
+  const perGpu = (/** @type {"percent" | "memory_bytes"} */ figure) =>
+    [...new Set(gpus.map(({ id }) => id))].flatMap((id) =>
+      series(`GPU ${id}`, (sample) => sample.gpus.find((gpu) => gpu.id === id)?.[figure]),
+    );
+  const most = (/** @type {number[]} */ values) => values.reduce((one, other) => Math.max(one, other), 1);
+  const [load, gpuMemory] = [perGpu("percent"), perGpu("memory_bytes")];
+  const gpuRoom = most(gpus.map((gpu) => gpu.total_memory_bytes ?? gpu.memory_bytes ?? 0));
+  const [cpus, memory] = [most(samples.map(({ cpus }) => cpus)), most(samples.map((sample) => sample.memory_bytes))];
+  return h(
+    "div.charts",
+    load.length > 0 && lineChart("GPU load", load, 100, percent),
+    gpuMemory.length > 0 && lineChart("GPU memory", gpuMemory, gpuRoom, bytes),
+    lineChart(
+      "CPU",
+      series("CPU", (sample) => sample.cpus),
+      ceiling(cpus),
+      (cores) => count(cores, "core"),
+    ),
+    lineChart(
+      "Memory",
+      series("Memory", (sample) => sample.memory_bytes),
+      ceiling(memory, 2),
+      bytes,
+    ),
+  );
+}

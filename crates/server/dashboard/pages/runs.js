@@ -1,0 +1,72 @@
+/** @import { Choice } from "../fields.js" */
+/** @import * as Api from "../types.js" */
+/** @import { Page } from "../visit.js" */
+import { get } from "../api.js";
+import { h } from "../dom.js";
+import { selectFilter, textFilter } from "../fields.js";
+import { money } from "../format.js";
+import { empty, pageHead } from "../parts.js";
+import { COLUMNS, stateFilter, stateQuery, submitLink } from "../run-parts.js";
+import { paged, table } from "../table.js";
+import { chosenProject, isTeam } from "../viewer.js";
+
+/** @type {Choice[]} */
+const KINDS = [
+  ["", "Any kind"],
+  ["training", "Trainings"],
+  ["sweep", "Sweeps"],
+  ["workflow", "Workflows"],
+  ["inference", "Inference services"],
+  ["compute", "Compute services"],
+  ["notebook", "Notebooks"],
+];
+
+/** @type {Page} */
+export async function runs(visit) {
+  const filters = Object.fromEntries(["search", "kind", "user", "target"].map((name) => [name, visit.param(name)]));
+  const query = { ...filters, ...stateQuery(visit), project: chosenProject(), newest: true };
+  /** @type {[{ rows: Api.Run[], pager: import("../dom.js").Child }, Api.Target[]]} */
+  const [{ rows, pager }, targets] = await Promise.all([
+    paged(visit, (before, limit) => /** @type {Promise<Api.Run[]>} */ (get("/runs", { ...query, before, limit }))),
+    visit.keep("targets", null, () => get("/targets")),
+  ]);
+  const isFiltered = Object.values(filters).some(Boolean) || visit.param("state") || visit.param("pages");
+  const nothing = isFiltered
+    ? empty(
+        "No run matches",
+        "Try other words, or fewer filters.",
+        h("a.button", { href: "#/runs" }, "Clear the filters"),
+      )
+    : empty("No runs yet", "Submit a job file here, or run `towline run -- python train.py` in your code's folder.");
+  const { name, state, standing, owner, target, gpus, took, submitted } = COLUMNS;
+  /** @type {import("../table.js").Column<Api.Run>} */
+  const cost = ["Cost", (run) => run.cost_usd > 0 && money(run.cost_usd), "number extra"];
+  const columns = [
+    name,
+    state,
+    standing,
+    owner,
+    target,
+    gpus,
+    took,
+    rows.some((run) => run.cost_usd > 0) && cost,
+    submitted,
+  ];
+  return [
+    pageHead("Runs", "Trainings, sweeps, workflows and services, the newest first.", submitLink()),
+    h(
+      "div.filters",
+      { role: "search" },
+      textFilter(visit, "search", "Search by name or id"),
+      stateFilter(visit),
+      selectFilter(visit, "kind", "Kind", KINDS),
+      selectFilter(visit, "target", "Target", [["", "Any target"], ...targets.map(({ name }) => name)]),
+      isTeam() && textFilter(visit, "user", "User"),
+    ),
+    h(
+      "div.card",
+      table(rows, (run) => run.id, columns, nothing),
+      pager,
+    ),
+  ];
+}

@@ -1,0 +1,153 @@
+// What the pages that show runs have in common.
+
+/** @import { Choice } from "./fields.js" */
+/** @import { Column } from "./table.js" */
+/** @import * as Api from "./types.js" */
+/** @import { Visit } from "./visit.js" */
+import { get, path, post } from "./api.js";
+import { confirmFirst, inform, openForm } from "./dialog.js";
+import { h } from "./dom.js";
+import { areaField, numberField, selectFilter, sideBySide } from "./fields.js";
+import { count, money, number, span, words } from "./format.js";
+import { icon } from "./icons.js";
+import { badge, bar, button, copyable, muted, outsideLink, prose, toneOf, twoLines, when } from "./parts.js";
+import { mayChange, mayDecide, maySubmit } from "./viewer.js";
+
+const UNFINISHED = ["queued", "provisioning", "starting", "running", "stopping"];
+const FINISHED = ["succeeded", "failed", "cancelled"];
+
+/** @param {Visit} visit */
+export function stateFilter(visit) {
+  /** @type {Choice[]} */
+  const states = ["unfinished", ...UNFINISHED, ...FINISHED].map((state) => [state, words(state)]);
+  return selectFilter(visit, "state", "State", [["", "Any state"], ...states]);
+}
+
+/** What `stateFilter` has chosen, as the API takes it. @param {Visit} visit */
+export function stateQuery(visit) {
+  const state = visit.param("state");
+  return { all: !state || FINISHED.includes(state), state: state === "unfinished" ? null : state };
+}
+
+/** @param {string} id @param {string | null} [label] */
+export const runLink = (id, label) => h("a.name", { href: path`#/runs/${id}` }, label ?? id);
+
+/** @param {Api.Run} run */
+export const isPending = (run) => run.approval?.state === "pending" && !run.finished_at;
+
+/** @param {Api.Run} run */
+export const kindOf = (run) => (run.counts && run.kind !== "workflow" ? "sweep" : run.kind);
+
+/** @param {Api.Run} run */
+export function runBadge(run) {
+  if (isPending(run)) return badge("approval", "Needs approval");
+  return badge(run.state === "running" && run.endpoint && run.ready ? "ready" : run.state);
+}
+
+/** @param {Api.Run} run */
+export const gpusOf = (run) => (run.nodes > 1 ? `${run.nodes} × ${run.gpus}` : run.gpus || muted("–"));
+
+/** @param {Api.Run} run */
+export const commitOf = ({ git }) => git && [h("code", git.commit.slice(0, 12)), git.dirty && " with changes"];
+
+/** @param {Api.Counts} counts */
+export function progress(counts) {
+  const states = /** @type {const} */ (["succeeded", "failed", "cancelled", "running"]);
+  const done = counts.succeeded + counts.failed + counts.cancelled;
+  const shares = bar(states.map((state) => [toneOf(state), counts[state] / counts.total]));
+  return h("span.meter", shares, h("span", `${number(done)} of ${number(counts.total)}`));
+}
+
+/** @param {Api.Run} run */
+function standing(run) {
+  if (run.replicas && !run.finished_at)
+    return `${run.replicas.ready} of ${count(run.replicas.wanted, "replica")} ready`;
+  if (run.counts && run.started_at) return progress(run.counts);
+  return run.state !== "succeeded" && h("span.clipped", { title: run.message }, prose(run.message));
+}
+
+/** @satisfies {Record<string, Column<Api.Run>>} */
+export const COLUMNS = {
+  name: [
+    "Run",
+    (run) =>
+      twoLines(runLink(run.id, run.name), [h("span.mono", run.id), kindOf(run) !== "training" && ` · ${kindOf(run)}`]),
+  ],
+  state: ["State", runBadge],
+  standing: ["Details", standing, "extra muted"],
+  owner: ["Project", (run) => twoLines(run.project, run.user), "extra"],
+  target: ["Target", (run) => run.target, "extra"],
+  gpus: ["GPUs", gpusOf, "number extra"],
+  took: ["Time", (run) => span(run.started_at, run.finished_at) || muted("–"), "number"],
+  submitted: ["Submitted", (run) => when(run.submitted_at), "number extra muted"],
+};
+
+export const submitLink = () =>
+  maySubmit() && h("a.button.primary", { href: "#/submit" }, icon("plus"), "Submit a job");
+
+/** @param {Api.Approval} approval @returns {[string, string][]} */
+export const priceOf = ({ usd_per_hour: price, most_cost_usd: most }) =>
+  price
+    ? [
+        ["Price", `up to ${money(price)} an hour`],
+        ["Most it can cost", most === null ? "no limit" : money(most)],
+      ]
+    : [["Price", "nothing is rented"]];
+
+/** @param {Api.Run} run */
+export function decisionButtons(run) {
+  const decide = (/** @type {"Approve" | "Reject"} */ verb) => {
+    const isRejection = verb === "Reject";
+    const hint = `${isRejection ? "" : "Optional. "}It is shown with the run.`;
+    openForm({
+      title: `${verb} ${run.name}?`,
+      verb,
+      isDangerous: isRejection,
+      fields: () => areaField("comment", "Comment", { required: isRejection, hint }),
+      send: async (values) =>
+        void (await post(path`/runs/${run.id}/${verb.toLowerCase()}`, { comment: values.optional("comment") })),
+    });
+  };
+  return (
+    mayDecide(run) && [button("Reject", () => decide("Reject")), button("Approve", () => decide("Approve"), "primary")]
+  );
+}
+
+/** @param {Api.Run} run @param {Api.Replicas} replicas */
+const scale = (run, { min, max }) =>
+  openForm({
+    title: `Scale ${run.name}`,
+    verb: "Scale",
+    fields: () => [
+      sideBySide(
+        numberField("min", "Fewest replicas", { value: min, step: 1, required: true }),
+        numberField("max", "Most replicas", { value: max, step: 1, required: true }),
+      ),
+      h("p.muted", "Between the two, it follows its load."),
+    ],
+    send: async (values) =>
+      void (await post(path`/runs/${run.id}/scale`, { min: values.number("min"), max: values.number("max") })),
+  });
+
+/** @param {Api.Run} run */
+async function openNotebook(run) {
+  const { url } = await get(path`/runs/${run.id}/notebook`);
+  inform(run.name, [
+    h("p", outsideLink(url, "Open JupyterLab"), ". Whoever has this link can run code there."),
+    copyable(url, "Link"),
+  ]);
+}
+
+/** What can be done to a run that has not finished. @param {Api.Run} run @param {string} [style] */
+export function controls(run, style) {
+  if (run.finished_at || !mayChange(run.project)) return null;
+  const { replicas } = run;
+  const [verb, consequence] = run.endpoint
+    ? ["Stop", "Its address stops answering, and what it holds is freed."]
+    : ["Cancel", "It is asked to stop, and then killed. Its log and checkpoints are kept."];
+  return [
+    run.kind === "notebook" && run.ready && button("Open", () => openNotebook(run), style),
+    replicas && button("Scale", () => scale(run, replicas), style),
+    button(verb, () => confirmFirst(verb, run.name, consequence, () => post(path`/runs/${run.id}/cancel`)), style),
+  ];
+}

@@ -1,0 +1,47 @@
+// Who looks, and through which project. The server enforces the roles; here they only hide what would be refused.
+
+/** @import * as Api from "./types.js" */
+import { get } from "./api.js";
+
+const FILTER_KEY = "towline.project";
+
+export const viewer = {
+  /** @type {Api.Me} */
+  me: { name: "", admin: false, roles: {}, default_project: null, personal: false, version: "" },
+  /** @type {Api.Project[]} */
+  projects: [],
+  /** The runs that wait for approval. @type {Api.Run[]} */
+  approvals: [],
+};
+
+export async function loadViewer() {
+  [viewer.me, viewer.projects, viewer.approvals] = await Promise.all(
+    ["/me", "/projects", "/approvals"].map((route) => get(route)),
+  );
+}
+
+export const isAdmin = () => viewer.me.admin;
+export const isTeam = () => !viewer.me.personal;
+export const projectNames = () => viewer.projects.map(({ name }) => name);
+
+/** @param {string} project */
+export const mayChange = (project) => isAdmin() || viewer.me.roles[project] === "member";
+export const maySubmit = () => isAdmin() || projectNames().some(mayChange);
+
+/** @param {Api.Run} run */
+export const mayDecide = (run) => mayChange(run.project) && run.user !== viewer.me.name;
+
+/** Empty for all projects. */
+export const chosenProject = () => projectNames().find((name) => name === localStorage.getItem(FILTER_KEY)) ?? "";
+
+/** @param {string} name */
+export const chooseProject = (name) => localStorage.setItem(FILTER_KEY, name);
+
+/** @param {{ project: string | null }} item */
+export const isInChosenProject = (item) => !chosenProject() || item.project === chosenProject();
+
+/** The project that a form starts with. */
+export function usualProject() {
+  const own = projectNames().filter(mayChange);
+  return [chosenProject(), viewer.me.default_project].find((name) => name && own.includes(name)) ?? own[0] ?? "default";
+}

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Chromium, Playwright, pytest and the TypeScript compiler, for the dashboard's tests. Needs Node.js and npm.
+set -euo pipefail
+# shellcheck source=testbed/common.sh
+. "$(dirname "$0")/common.sh"
+B=$TESTBED_DIR/browser
+
+install() {
+  apt_install chromium fonts-inter fonts-dejavu-core
+  [ ! -e "$B/installed" ] || return 0
+  rm -rf "$B"
+  python3 -m venv "$B"
+  "$B/bin/pip" install -q --disable-pip-version-check 'playwright==1.*' 'pytest==9.*' 'pytest-xdist==3.*'
+  npm install --silent --no-audit --no-fund --global --prefix "$B" typescript@5
+  touch "$B/installed"
+}
+
+up() { install; }
+down() { :; }
+exports() { printf 'export TESTBED_BROWSER_BIN=%q\n' "$B/bin"; }
+check() { chromium --version && "$B/bin/pytest" --version && "$B/bin/tsc" --version; }
+
+dispatch "$@"
