@@ -17,8 +17,9 @@ MILLISECONDS = {"us": 0.001, "ms": 1.0, "s": 1000.0}
 
 
 def configuration(workers: int, body: str) -> str:
+    folders = " ".join(f"{kind}_temp_path tmp;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     return f"""daemon off; user root; pid pid; worker_processes {workers}; events {{}}
-        http {{ access_log off; keepalive_requests 1000000000; {body} }}"""
+        http {{ access_log off; keepalive_requests 1000000000; {folders} {body} }}"""
 
 
 def deploy(home: str, target: str, version: int) -> str:

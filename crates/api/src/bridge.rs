@@ -9,6 +9,8 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 const CHUNK: usize = 128 << 10;
 /// No message of a bridge is larger.
 pub const LARGEST_MESSAGE: usize = 1 << 20;
+/// The WebSocket library clears all of it before each read, which small messages would pay for.
+pub const READ_BUFFER: usize = 16 << 10;
 
 /// Returns when both directions have ended, or when either side has gone.
 pub async fn bridge(local: impl AsyncRead + AsyncWrite, far: impl Sink<Bytes>, arriving: impl Stream<Item = Bytes>) {

@@ -64,6 +64,12 @@ pub struct NewToken {
     /// A service. The token then opens its endpoint, and nothing else.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
+    /// It is this user's personal token. Default: the caller's, if that is a user.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// It is a service token: an `admin`, or a `member` or `viewer` of the project.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
 }
 
 /// A token or a registration code.
@@ -73,6 +79,11 @@ pub struct Token {
     pub name: String,
     /// `PROJECT/SERVICE`, if it opens only that.
     pub endpoint: Option<String>,
+    /// Of a personal token.
+    pub user: Option<String>,
+    /// Of a service token.
+    pub role: Option<String>,
+    pub project: Option<String>,
     /// Given only once, when it is made.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,

@@ -42,8 +42,11 @@ impl Home {
     pub fn open() -> io::Result<Self> {
         let set = std::env::var_os("TOWLINE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
         let path = set.or_else(|| Some(std::env::home_dir()?.join(".towline")));
-        let path =
-            std::path::absolute(path.ok_or_else(|| io::Error::other("there is no home folder; set TOWLINE_HOME"))?)?;
+        Self::at(&path.ok_or_else(|| io::Error::other("there is no home folder; set TOWLINE_HOME"))?)
+    }
+
+    pub fn at(path: &Path) -> io::Result<Self> {
+        let path = std::path::absolute(path)?;
         let folder = Self::prepare(&path).map_err(|error| {
             io::Error::other(format!(
                 "cannot use {} for Towline's state: {error}; set TOWLINE_HOME to a folder of your own",

@@ -12,15 +12,17 @@ pub mod log;
 mod runs;
 mod sharing;
 mod system;
+mod team;
 pub mod tls;
 
-pub use client::{Client, ClientError, LogStream, Socket, post_json};
+pub use client::{Client, ClientError, LogStream, Socket, post_json, root_cause};
 pub use clouds::*;
 pub use fleet::*;
 pub use home::{Daemon, Home};
 pub use runs::*;
 pub use sharing::*;
 pub use system::*;
+pub use team::*;
 
 pub const PREFIX: &str = "/api/v1";
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

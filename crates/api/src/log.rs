@@ -19,6 +19,8 @@ pub struct LogQuery {
     pub node: Option<u32>,
     /// Only the last lines, this many. For a sweep, of each member.
     pub tail: Option<u64>,
+    /// Instead of `tail`: begin about this many bytes before the end.
+    pub within: Option<u64>,
     /// Default: `both`.
     #[param(inline)]
     pub format: Option<Format>,

@@ -81,6 +81,8 @@ pub struct Run {
     pub out_of_contact: Vec<String>,
     /// What went wrong with its outputs or its checkpoint.
     pub warnings: Vec<String>,
+    /// Present if one of its targets requires it.
+    pub approval: Option<crate::Approval>,
     /// Grows with each run that is submitted. Listings are paged by it.
     pub sequence: u64,
 }
@@ -292,6 +294,8 @@ pub struct Plan {
     pub script: Option<String>,
     /// Present if one of its targets is a cloud.
     pub quote: Option<crate::Quote>,
+    /// It would wait for approval.
+    pub approval: bool,
     /// Why it would be refused.
     pub refusal: Option<String>,
     pub notices: Vec<String>,
@@ -342,7 +346,7 @@ pub struct Why {
 pub struct Cancellation {
     /// Ids, names or id prefixes. If one is unknown, nothing is cancelled.
     pub runs: Vec<String>,
-    /// Every unfinished run; of one project, if that is given.
+    /// Every unfinished run of the caller's, or for an admin of anyone's; of one project, if that is given.
     pub all: bool,
     /// SIGKILL without a grace period.
     pub now: bool,
@@ -353,7 +357,7 @@ pub struct Cancellation {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Scope {
-    /// The project that names are looked up in. Default: `default`.
+    /// The project that names are looked up in. Default: the caller's only one, or else `default`.
     pub project: Option<String>,
 }
 
@@ -368,6 +372,18 @@ pub struct Listing {
     pub parent: Option<String>,
     /// Only runs whose `sequence` is greater.
     pub after: Option<u64>,
+    /// Only runs whose `sequence` is less.
+    pub before: Option<u64>,
+    /// The newest first.
+    pub newest: Option<bool>,
+    /// Only runs in this state, whatever `all` says.
+    pub state: Option<String>,
+    /// A job's kind, or `sweep`, which `training` then leaves out.
+    pub kind: Option<String>,
+    pub user: Option<String>,
+    pub target: Option<String>,
+    /// A part of the name, or the start of the id.
+    pub search: Option<String>,
     /// At most 1000, which is the default.
     pub limit: Option<u32>,
 }

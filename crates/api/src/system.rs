@@ -23,6 +23,8 @@ pub struct Server {
     pub agent_pid: Option<u32>,
     /// Runs and sweeps that have not finished.
     pub unfinished_runs: usize,
+    /// It waits to take over from another server.
+    pub standby: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -70,7 +72,7 @@ pub struct Gpu {
     pub id: String,
     pub model: String,
     pub memory_bytes: Option<u64>,
-    /// The run that holds it.
+    /// The run that holds it, or `hidden` for one of a project that the caller cannot see.
     pub run: Option<String>,
 }
 

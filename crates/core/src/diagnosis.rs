@@ -44,6 +44,8 @@ keywords! {
         ResultsExpired = "results_expired",
         Unhealthy = "unhealthy",
         Quota = "quota",
+        Approval = "approval",
+        Budget = "budget",
         ClusterQueue = "cluster_queue",
     }
 }
@@ -132,6 +134,7 @@ fn from_exit(outcome: &Outcome, worker_signal: Option<i32>, job: &Job, retry: &s
             "It may have hung after the last line it wrote.",
             "If it is only quiet, print progress more often or raise `limits.idle_timeout`.".into(),
         ),
+        Some(Reason::Approval) => (Cause::Approval, "", format!("Submit a changed job, or ask again with {retry}.")),
         Some(Reason::OutOfMemory) => (Cause::OutOfMemory, "", less_memory(job)),
         Some(Reason::Dependency) => (Cause::Dependency, "", format!("Find out why with `towline why`, retry that run, then {retry}.")),
         Some(Reason::MaxCost) => (Cause::MaxCost, "", "Submit it again with a higher `--max-cost`. `towline outputs --checkpoints` fetches what it has saved.".into()),

@@ -128,6 +128,20 @@ pub struct Settings {
     /// A job may ask for a container with every right over its node.
     #[serde(skip_serializing_if = "is_default")]
     pub allow_privileged: bool,
+    /// Only these may use it. Default: all.
+    #[serde(skip_serializing_if = "is_default")]
+    pub projects: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub approval: Option<crate::policy::ApprovalRule>,
+    /// Besides admins. Default: the members of the run's project.
+    #[serde(skip_serializing_if = "is_default")]
+    pub approvers: Vec<String>,
+    /// The folders of its nodes that the jobs of others than admins may mount.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allowed_mounts: Vec<String>,
+    /// Likewise the keys of a pod that they may set.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allowed_patches: Vec<String>,
     /// Zero for never.
     #[serde(skip_serializing_if = "is_default")]
     pub checkpoint_every: Option<Period>,
@@ -227,6 +241,7 @@ impl Settings {
         self.check_places()?;
         self.check_times()?;
         self.check_service()?;
+        self.check_policy()?;
         let flaws = [
             ("slurm", self.slurm.flaws()),
             ("lsf", self.lsf.flaws()),
@@ -309,6 +324,18 @@ impl Settings {
             !self.is_cluster() || self.hosts.len() < 2,
             "a cluster is reached through one login node; keep one host".into(),
         )
+    }
+
+    fn check_policy(&self) -> Result<(), Problem> {
+        at("projects", self.projects.iter().try_for_each(|name| check_name(name)))?;
+        at("approvers", self.approvers.iter().try_for_each(|name| check_name(name)))?;
+        let is_by_cost = matches!(self.approval, Some(crate::policy::ApprovalRule::Above(_)));
+        need("approval", !is_by_cost || self.is_cloud(), "only a cloud's runs have a cost; write `always`".into())?;
+        let are_whole = self.allowed_mounts.iter().all(|folder| folder.starts_with('/'));
+        need("allowed_mounts", are_whole, "a folder to mount must be a whole path; write /data, or /data:ro".into())?;
+        let is_key = |key: &String| ["spec", "metadata", "*"].contains(&key.split('.').next().unwrap_or_default());
+        let cure = "this is no key of a pod; write it as spec.runtimeClassName, or * for all";
+        need("allowed_patches", self.allowed_patches.iter().all(is_key), cure.into())
     }
 
     fn check_service(&self) -> Result<(), Problem> {

@@ -51,6 +51,8 @@ pub struct Caller {
     pub overrides: BTreeMap<String, String>,
     /// After `--`.
     pub words: Vec<String>,
+    /// The file is read on a server, whose own variables and files are not the caller's.
+    pub is_elsewhere: bool,
 }
 
 /// One thing that a file describes.
@@ -128,6 +130,22 @@ impl Document {
 /// Reads and checks every job in the file.
 pub fn read_jobs(source: &Source, dialect: Option<Dialect>) -> Result<Vec<Job>, Invalid> {
     read_all(source, dialect)?.into_iter().map(|document| document.into_job(source)?.check(source, &[])).collect()
+}
+
+/// One job and its warnings, from text that comes without its caller's files and variables.
+pub fn read_pasted(source: &Source) -> Result<(Job, Vec<String>), Invalid> {
+    let refuse = |why: &str| source.invalid(vec![Diagnostic::from_sentence(why, None)]);
+    let documents = read_for(source, None, Caller { is_elsewhere: true, ..Caller::default() })?;
+    let [document] =
+        documents.try_into().map_err(|_| refuse("this is more than one job; use `towline apply -f FILE`"))?;
+    let mut draft = document.into_job(source)?;
+    let needs_caller =
+        |job: &Job| job.carried_files().next().is_some() || job.git.as_ref().is_some_and(|git| git.url == ".");
+    if !draft.sealed.is_empty() || needs_caller(&draft.job) || draft.job.stages.values().any(needs_caller) {
+        return Err(refuse("this job needs files or secrets of your machine; submit it there with `towline run FILE`"));
+    }
+    let warnings = std::mem::take(&mut draft.warnings);
+    Ok((draft.check(source, &[])?, warnings))
 }
 
 impl Draft {

@@ -36,8 +36,6 @@ pub struct Section {
     /// What it is called in messages.
     pub name: &'static str,
     pub keys: &'static [&'static str],
-    /// Keys whose feature this version lacks.
-    pub unbuilt: &'static [&'static str],
     /// Words from other tools, and the key that does that here.
     pub synonyms: &'static [(&'static str, &'static str)],
     /// Sections that a misplaced key may belong to.
@@ -46,7 +44,7 @@ pub struct Section {
 
 impl Section {
     pub const fn plain(name: &'static str, keys: &'static [&'static str]) -> Self {
-        Self { name, keys, unbuilt: &[], synonyms: &[], related: &[] }
+        Self { name, keys, synonyms: &[], related: &[] }
     }
 }
 
@@ -208,16 +206,9 @@ impl Reader {
             return;
         }
         let key = &*entry.key;
-        if section.unbuilt.contains(&key) {
-            self.error::<()>(
-                &entry.key_span,
-                &format!("`{key}` is not supported by this version of Towline; remove it to run without it"),
-            );
-            return;
-        }
         let home = section.related.iter().find(|other| other.keys.contains(&key));
         let synonym = section.synonyms.iter().find(|(word, _)| key.eq_ignore_ascii_case(word)).map(|(_, meant)| *meant);
-        let help = match (home, synonym.or_else(|| nearest(key, section.keys.iter().chain(section.unbuilt).copied()))) {
+        let help = match (home, synonym.or_else(|| nearest(key, section.keys.iter().copied()))) {
             (Some(home), _) => format!("`{key}` belongs in {}", home.name),
             (None, Some(meant)) => format!("did you mean `{meant}`?"),
             (None, None) => format!("the keys of {} are {}", section.name, list(section.keys, "and")),

@@ -61,7 +61,10 @@ fn run(arguments: &[String]) -> io::Result<u8> {
 
 fn serve(folder: &NodeFolder, service: Service) -> io::Result<()> {
     match service {
-        Service::Agent { keep_logs_in } => agent::serve(folder.clone(), keep_logs_in.map(Into::into)),
+        Service::Agent { keep_logs_in, epoch } => {
+            epoch.map_or(Ok(()), |(installation, epoch)| agent::follow(folder, &installation, epoch))?;
+            agent::serve(folder.clone(), keep_logs_in.map(Into::into))
+        }
         Service::Contained => runner::serve_inside(),
         Service::ReceiveCode => streams::files::receive_code(folder),
         Service::ReceiveCheckpoint { run } => streams::files::receive_checkpoint(folder, &run),

@@ -9,6 +9,9 @@ pub enum Service {
     /// Orders and reports. With a folder, finished spools are moved there; otherwise spools are sent as they grow.
     Agent {
         keep_logs_in: Option<String>,
+        /// Of a server that another may take over from: its installation, and a number that grows with each leader.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        epoch: Option<(String, u64)>,
     },
     ReceiveCode,
     ReceiveCheckpoint {

@@ -210,6 +210,11 @@ impl Reader<'_> {
         })
     }
 
+    /// Where a frame begins that is at least `bytes` before the end, and at most a block more.
+    pub fn near_end(self, bytes: u64) -> io::Result<u64> {
+        Ok(self.0.metadata()?.len().saturating_sub(bytes) / BLOCK * BLOCK)
+    }
+
     /// Where the last `lines` lines begin, and how many lines that is: fewer, if there are not that many.
     pub fn tail(self, lines: u64) -> io::Result<(Position, u64)> {
         if lines == 0 {

@@ -19,6 +19,7 @@ pub enum Error {
     Unconfirmed,
     NotFound(String),
     Conflict(String),
+    TooMany(String),
     /// Worth trying again.
     Unavailable(String),
     Internal(String),
@@ -36,7 +37,10 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl From<towline_store::Error> for Error {
     fn from(error: towline_store::Error) -> Self {
         tracing::error!("{error}");
-        Self::Internal(error.to_string())
+        match error {
+            towline_store::Error::Taken(_) | towline_store::Error::Replaced => Self::Unavailable(error.to_string()),
+            _ => Self::Internal(error.to_string()),
+        }
     }
 }
 
@@ -69,6 +73,7 @@ impl IntoResponse for Error {
             ),
             Self::NotFound(message) => (StatusCode::NOT_FOUND, "not_found", message),
             Self::Conflict(message) => (StatusCode::CONFLICT, "conflict", message),
+            Self::TooMany(message) => (StatusCode::TOO_MANY_REQUESTS, "unavailable", message),
             Self::Unavailable(message) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable", message),
             Self::Internal(message) => (StatusCode::INTERNAL_SERVER_ERROR, "internal", message),
         };

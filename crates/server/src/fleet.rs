@@ -24,7 +24,7 @@ use towline_schedulers::{
 use towline_store::{Holder, Store};
 
 use crate::{
-    App, auth,
+    App,
     controller::Change,
     error::{Error, Result},
     now,
@@ -170,6 +170,8 @@ impl Fleet {
     pub fn reach(&self, node: &Node) {
         let Some(target) = self.settings(&node.target) else { return };
         let transport: Arc<dyn Transport> = match &node.host {
+            // Its jobs would be on whichever machine led when they started.
+            _ if target.is_local() && self.store.epoch().is_some() => return,
             _ if target.is_local() => {
                 Arc::new(Local { program: self.program.command, folder: self.store.files.local.0.clone() })
             }
@@ -344,7 +346,7 @@ pub async fn remove_target(app: &App, target: &Target, force: bool) -> Result<()
     }
     app.controller.change(Change::CancelOnlyFor(target.settings.name.clone())).await?;
     remove_nodes(app, &nodes_of(app, &target.settings.name).await?, force).await?;
-    auth::revoke(app, &Holder::Code(target.id.clone())).await?;
+    app.team.revoke(|token| token.holder == Holder::Code(target.id.clone())).await?;
     app.store.remove_target(target).await?;
     locked(&app.fleet.targets).remove(&target.settings.name);
     announce_targets(app).await?;
@@ -390,7 +392,7 @@ pub async fn remove_nodes(app: &App, nodes: &[Node], force: bool) -> Result<()> 
     }
     app.controller.change(Change::RemoveNodes(nodes.iter().map(|node| node.id.clone()).collect(), force)).await?;
     for node in nodes {
-        auth::revoke(app, &Holder::Agent(node.id.clone())).await?;
+        app.team.revoke(|token| token.holder == Holder::Agent(node.id.clone())).await?;
         app.fleet.disconnect(&node.id);
     }
     Ok(())

@@ -1,8 +1,10 @@
 //! The server: routes in front, one controller behind them, and the store under both.
 
 mod auth;
+mod budgets;
 mod clouds;
 mod controller;
+mod dashboard;
 mod endpoints;
 mod error;
 mod fleet;
@@ -10,9 +12,12 @@ mod listen;
 mod logs;
 mod memory;
 mod routes;
+mod standby;
+mod team;
 mod ties;
 mod view;
 mod watches;
+mod webhooks;
 mod why;
 
 use std::{
@@ -27,6 +32,7 @@ use anyhow::{Context, bail};
 pub use auth::ADMIN_TOKEN;
 pub use fleet::NodeProgram;
 pub use listen::Listen;
+pub use standby::SteppedDown;
 use tokio::{
     net::UnixListener,
     signal::unix::{SignalKind, signal},
@@ -36,10 +42,17 @@ use tokio::{
 use towline_api::{Daemon, Home};
 use towline_core::Time;
 use towline_store::Store;
-pub use towline_store::redact_url;
+pub use towline_store::{backup, redact_url};
 
 use crate::{
-    controller::Controller, fleet::Fleet, listen::Port, logs::FileChanges, routes::Undialled, watches::Watches,
+    auth::{Door, Peer},
+    controller::Controller,
+    fleet::Fleet,
+    listen::Port,
+    logs::FileChanges,
+    routes::Undialled,
+    team::Team,
+    watches::Watches,
 };
 
 /// How long requests that are under way get to finish when the server stops.
@@ -49,6 +62,10 @@ pub struct Config {
     pub home: Home,
     /// A PostgreSQL URL. Without it the database is SQLite.
     pub database: Option<String>,
+    /// Where servers that take over from each other keep their files. Without it, that is the home.
+    pub shared: Option<std::path::PathBuf>,
+    /// It has led before, so a database that does not answer is no mistake in its settings.
+    pub has_led: bool,
     pub daemon: Daemon,
     pub listen: Option<Listen>,
     pub node_program: NodeProgram,
@@ -57,13 +74,18 @@ pub struct Config {
 /// What every route has.
 struct App {
     home: Home,
+    /// Has the files that go with the database: the home, or the shared folder.
+    folder: Home,
     store: Arc<Store>,
     controller: controller::Handle,
     fleet: Fleet,
     clouds: clouds::Clouds,
     endpoints: endpoints::Endpoints,
-    /// Who a caller on the Unix socket is.
-    own_user: String,
+    team: Arc<Team>,
+    lockout: auth::Lockout,
+    passes: auth::passes::Passes,
+    /// Of the port that a personal daemon opens for it.
+    dashboard_url: tokio::sync::OnceCell<String>,
     undialled: Undialled,
     ties: ties::Ties,
     url: Option<String>,
@@ -80,10 +102,6 @@ impl App {
         if self.url.is_none() { environment } else { [].into() }
     }
 
-    fn user(&self, caller: Option<&auth::Caller>) -> String {
-        caller.and_then(|caller| caller.0.name()).unwrap_or(&self.own_user).into()
-    }
-
     async fn stopped(&self) {
         let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
     }
@@ -95,37 +113,80 @@ fn now() -> Time {
 
 /// Serves until it is told to stop, and calls `ready` with its port once it answers. Running jobs go on without it.
 pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> anyhow::Result<()> {
-    let Config { home, database, daemon, listen, node_program } = config;
     memory::keep_little_in_reserve();
-    let lock = take_home(&home).await?;
+    let (lock, mut ready) = (take_home(&config.home).await?, Some(ready));
+    let mut say_ready = |address| ready.take().into_iter().for_each(|ready| ready(address));
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut signalled = std::pin::pin!(async {
+        tokio::select! { _ = terminate.recv() => {} _ = interrupt.recv() => {} }
+    });
+    let folder = Home::at(config.shared.as_deref().unwrap_or(config.home.path()))?;
+    let (home, database) = (&config.home, config.database.as_deref());
+    let store = if config.shared.is_none() {
+        Store::open(folder.path(), database).await?
+    } else if let Some(store) = standby::try_to_lead(&folder, database, config.has_led).await? {
+        store
+    } else {
+        let waiting = standby::wait(&folder, database, open_socket(home)?, describe(home, "postgresql", now(), true));
+        home.set_daemon(Some(&config.daemon))?;
+        tracing::info!("another server leads, so this one stands by");
+        say_ready(None);
+        let store = tokio::select! { store = waiting => store, () = &mut signalled => None };
+        let Some(store) = store else { return leave_home(home, &lock) };
+        store
+    };
+    lead(config, folder, Arc::new(store), &lock, signalled, say_ready).await
+}
+
+fn describe(home: &Home, database: &str, started_at: Time, standby: bool) -> towline_api::Server {
+    towline_api::Server {
+        pid: std::process::id(),
+        version: towline_api::VERSION.into(),
+        home: home.path().display().to_string(),
+        socket: home.socket().display().to_string(),
+        database: database.into(),
+        started_at,
+        standby,
+        ..towline_api::Server::default()
+    }
+}
+
+async fn lead(
+    Config { home, shared, daemon, listen, node_program, .. }: Config,
+    folder: Home,
+    store: Arc<Store>,
+    lock: &File,
+    signalled: impl Future<Output = ()>,
+    ready: impl FnOnce(Option<SocketAddr>),
+) -> anyhow::Result<()> {
     let port = match &listen {
-        Some(listen) => Some(Port::open(listen, &home, &daemon.hostname).await?),
+        Some(listen) => Some(Port::open(listen, &folder, &daemon.hostname).await?),
         None => None,
     };
-    let store = Arc::new(Store::open(home.path(), database.as_deref()).await?);
     let (files, started) = (store.files.clone(), std::time::SystemTime::now() - Duration::from_millis(10));
     std::thread::spawn(move || files.remove_partial(started));
-    let watches = Arc::new(Watches::default());
+    let (watches, team) = (Arc::new(Watches::default()), Arc::new(Team::load(store.clone()).await?));
     let (observer, observations) = mpsc::unbounded_channel();
     let fleet = Fleet::load(store.clone(), observer, node_program, listen.is_none_or(|listen| listen.local)).await?;
     let (errands, to_run) = mpsc::unbounded_channel();
-    let (controller, handle) = Controller::load(store.clone(), watches.clone(), observations, errands).await?;
+    let (controller, handle) =
+        Controller::load(store.clone(), team.clone(), watches.clone(), observations, errands).await?;
     store.nodes().await?.iter().for_each(|node| fleet.reach(node));
     let mut controller = tokio::spawn(controller.run());
 
-    let socket = open_socket(&home).with_context(|| format!("cannot listen on {}", home.socket().display()))?;
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let socket = open_socket(&home)?;
     let app = Arc::new(App {
         home,
+        folder,
         store,
         controller: handle,
         fleet,
         clouds: clouds::Clouds::default(),
         endpoints: endpoints::Endpoints::new(port.as_ref())?,
-        own_user: nix::unistd::User::from_uid(nix::unistd::getuid())
-            .ok()
-            .flatten()
-            .map_or("admin".into(), |user| towline_core::name::slug(&user.name)),
+        team,
+        lockout: auth::Lockout::default(),
+        passes: auth::passes::Passes::default(),
+        dashboard_url: tokio::sync::OnceCell::new(),
         undialled: Undialled::default(),
         ties: ties::Ties::default(),
         url: port.as_ref().map(|port| port.url.clone()),
@@ -135,18 +196,21 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
         stopping: watch::Sender::new(false),
         started_at: now(),
     });
-    let renting = tokio::spawn(clouds::serve(app.clone(), to_run));
-    let watching = tokio::spawn(ties::watch(app.clone()));
-    let proxying = tokio::spawn(endpoints::serve(app.clone()));
-    let stopped = |app: Arc<App>| async move { app.stopped().await };
-    let (router, address, mut serving) =
-        (routes::router(app.clone()), port.as_ref().map(|port| port.address), JoinSet::new());
+    let (mut background, mut serving) = (JoinSet::new(), JoinSet::new());
+    background.spawn(clouds::serve(app.clone(), to_run));
+    background.spawn(ties::watch(app.clone()));
+    background.spawn(endpoints::serve(app.clone()));
+    background.spawn(budgets::watch(app.clone()));
+    background.spawn(webhooks::serve(app.clone()));
+    let address = port.as_ref().map(|port| port.address);
     if let Some(port) = port {
         auth::write_admin_token(&app).await?;
-        let guarded = router.clone().layer(axum::middleware::from_fn_with_state(app.clone(), auth::require_token));
-        serving.spawn(axum::serve(port, guarded).with_graceful_shutdown(stopped(app.clone())).into_future());
+        serving.spawn(serve_port(app.clone(), port));
     }
-    serving.spawn(axum::serve(socket, router).with_graceful_shutdown(stopped(app.clone())).into_future());
+    let (router, stopping) = (routes::router(app.clone(), Door::Socket), app.clone());
+    serving.spawn(
+        axum::serve(socket, router).with_graceful_shutdown(async move { stopping.stopped().await }).into_future(),
+    );
     app.home.set_daemon(Some(&daemon))?;
     tracing::info!(
         "Towline {} is serving {}",
@@ -157,25 +221,33 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
 
     tokio::select! {
         () = app.stopped() => {}
-        () = app.files.deleted(&lock) => tracing::warn!("the home folder was deleted"),
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = app.files.deleted(lock) => tracing::warn!("the home folder was deleted"),
+        () = signalled => {}
+        stepped_down = standby::keep_lead(&app.store), if shared.is_some() => return Err(stepped_down.into()),
         ended = &mut controller => bail!("the controller ended: {ended:?}"),
     }
     app.stopping.send_replace(true);
-    // If the home was deleted, these may be another server's by now.
-    if lock.metadata()?.nlink() > 0 {
-        let _ = fs::remove_file(app.home.socket());
-        let _ = app.home.set_daemon(None);
-    }
+    leave_home(&app.home, lock)?;
     let _ = tokio::time::timeout(DRAIN, serving.join_all()).await;
     controller.abort();
-    renting.abort();
-    proxying.abort();
-    watching.abort();
+    background.abort_all();
     app.fleet.disconnect_all();
     let _ = tokio::time::timeout(DRAIN, app.store.close()).await;
     tracing::info!("stopped");
+    Ok(())
+}
+
+fn serve_port(app: Arc<App>, port: Port) -> futures_util::future::BoxFuture<'static, std::io::Result<()>> {
+    let service = routes::router(app.clone(), Door::Port).into_make_service_with_connect_info::<Peer>();
+    Box::pin(axum::serve(port, service).with_graceful_shutdown(async move { app.stopped().await }).into_future())
+}
+
+fn leave_home(home: &Home, lock: &File) -> anyhow::Result<()> {
+    // If the home was deleted, these may be another server's by now.
+    if lock.metadata()?.nlink() > 0 {
+        let _ = fs::remove_file(home.socket());
+        let _ = home.set_daemon(None);
+    }
     Ok(())
 }
 
@@ -192,9 +264,10 @@ async fn take_home(home: &Home) -> anyhow::Result<File> {
     bail!("another server{holder} is using {}; stop it, or set TOWLINE_HOME to another folder", home.path().display())
 }
 
-fn open_socket(home: &Home) -> std::io::Result<UnixListener> {
+fn open_socket(home: &Home) -> anyhow::Result<UnixListener> {
     let _ = fs::remove_file(home.socket());
-    let listener = UnixListener::bind(home.short_socket())?;
+    let listener = UnixListener::bind(home.short_socket())
+        .with_context(|| format!("cannot listen on {}", home.socket().display()))?;
     fs::set_permissions(home.socket(), Permissions::from_mode(0o600))?;
     Ok(listener)
 }

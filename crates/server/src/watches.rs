@@ -12,12 +12,20 @@ use towline_store::Store;
 use crate::error::{Error, Result};
 
 #[derive(Default)]
-pub struct Watches(Mutex<HashMap<RunId, watch::Sender<Option<Arc<Run>>>>>);
+pub struct Watches {
+    runs: Mutex<HashMap<RunId, watch::Sender<Option<Arc<Run>>>>>,
+    /// Grows with each change to anything.
+    pub revision: watch::Sender<u64>,
+}
 
 impl Watches {
+    pub fn stir(&self) {
+        self.revision.send_modify(|revision| *revision += 1);
+    }
+
     /// The runs must be committed.
     pub fn publish(&self, runs: Vec<Run>) {
-        let watched = self.0.lock().expect("no holder panics");
+        let watched = self.runs.lock().expect("no holder panics");
         for run in runs {
             if let Some(sender) = watched.get(&run.id) {
                 sender.send_replace(Some(Arc::new(run)));
@@ -27,7 +35,7 @@ impl Watches {
 
     /// It listens before it reads, so no change falls between the two.
     pub async fn watch(self: &Arc<Self>, id: RunId, store: &Store) -> Result<Watch> {
-        let receiver = self.0.lock().expect("no holder panics").entry(id).or_default().subscribe();
+        let receiver = self.runs.lock().expect("no holder panics").entry(id).or_default().subscribe();
         let subscription = Subscription { watches: self.clone(), id, receiver: Some(receiver) };
         let run = store.run(id).await?.ok_or_else(|| Error::NotFound(format!("run {id} was removed")))?;
         Ok(Watch { run: Arc::new(run), subscription })
@@ -57,7 +65,7 @@ struct Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let mut watched = self.watches.0.lock().expect("no holder panics");
+        let mut watched = self.watches.runs.lock().expect("no holder panics");
         self.receiver = None;
         if watched.get(&self.id).is_some_and(watch::Sender::is_closed) {
             watched.remove(&self.id);

@@ -5,11 +5,13 @@ use towline_core::{
     Run, State,
     diagnosis::{Cause, Explanation, diagnose},
     run::{Part, Serving},
+    team::User,
 };
 use towline_protocol::spool::Reader;
 
 use crate::{
     App,
+    auth::Caller,
     error::{Error, Result, blocking},
     now,
 };
@@ -17,7 +19,7 @@ use crate::{
 /// How much of the end of the output is searched for a cause.
 const SEARCHED: usize = 128 << 10;
 
-pub async fn explain(app: &App, mut run: Run) -> Result<Why> {
+pub async fn explain(app: &App, caller: &Caller, mut run: Run) -> Result<Why> {
     let id = run.id;
     let mut explanation = loop {
         if run.outcome.is_some() {
@@ -53,6 +55,7 @@ pub async fn explain(app: &App, mut run: Run) -> Result<Why> {
             .details
             .extend(app.fleet.troubles.borrow().get(run.target()).map(|why| format!("{}: {why}", run.target())));
     }
+    hide_others(app, caller, &mut explanation).await?;
     Ok(Why {
         id: id.to_string(),
         state: run.state().to_string(),
@@ -65,6 +68,22 @@ pub async fn explain(app: &App, mut run: Run) -> Result<Why> {
         position: explanation.position,
         blockers: explanation.blockers.iter().map(ToString::to_string).collect(),
     })
+}
+
+/// Runs of projects that the caller cannot see go unnamed.
+async fn hide_others(app: &App, caller: &Caller, explanation: &mut Explanation) -> Result<()> {
+    let (user, blockers) = (User::clone(caller), explanation.blockers.clone());
+    let hidden = app.controller.look(move |board| {
+        let runs = blockers.iter().filter_map(|id| board.run(*id)).chain(board.holders().map(|(run, _)| run));
+        runs.filter(|run| !user.sees(&run.project)).map(|run| (run.id, run.label())).collect::<Vec<_>>()
+    });
+    for (id, label) in hidden.await? {
+        explanation.blockers.retain(|other| *other != id);
+        for text in explanation.details.iter_mut().chain([&mut explanation.summary]) {
+            *text = text.replace(&label, "a run of another project");
+        }
+    }
+    Ok(())
 }
 
 /// A failed sweep or workflow is explained by its first failed member.

@@ -2,7 +2,15 @@
 //!
 //! All writes take turns on one connection, so no writer ever meets a locked database.
 
-use std::{fmt::Write, path::Path, time::Duration};
+use std::{
+    fmt::Write,
+    path::Path,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, SystemTime},
+};
 
 use nix::sys::statfs::statfs;
 use sqlx::{
@@ -20,12 +28,16 @@ const MIGRATIONS: &[(&str, &str)] = &[
     ("fleet", include_str!("../migrations/2-fleet.sql")),
     ("clouds", include_str!("../migrations/3-clouds.sql")),
     ("quotas", include_str!("../migrations/4-quotas.sql")),
+    ("teams", include_str!("../migrations/5-teams.sql")),
 ];
 
 /// The PostgreSQL advisory lock that marks a database's one server: "towline" in ASCII.
 const SERVER_LOCK: &str = "SELECT pg_advisory_lock(32773647720672869)";
 const PATIENCE: Duration = Duration::from_secs(10);
 const READERS: u32 = 4;
+pub const LEASE: Duration = Duration::from_secs(10);
+const EPOCH: &str = "SELECT value FROM settings WHERE name = 'epoch'";
+pub const FORMAT: usize = MIGRATIONS.len();
 
 #[derive(Clone, Copy, PartialEq)]
 enum Engine {
@@ -38,10 +50,27 @@ pub struct Database {
     engine: Engine,
     writer: Mutex<Option<AnyConnection>>,
     pub readers: AnyPool,
+    /// On PostgreSQL. It grows with each server that opens the database.
+    epoch: OnceLock<u64>,
+    is_leased: AtomicBool,
 }
 
 impl Database {
     pub async fn open(home: &Path, url: Option<&str>) -> Result<Self> {
+        let database = Self::at(home, url)?;
+        database.migrate(&mut *database.writer().await?, FORMAT).await?;
+        if database.is_postgres() {
+            // By the clock too, so that it also grows when a backup is restored.
+            let last: u64 = database.setting("epoch").await?.and_then(|text| text.parse().ok()).unwrap_or(0);
+            let epoch = (last + 1).max(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs());
+            database.set_setting("epoch", &epoch.to_string()).await?;
+            let _ = database.epoch.set(epoch);
+        }
+        Ok(database)
+    }
+
+    /// Connects to nothing yet.
+    pub fn at(home: &Path, url: Option<&str>) -> Result<Self> {
         sqlx::any::install_default_drivers();
         let (url, engine) = match url {
             Some(url) if url.starts_with("postgres://") || url.starts_with("postgresql://") => {
@@ -67,27 +96,53 @@ impl Database {
             })
         });
         let readers = options.connect_lazy(&url).map_err(|error| unreachable_database(&url, &error))?;
-        let database = Self { url, engine, writer: Mutex::new(None), readers };
-        database.migrate().await?;
-        Ok(database)
+        Ok(Self {
+            url,
+            engine,
+            writer: Mutex::new(None),
+            readers,
+            epoch: OnceLock::new(),
+            is_leased: AtomicBool::new(false),
+        })
+    }
+
+    pub fn is_postgres(&self) -> bool {
+        self.engine == Engine::Postgres
+    }
+
+    /// Returns the epoch.
+    pub async fn lease(&self) -> Result<u64> {
+        let epoch =
+            self.epoch.get().ok_or_else(|| Error::Refused("only PostgreSQL can serve several servers".into()))?;
+        self.is_leased.store(true, Ordering::Relaxed);
+        limit_silence(&mut *self.writer().await?).await.map(|()| *epoch)
     }
 
     pub fn engine(&self) -> &'static str {
         if self.engine == Engine::Postgres { "postgresql" } else { "sqlite" }
     }
 
-    /// The connection for writing. One that PostgreSQL has dropped is replaced.
+    /// The connection for writing. On PostgreSQL it holds the server's lock, so the epoch that it has just read cannot
+    /// change while it lives. One that was dropped is replaced.
     pub async fn writer(&self) -> Result<MappedMutexGuard<'_, AnyConnection>> {
         let mut writer = self.writer.lock().await;
-        if let Some(connection) = writer.as_mut().filter(|_| self.engine == Engine::Postgres)
-            && connection.ping().await.is_err()
+        if let Some(connection) = writer.as_mut()
+            && self.check_epoch(connection).await.is_err()
         {
             *writer = None;
         }
         if writer.is_none() {
-            *writer = Some(self.connect_writer().await?);
+            let mut connection = self.connect_writer().await?;
+            self.check_epoch(&mut connection).await?;
+            *writer = Some(connection);
         }
         Ok(MutexGuard::map(writer, |writer| writer.as_mut().expect("connected above")))
+    }
+
+    async fn check_epoch(&self, connection: &mut AnyConnection) -> Result<()> {
+        let Some(own) = self.epoch.get() else { return Ok(()) };
+        let current: String = sqlx::query_scalar(EPOCH).fetch_one(connection).await?;
+        if current == own.to_string() { Ok(()) } else { Err(Error::Replaced) }
     }
 
     async fn connect_writer(&self) -> Result<AnyConnection> {
@@ -105,20 +160,20 @@ impl Database {
         };
         sqlx::raw_sql(setup).execute(&mut connection).await.map_err(|error| unreachable_database(&self.url, &error))?;
         if self.engine == Engine::Postgres && sqlx::raw_sql(SERVER_LOCK).execute(&mut connection).await.is_err() {
-            let url = redact_url(&self.url);
-            return Err(Error::Refused(format!(
-                "another Towline server is using {url}; stop it, or use another database"
-            )));
+            return Err(Error::Taken(redact_url(&self.url)));
+        } else if self.is_leased.load(Ordering::Relaxed) {
+            limit_silence(&mut connection).await?;
         }
         Ok(connection)
     }
 
-    async fn migrate(&self) -> Result<()> {
+    /// Up to that format.
+    pub async fn migrate(&self, connection: &mut AnyConnection, format: usize) -> Result<()> {
         let migration = |(version, (name, sql)): (i64, &(&'static str, &'static str))| {
             Migration::new(version, (*name).into(), MigrationType::Simple, SqlStr::from_static(sql), false)
         };
-        let migrator = Migrator::with_migrations((1..).zip(MIGRATIONS).map(migration).collect());
-        migrator.run(&mut *self.writer().await?).await.map_err(|error| match error {
+        let migrator = Migrator::with_migrations((1..).zip(&MIGRATIONS[..format]).map(migration).collect());
+        migrator.run(connection).await.map_err(|error| match error {
             MigrateError::VersionMissing(version) => Error::Refused(format!(
                 "the database has format {version}, and Towline {} reads only up to {}; upgrade Towline",
                 env!("CARGO_PKG_VERSION"),
@@ -133,8 +188,8 @@ impl Database {
         Ok(query.fetch_optional(&mut *self.writer().await?).await?)
     }
 
-    pub async fn add_setting(&self, name: &str, value: &str) -> Result<()> {
-        let query = sqlx::query("INSERT INTO settings (name, value) VALUES ($1, $2)").bind(name).bind(value);
+    pub async fn set_setting(&self, name: &str, value: &str) -> Result<()> {
+        let query = sqlx::query("INSERT INTO settings (name, value) VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = excluded.value").bind(name).bind(value);
         query.execute(&mut *self.writer().await?).await?;
         Ok(())
     }
@@ -145,6 +200,13 @@ impl Database {
             let _ = writer.close().await;
         }
     }
+}
+
+async fn limit_silence(connection: &mut AnyConnection) -> Result<()> {
+    let most = LEASE.as_millis();
+    let limits = format!("SET idle_session_timeout = {most}; SET idle_in_transaction_session_timeout = {most}");
+    let too_old = |error| Error::Refused(format!("`--shared` needs PostgreSQL 14 or later: {error}"));
+    sqlx::raw_sql(sqlx::AssertSqlSafe(limits)).execute(connection).await.map(drop).map_err(too_old)
 }
 
 fn unreachable_database(url: &str, error: &dyn std::fmt::Display) -> Error {

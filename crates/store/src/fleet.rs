@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use sqlx::AnyConnection;
-use towline_core::{Time, node::Node, quota::Quota, target::Target};
+use towline_core::{Time, node::Node, quota::Quota, target::Target, team::Role};
 
 use crate::{Result, Store};
 
@@ -17,8 +17,15 @@ pub struct Token {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Holder {
-    /// A person or a program, by the token's name.
-    User(String),
+    /// A service token with an admin's rights, by its name.
+    #[serde(rename = "user")]
+    Admin(String),
+    /// A service token with a role in one project.
+    Service { name: String, project: String, role: Role },
+    /// It has its user's rights, as they are at each request.
+    Personal { name: String, user: String },
+    /// A browser's. It stands for the token of this hash while that lasts, or without one for the server's own user.
+    Session { of: Option<String> },
     /// A registration code, by the id of its target.
     Code(String),
     /// An agent, by its node.
@@ -28,12 +35,19 @@ pub enum Holder {
 }
 
 impl Token {
-    /// None for an agent's.
+    /// None for an agent's and a browser's.
     pub fn name(&self) -> Option<&str> {
         match &self.holder {
-            Holder::User(name) | Holder::Endpoint { name, .. } => Some(name),
-            Holder::Code(_) | Holder::Agent(_) => None,
+            Holder::Admin(name)
+            | Holder::Service { name, .. }
+            | Holder::Personal { name, .. }
+            | Holder::Endpoint { name, .. } => Some(name),
+            Holder::Code(_) | Holder::Agent(_) | Holder::Session { .. } => None,
         }
+    }
+
+    pub fn user(&self) -> Option<&str> {
+        if let Holder::Personal { user, .. } = &self.holder { Some(user) } else { None }
     }
 }
 
@@ -56,10 +70,9 @@ impl Store {
 
     /// Its secrets go first, so that a later target of the same name cannot inherit them.
     pub async fn remove_target(&self, target: &Target) -> Result<()> {
-        let mut writer = self.database.writer().await?;
-        let scope = crate::Scope::Target(target.settings.name.clone()).to_string();
-        sqlx::query("DELETE FROM secrets WHERE scope = $1").bind(scope).execute(&mut *writer).await?;
-        sqlx::query("DELETE FROM targets WHERE id = $1").bind(&target.id).execute(&mut *writer).await?;
+        self.remove_secrets(&crate::Scope::Target(target.settings.name.clone())).await?;
+        let query = sqlx::query("DELETE FROM targets WHERE id = $1").bind(&target.id);
+        query.execute(&mut *self.database.writer().await?).await?;
         Ok(())
     }
 
@@ -85,11 +98,6 @@ impl Store {
 
     pub async fn tokens(&self) -> Result<Vec<Token>> {
         self.records("SELECT record FROM tokens").await
-    }
-
-    pub async fn token(&self, hash: &str) -> Result<Option<Token>> {
-        let query = sqlx::query_scalar::<_, String>("SELECT record FROM tokens WHERE hash = $1").bind(hash);
-        Ok(query.fetch_optional(&self.database.readers).await?.as_deref().map(serde_json::from_str).transpose()?)
     }
 
     pub async fn add_token(&self, token: &Token) -> Result<()> {

@@ -1,24 +1,33 @@
 //! All that Towline keeps: the database with its migrations, logs, and sealed values. All SQL is here.
 
 mod artifacts;
+mod audit;
+pub mod backup;
 mod clouds;
 mod database;
+mod deliveries;
 mod files;
 mod fleet;
+mod listing;
 mod runs;
 mod seal;
 mod secrets;
+mod team;
 mod usage;
 
-use std::{io, path::Path};
+use std::{io, path::Path, sync::OnceLock};
 
 pub use artifacts::Artifacts;
+pub use audit::Deed;
 pub use clouds::Credential;
-pub use database::redact_url;
+pub use database::{LEASE, redact_url};
+pub use deliveries::Delivery;
 pub use files::Files;
 pub use fleet::{Holder, Token};
-pub use runs::{Filter, Lookup};
+pub use listing::{Filter, SWEEP};
+pub use runs::Lookup;
 pub use secrets::Scope;
+pub use team::{Named, Webhook};
 
 use crate::{database::Database, seal::Sealer};
 
@@ -27,6 +36,10 @@ pub enum Error {
     /// The message names the cure.
     #[error("{0}")]
     Refused(String),
+    #[error("another Towline server is using {0}; stop it, use another database, or start both with `--shared`")]
+    Taken(String),
+    #[error("another server has taken this one's place")]
+    Replaced,
     #[error("the database failed: {0}")]
     Database(sqlx::Error),
     #[error("the disk with Towline's home folder is full; free some space there (`towline doctor` names it)")]
@@ -62,6 +75,7 @@ pub struct Store {
     database: Database,
     sealer: Sealer,
     pub files: Files,
+    epoch: OnceLock<(String, u64)>,
 }
 
 impl Store {
@@ -71,7 +85,24 @@ impl Store {
         files.keep_reserve();
         let database = Database::open(home, url).await?;
         let sealer = Sealer::open(home, &database).await?;
-        Ok(Self { database, sealer, files })
+        let store = Self { database, sealer, files, epoch: OnceLock::new() };
+        store.fill_columns().await.map(|()| store)
+    }
+
+    /// From now on the database lets another server in, if this one is silent for [`LEASE`].
+    pub async fn lease(&self) -> Result<()> {
+        let _ = self.epoch.set((self.installation().await?, self.database.lease().await?));
+        Ok(())
+    }
+
+    /// The installation and this server's epoch, if another may take over.
+    pub fn epoch(&self) -> Option<(String, u64)> {
+        self.epoch.get().cloned()
+    }
+
+    /// Fails unless this server still leads. Every write begins with the same check.
+    pub async fn confirm(&self) -> Result<()> {
+        self.database.writer().await.map(drop)
     }
 
     /// Names this database among others, as on a machine that several servers use.
@@ -81,7 +112,7 @@ impl Store {
             return Ok(id);
         }
         let id = towline_core::RunId::from_random(fastrand::u64(..)).to_string();
-        self.database.add_setting(NAME, &id).await.map(|()| id)
+        self.database.set_setting(NAME, &id).await.map(|()| id)
     }
 
     /// `sqlite` or `postgresql`.

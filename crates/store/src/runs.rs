@@ -8,24 +8,15 @@ use std::{
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
 use towline_core::{Job, Run, RunId, Submission, board::Changes, submission::Code};
 
-use crate::{Error, Result, Store, clouds::write_machine, fleet::write_node};
+use crate::{
+    Delivery, Error, Filter, Result, Store, clouds::write_machine, deliveries::add_deliveries, fleet::write_node,
+};
 
 /// Rows go in groups of a power of two up to this, so that a few prepared statements serve every commit.
 const MOST_ROWS: usize = 32;
 /// A shorter one is too likely a mistyped name.
 const SHORTEST_PREFIX: usize = 4;
-const COLUMNS: usize = 8;
-
-#[derive(Clone, Debug, Default)]
-pub struct Filter {
-    pub project: Option<String>,
-    /// The members of this sweep. Otherwise runs and sweeps, without members.
-    pub parent: Option<RunId>,
-    pub finished_too: bool,
-    /// Only runs with a greater sequence number.
-    pub after: u64,
-    pub limit: u32,
-}
+const COLUMNS: usize = 12;
 
 #[derive(Debug, PartialEq)]
 pub enum Lookup {
@@ -37,13 +28,18 @@ pub enum Lookup {
 impl Store {
     /// Writes all of the changes, durably, or none.
     pub async fn commit(&self, changes: &Changes) -> Result<()> {
-        match self.try_commit(changes).await {
-            Err(Error::DiskFull) if self.files.free_reserve() => self.try_commit(changes).await,
+        self.commit_with(changes, &[]).await
+    }
+
+    /// Likewise, with what webhooks are to hear of them.
+    pub async fn commit_with(&self, changes: &Changes, deliveries: &[Delivery]) -> Result<()> {
+        match self.try_commit(changes, deliveries).await {
+            Err(Error::DiskFull) if self.files.free_reserve() => self.try_commit(changes, deliveries).await,
             result => result,
         }
     }
 
-    async fn try_commit(&self, changes: &Changes) -> Result<()> {
+    async fn try_commit(&self, changes: &Changes, deliveries: &[Delivery]) -> Result<()> {
         let mut writer = self.database.writer().await?;
         let mut transaction = writer.begin().await?;
         for submission in &changes.submissions {
@@ -67,6 +63,7 @@ impl Store {
         for (id, node) in &changes.nodes {
             write_node(&mut transaction, id, node.as_ref()).await?;
         }
+        add_deliveries(&mut transaction, deliveries).await?;
         let mut runs = changes.runs.as_slice();
         while !runs.is_empty() {
             let (group, rest) = runs.split_at(MOST_ROWS.min(1 << runs.len().ilog2()));
@@ -74,6 +71,25 @@ impl Store {
             runs = rest;
         }
         Ok(transaction.commit().await?)
+    }
+
+    /// Gives runs of an earlier format the columns that listings select by.
+    pub(crate) async fn fill_columns(&self) -> Result<()> {
+        loop {
+            let lacking = "SELECT record FROM runs WHERE parent = '' AND state = '' LIMIT 1000";
+            let runs = self.select(sqlx::query_scalar(lacking)).await?;
+            if runs.is_empty() {
+                return Ok(());
+            }
+            // A run's own row is last, so that a start that is cut short leaves no member behind.
+            let mut groups: Vec<RunId> = runs.iter().filter(|run| run.is_group()).map(|run| run.id).collect();
+            while let Some(id) = groups.pop() {
+                let members = self.members(id).await?;
+                groups.extend(members.iter().filter(|run| run.is_group()).map(|run| run.id));
+                self.commit(&Changes { runs: members, ..Changes::default() }).await?;
+            }
+            self.commit(&Changes { runs, ..Changes::default() }).await?;
+        }
     }
 
     /// Deletes a submission with all its runs.
@@ -144,11 +160,6 @@ impl Store {
             .collect()
     }
 
-    /// Those that have a run.
-    pub async fn projects(&self) -> Result<Vec<String>> {
-        Ok(sqlx::query_scalar("SELECT DISTINCT project FROM runs").fetch_all(&self.database.readers).await?)
-    }
-
     pub async fn last_sequence(&self) -> Result<u64> {
         let last = sqlx::query_scalar::<_, i64>("SELECT sequence FROM runs ORDER BY sequence DESC LIMIT 1");
         Ok(last.fetch_optional(&self.database.readers).await?.unwrap_or(0) as u64)
@@ -185,17 +196,6 @@ impl Store {
         })
     }
 
-    /// Oldest first.
-    pub async fn list(&self, filter: &Filter) -> Result<Vec<Run>> {
-        let finished = if filter.finished_too { "" } else { "AND finished = 0" };
-        let query = sqlx::query_scalar(AssertSqlSafe(format!(
-            "SELECT record FROM runs WHERE parent = $1 AND sequence > $2 AND ($3 = '' OR project = $3) {finished} \
-             ORDER BY sequence LIMIT $4"
-        )));
-        let query = query.bind(parent_column(filter.parent.as_ref())).bind(filter.after as i64);
-        self.select(query.bind(filter.project.as_deref().unwrap_or_default()).bind(i64::from(filter.limit))).await
-    }
-
     /// All of a sweep's members, a workflow's stages or a service's replicas, oldest first.
     pub async fn members(&self, parent: RunId) -> Result<Vec<Run>> {
         self.list(&Filter { parent: Some(parent), finished_too: true, limit: u32::MAX, ..Filter::default() }).await
@@ -209,7 +209,7 @@ impl Store {
         Ok(self.select(query.bind(sweep.as_str()).bind(sequence as i64)).await?.pop())
     }
 
-    async fn select(
+    pub(crate) async fn select(
         &self,
         query: sqlx::query::QueryScalar<'_, sqlx::Any, String, sqlx::any::AnyArguments>,
     ) -> Result<Vec<Run>> {
@@ -224,8 +224,9 @@ fn parent_column(parent: Option<&RunId>) -> &str {
 
 /// Rows are matched by sequence number, so a new run that drew an old one's id fails instead of replacing it.
 async fn write_runs(connection: &mut AnyConnection, runs: &[Run]) -> Result<()> {
-    let mut sql =
-        String::from("INSERT INTO runs (sequence, id, name, project, parent, finished, has_output, record) VALUES ");
+    let mut sql = String::from(
+        "INSERT INTO runs (sequence, id, name, project, parent, finished, has_output, state, kind, owner, target, record) VALUES ",
+    );
     for place in 0..runs.len() * COLUMNS {
         let before = if place == 0 {
             "("
@@ -236,7 +237,8 @@ async fn write_runs(connection: &mut AnyConnection, runs: &[Run]) -> Result<()> 
         };
         let _ = write!(sql, "{before}${}", place + 1);
     }
-    sql += ") ON CONFLICT (sequence) DO UPDATE SET finished = excluded.finished, has_output = excluded.has_output, record = excluded.record";
+    sql += ") ON CONFLICT (sequence) DO UPDATE SET finished = excluded.finished, has_output = excluded.has_output, \
+            state = excluded.state, kind = excluded.kind, owner = excluded.owner, target = excluded.target, record = excluded.record";
     let mut query = sqlx::query(AssertSqlSafe(sql));
     for run in runs {
         let has_output = run.parts().any(|(_, rank)| rank.end.as_ref().is_some_and(|end| end.log_bytes > 0));
@@ -248,6 +250,14 @@ async fn write_runs(connection: &mut AnyConnection, runs: &[Run]) -> Result<()> 
             .bind(parent_column(run.parent.as_ref()))
             .bind(i64::from(run.outcome.is_some()))
             .bind(i64::from(has_output))
+            .bind(run.state().as_str())
+            .bind(if run.members.is_some() && run.stages().is_empty() {
+                crate::SWEEP
+            } else {
+                run.summary.kind.as_str()
+            })
+            .bind(run.summary.user.as_deref().unwrap_or_default())
+            .bind(run.target())
             .bind(serde_json::to_string(run)?);
     }
     query.execute(connection).await?;

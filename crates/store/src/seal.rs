@@ -16,17 +16,19 @@ use crate::{Error, Result, database::Database};
 
 const NONCE: usize = 24;
 /// A known value, sealed, by which a database recognises its key.
-const PROOF: &str = "key_proof";
+pub const PROOF: &str = "key_proof";
+pub const KEY_FILE: &str = "key";
 
 pub struct Sealer(XChaCha20Poly1305);
 
 impl Sealer {
     pub async fn open(home: &Path, database: &Database) -> Result<Self> {
-        let path = home.join("key");
+        let path = home.join(KEY_FILE);
         let proof = database.setting(PROOF).await?;
         let key = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound && proof.is_none() => {
-                make_key(&path).map_err(Error::file(&path))?
+                let key = Key::generate().to_vec();
+                write_key(&path, &key).map(|()| key).map_err(Error::file(&path))?
             }
             Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
             other => other.map_err(Error::file(&path))?,
@@ -39,10 +41,16 @@ impl Sealer {
         };
         let sealer = Self(XChaCha20Poly1305::new_from_slice(&key).map_err(|_| wrong())?);
         match proof {
-            Some(proof) => drop(sealer.unseal(PROOF, &serde_json::from_str::<Vec<u8>>(&proof)?).map_err(|_| wrong())?),
-            None => database.add_setting(PROOF, &serde_json::to_string(&sealer.seal(PROOF, b""))?).await?,
+            Some(proof) if Self::is_key(&key, &proof) => {}
+            Some(_) => return Err(wrong()),
+            None => database.set_setting(PROOF, &serde_json::to_string(&sealer.seal(PROOF, b""))?).await?,
         }
         Ok(sealer)
+    }
+
+    pub fn is_key(key: &[u8], proof: &str) -> bool {
+        let sealed: Vec<u8> = serde_json::from_str(proof).unwrap_or_default();
+        XChaCha20Poly1305::new_from_slice(key).is_ok_and(|cipher| Self(cipher).unseal(PROOF, &sealed).is_ok())
     }
 
     /// The value opens only under the same `owner`, so sealed values cannot be swapped between rows.
@@ -60,12 +68,11 @@ impl Sealer {
     }
 }
 
-fn make_key(path: &Path) -> io::Result<Vec<u8>> {
-    let (key, draft) = (Key::generate().to_vec(), path.with_extension("new"));
+pub fn write_key(path: &Path, key: &[u8]) -> io::Result<()> {
+    let draft = path.with_extension("new");
     let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(&key)?;
+    file.write_all(key)?;
     file.sync_all()?;
     fs::rename(draft, path)?;
-    File::open(path.parent().unwrap_or(path))?.sync_all()?;
-    Ok(key)
+    File::open(path.parent().unwrap_or(path))?.sync_all()
 }

@@ -19,6 +19,7 @@ pub enum Scope {
     Target(String),
     Project(String),
     Credential(String),
+    Webhook(String),
     /// The server's own.
     Server,
 }
@@ -29,6 +30,7 @@ impl fmt::Display for Scope {
             Self::Target(name) => write!(f, "target/{name}"),
             Self::Project(name) => write!(f, "project/{name}"),
             Self::Credential(name) => write!(f, "credential/{name}"),
+            Self::Webhook(name) => write!(f, "webhook/{name}"),
             Self::Server => f.write_str("server"),
         }
     }
@@ -75,6 +77,12 @@ impl Store {
         let query =
             sqlx::query("DELETE FROM secrets WHERE scope = $1 AND name = $2").bind(scope.to_string()).bind(name);
         Ok(query.execute(&mut *self.database.writer().await?).await?.rows_affected() > 0)
+    }
+
+    pub async fn remove_secrets(&self, scope: &Scope) -> Result<()> {
+        let query = sqlx::query("DELETE FROM secrets WHERE scope = $1").bind(scope.to_string());
+        query.execute(&mut *self.database.writer().await?).await?;
+        Ok(())
     }
 
     pub async fn secrets(&self, scope: &Scope) -> Result<BTreeMap<String, String>> {

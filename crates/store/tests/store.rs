@@ -140,10 +140,17 @@ async fn listings_page_and_removal_takes_the_members(place: Place) {
     store.commit(&changed(&done)).await.unwrap();
     let live = Filter { limit: 2, ..Filter::default() };
     assert_eq!(store.list(&live).await.unwrap(), sweep[..1]);
-    assert_eq!(store.list(&Filter { project: Some("other".into()), ..live.clone() }).await.unwrap(), []);
+    assert_eq!(store.list(&Filter { projects: Some(vec!["other".into()]), ..live.clone() }).await.unwrap(), []);
     assert_eq!(store.list(&Filter { parent: Some(sweep[0].id), after: 3, ..live.clone() }).await.unwrap(), sweep[3..5]);
     store.remove(sweep[0].id).await.unwrap();
     assert_eq!(store.list(&Filter { finished_too: true, ..live }).await.unwrap(), done);
+    store.close().await;
+    place.execute("UPDATE runs SET state = '', target = ''").await;
+    let store = place.open().await.unwrap();
+    let by_columns =
+        Filter { state: Some(done[0].state()), target: Some("local".into()), limit: 1, ..Filter::default() };
+    assert_eq!(store.list(&by_columns).await.unwrap(), done[..1], "runs of an earlier format get their columns");
+    assert_eq!(store.projects().await.unwrap(), ["default"]);
     assert_eq!(store.run(sweep[1].id).await.unwrap(), None);
 }
 
@@ -163,7 +170,7 @@ async fn a_record_of_format_1_opens_whole(place: Place) {
     let store = place.open().await.unwrap();
     let record = include_str!("format-1-run.json");
     place
-        .execute(&format!("INSERT INTO runs VALUES (1, 'k7m2x9q4ab', 'train', 'default', '', 1, 1, '{record}')"))
+        .execute(&format!("INSERT INTO runs (sequence, id, name, project, parent, finished, has_output, record) VALUES (1, 'k7m2x9q4ab', 'train', 'default', '', 1, 1, '{record}')"))
         .await;
     let run = store.run("k7m2x9q4ab".parse().unwrap()).await.unwrap().unwrap();
     assert_eq!(run.state(), State::Failed);

@@ -43,7 +43,7 @@ pub struct Input {
 pub fn caller(flags: &JobFlags, words: &[String]) -> Caller {
     let variables =
         std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    Caller { variables: variables.collect(), overrides: flags.variables(), words: words.to_vec() }
+    Caller { variables: variables.collect(), overrides: flags.variables(), words: words.to_vec(), is_elsewhere: false }
 }
 
 impl Input {

@@ -1,6 +1,6 @@
 //! How a home's server is to be run. What `server start` was given is remembered for later starts.
 
-use std::path::absolute;
+use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,8 @@ pub struct ServerSettings {
     /// A PostgreSQL URL. Without it the database is SQLite.
     pub database: Option<String>,
     pub listen: Option<Listen>,
+    /// Has the files in place of the home, for servers that take over from each other.
+    pub shared: Option<PathBuf>,
 }
 
 impl ServerSettings {
@@ -39,15 +41,36 @@ impl ServerSettings {
             return Ok(serde_json::from_str(&passed)?);
         }
         let mut settings = Self::remembered(home)?;
-        if let Some(database) = start.database.clone().filter(|url| !url.is_empty()) {
-            settings.database = Some(database).filter(|url| url != "sqlite");
-        }
+        settings.move_to(start.database.as_deref(), start.shared.as_deref())?;
         match start.listen.as_deref() {
             Some("off") => settings.listen = None,
             Some(address) => settings.listen = Some(listen(address, start)?),
             None => {}
         }
+        if settings.shared.is_some() && settings.listen.as_ref().is_none_or(|listen| listen.local) {
+            bail!("`--shared` needs `--listen`, and cannot go with `--local`, whose jobs would stay on one machine");
+        }
         Ok(settings)
+    }
+
+    /// What is not given stays as it is.
+    pub fn move_to(&mut self, database: Option<&str>, shared: Option<&Path>) -> anyhow::Result<()> {
+        if let Some(database) = database.filter(|url| !url.is_empty()) {
+            self.database = (database != "sqlite").then(|| database.into());
+        }
+        if let Some(folder) = shared {
+            self.shared = (folder != "off").then(|| absolute(folder)).transpose()?;
+        }
+        anyhow::ensure!(
+            self.shared.is_none() || self.database.is_some(),
+            "`--shared` needs PostgreSQL; add `--database postgres://…`"
+        );
+        Ok(())
+    }
+
+    /// Where the files are that go with the database.
+    pub fn folder<'a>(&'a self, home: &'a Home) -> &'a Path {
+        self.shared.as_deref().unwrap_or(home.path())
     }
 }
 

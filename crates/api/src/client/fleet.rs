@@ -100,8 +100,8 @@ impl Client {
         json(self.scoped(Method::POST, &["tokens"]).json(token)).await
     }
 
-    pub async fn delete_token(&self, name: &str) -> Result<()> {
-        send(self.request(Method::DELETE, &["tokens", name])).await.map(drop)
+    pub async fn delete_token(&self, name: &str, owner: &crate::Owner) -> Result<()> {
+        send(self.request(Method::DELETE, &["tokens", name]).query(owner)).await.map(drop)
     }
 
     /// The client's token must be a registration code.

@@ -3,6 +3,7 @@
 mod clouds;
 mod fleet;
 mod streams;
+mod team;
 
 use std::{error::Error, net::IpAddr, path::Path, time::Duration};
 
@@ -188,10 +189,10 @@ pub async fn post_json(url: &str, verify_certs: bool, body: &serde_json::Value) 
     let post = async {
         builder.timeout(Duration::from_mins(1)).build()?.post(url).json(body).send().await?.error_for_status()
     };
-    post.await.map(drop).map_err(|error| root_cause(&error))
+    post.await.map(drop).map_err(|error| root_cause(&error.without_url()))
 }
 
-fn root_cause(error: &reqwest::Error) -> String {
+pub fn root_cause(error: &reqwest::Error) -> String {
     let root =
         std::iter::successors(Some(error as &dyn Error), |error| (*error).source()).last().map(ToString::to_string);
     root.unwrap_or_default().trim_start_matches("unexpected error: ").into()

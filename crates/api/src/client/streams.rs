@@ -87,7 +87,9 @@ async fn upgrade(request: RequestBuilder) -> Result<Socket> {
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         return Err(refusal(response).await);
     }
-    let config = WebSocketConfig::default().max_message_size(Some(bridge::LARGEST_MESSAGE));
+    let config = WebSocketConfig::default()
+        .read_buffer_size(bridge::READ_BUFFER)
+        .max_message_size(Some(bridge::LARGEST_MESSAGE));
     Ok(Socket(WebSocketStream::from_raw_socket(response.upgrade().await?, Role::Client, Some(config)).await))
 }
 

@@ -58,7 +58,9 @@ impl Board {
         let run = self.runs.get(&id).filter(|run| run.outcome.is_none())?;
         let entry = &self.entries[&run.submission()];
         let waits_for = &self.runs[&run.submission()].waits_for;
-        Some(if !waits_for.is_empty() {
+        Some(if let Some(explanation) = self.runs[&run.submission()].explain_approval() {
+            explanation
+        } else if !waits_for.is_empty() {
             self.explain_dependencies(waits_for)
         } else if !run.stages().is_empty() {
             self.explain_workflow(run, now)
@@ -97,7 +99,10 @@ impl Board {
         });
         let (cause, summary) = match wait.reason() {
             None => (Cause::Provisioning, format!("Towline is {}.", wait.meaning)),
-            Some(_) => (Cause::NoCapacity, format!("It waits, since {}.", wait.meaning.trim_end_matches('.'))),
+            Some(reason) => (
+                if reason == crate::Reason::Budget { Cause::Budget } else { Cause::NoCapacity },
+                format!("It waits, since {}.", wait.meaning.trim_end_matches('.')),
+            ),
         };
         Explanation { details: details.collect(), next: wait.advice.clone(), ..Explanation::new(cause, summary) }
     }

@@ -3,6 +3,7 @@
 //! Its methods change the state and record what must follow. The caller takes those [`Changes`], commits the
 //! runs to the store, and only then carries out the actions.
 
+mod approvals;
 mod clusters;
 mod dispatch;
 mod explain;
@@ -150,6 +151,8 @@ pub struct Board {
     quotas: Vec<crate::quota::Quota>,
     /// The targets on which urgent runs may take the room of others.
     preempting: Vec<String>,
+    /// By target.
+    approval_rules: HashMap<String, crate::policy::ApprovalRule>,
     last_sequence: u64,
     /// Stirred for each new id.
     random: u64,
@@ -199,6 +202,8 @@ impl Board {
 
     pub fn set_targets(&mut self, targets: Vec<crate::target::Settings>) {
         self.preempting = targets.iter().filter(|target| target.preempt).map(|target| target.name.clone()).collect();
+        self.approval_rules =
+            targets.iter().filter_map(|target| Some((target.name.clone(), target.approval?))).collect();
         self.set_clouds(targets);
     }
 
@@ -339,7 +344,7 @@ impl Board {
         // A sweep stays in the queue while it has lanes, since runs that wait in them may be needed elsewhere.
         let top = &self.runs[&run.submission()];
         let wants_room = !entry.waiting.is_empty() || top.members.is_some() && !entry.lanes.is_empty();
-        if wants_room && top.waits_for.is_empty() {
+        if wants_room && !top.is_held() {
             self.queue.insert(entry.order);
         } else {
             self.queue.remove(&entry.order);

@@ -12,6 +12,7 @@ impl Board {
     /// Queues a new submission. `after` holds the runs that it must wait for, as they are now.
     pub fn submit(&mut self, submission: Arc<Submission>, mut runs: Vec<Run>, after: &[Run], now: Time) {
         runs[0].waits_for = unmet(after);
+        self.ask_for_approval(&submission, &mut runs[0], now);
         self.changed.extend(runs.iter().map(|run| run.id));
         let id = submission.id;
         self.submissions.push(submission.clone());
@@ -38,6 +39,7 @@ impl Board {
         let id = top.id;
         if top.outcome.is_some() {
             top.waits_for = unmet(after);
+            self.ask_for_approval(submission, &mut top, now);
             self.restore(submission.clone(), vec![top]);
             self.update(id, now, |top, _| top.reopen(now));
         }

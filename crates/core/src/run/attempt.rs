@@ -221,6 +221,7 @@ impl Wait {
     /// It has its nodes, and nothing is wrong.
     pub const STARTING: &str = "Starting";
     pub const NO_OFFER: &str = "NoOffer";
+    pub const BUDGET: &str = "Budget";
 
     pub fn new(code: &str, meaning: String) -> Self {
         Self { code: code.into(), meaning, ..Self::default() }
@@ -234,6 +235,7 @@ impl Wait {
     pub fn reason(&self) -> Option<Reason> {
         match self.code.as_str() {
             Self::QUOTA => Some(Reason::Quota),
+            Self::BUDGET => Some(Reason::Budget),
             Self::IMAGE_PULL => Some(Reason::ImagePull),
             Self::STARTING => None,
             _ => Some(Reason::NoCapacity),

@@ -60,6 +60,8 @@ keywords! {
         NoCapacity = "no_capacity",
         Unhealthy = "unhealthy",
         Quota = "quota",
+        Approval = "approval",
+        Budget = "budget",
         Dependency = "dependency",
         Cancelled = "cancelled",
     }
@@ -73,6 +75,7 @@ keywords! {
         Started = "started",
         Step = "step",
         Held = "held",
+        Approval = "approval",
         Cluster = "cluster",
         Rental = "rental",
         Service = "service",
@@ -178,6 +181,9 @@ pub struct Run {
     /// The owner of the quota that a run or a sweep waits for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub short_of_quota: Option<String>,
+    /// Present if a target requires it. A sweep's and a service's holds for their members.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval: Option<Box<crate::policy::Approval>>,
     /// Present on a service, which has no attempts of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub serving: Option<Box<Serving>>,
@@ -214,6 +220,7 @@ impl Run {
             renting: None,
             meter: None,
             short_of_quota: None,
+            approval: None,
             serving: None,
             replica: None,
             stage: None,
@@ -228,6 +235,15 @@ impl Run {
 
     pub fn sweep(&self) -> Option<RunId> {
         self.parent.filter(|_| self.replica.is_none() && self.stage.is_none())
+    }
+
+    pub fn awaits_approval(&self) -> bool {
+        self.outcome.is_none() && self.approval.as_ref().is_some_and(|approval| approval.decision.is_none())
+    }
+
+    /// It is not to be given room yet.
+    pub fn is_held(&self) -> bool {
+        !self.waits_for.is_empty() || self.awaits_approval()
     }
 
     /// Other runs do its work.
@@ -266,6 +282,7 @@ impl Run {
         match (&self.outcome, self.waits_for.first()) {
             (Some(outcome), _) if state == State::Cancelled => (outcome.reason, Some(outcome.summary())),
             (Some(outcome), _) => (outcome.reason, Some(outcome.message.clone())),
+            _ if self.awaits_approval() => (Some(Reason::Approval), Some("waits for approval".into())),
             (None, Some(first)) => {
                 let need = self.stage.iter().flat_map(|stage| &stage.needs).find(|need| need.run == *first);
                 (

@@ -79,6 +79,11 @@ pub fn stored_key(path: &str) -> Option<String> {
 }
 
 pub fn read(documents: &[Node], reader: &mut Reader) -> Vec<Document> {
+    if reader.caller.is_elsewhere {
+        return reader
+            .error(&documents[0].span, "this is a registry, not a job; use `towline targets import FILE`")
+            .unwrap_or_default();
+    }
     let each = documents
         .iter()
         .flat_map(|document| if is_store(document) { store(document, reader) } else { registry(document, reader) });

@@ -30,6 +30,7 @@ use towline_protocol::{
     task::Task,
 };
 
+pub use self::recovery::follow;
 use self::shipping::Shipper;
 use crate::{
     handover::Line,

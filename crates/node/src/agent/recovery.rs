@@ -27,6 +27,17 @@ use towline_protocol::{
 use super::{Agent, Live, Runner};
 use crate::{engine, process::Processes, system};
 
+/// Refuses a server that another has taken over from. Each agent ends the one before, so that covers all its orders.
+pub fn follow(folder: &NodeFolder, installation: &str, epoch: u64) -> io::Result<()> {
+    let path = folder.0.join(format!("epoch-{installation}"));
+    let known = fs::read_to_string(&path).ok().and_then(|text| text.parse().ok()).unwrap_or(0);
+    if epoch < known {
+        return Err(io::Error::other("another server has taken this one's place"));
+    }
+    DirBuilder::new().recursive(true).mode(0o700).create(&folder.0)?;
+    if epoch > known { fs::write(path, epoch.to_string()) } else { Ok(()) }
+}
+
 /// Makes this the folder's only agent. An earlier one has lost its connection without noticing, and is killed.
 /// The lock is of the kind that a fork does not inherit.
 pub fn take_over(folder: &NodeFolder) -> io::Result<File> {

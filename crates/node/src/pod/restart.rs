@@ -61,7 +61,7 @@ pub fn begin(pod: &Pod, task: &Task, attempt: u32) -> io::Result<()> {
     let key = format!("{}.{attempt}.{}", task.run, pod.rank);
     let mut agent = Command::new(PROGRAM)
         .arg(&pod.node.0)
-        .arg(Service::Agent { keep_logs_in: Some(String::new()) }.argument())
+        .arg(Service::Agent { keep_logs_in: Some(String::new()), epoch: None }.argument())
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()?;

@@ -101,7 +101,7 @@ struct State {
 impl Agent {
     pub(crate) async fn converse_with_agent(self: &Arc<Self>) -> io::Result<()> {
         let keep_logs_in = self.target.is_local().then(|| self.store.files.logs.to_string_lossy().into_owned());
-        let stream = self.transport.open(Service::Agent { keep_logs_in }).await?;
+        let stream = self.transport.open(Service::Agent { keep_logs_in, epoch: self.store.epoch() }).await?;
         let (from, to) = stream.socket()?.into_split();
         let mut from = BufReader::with_capacity(64 << 10, from);
         let hello = tokio::time::timeout(HELLO_PATIENCE, hear_hello(&mut from)).await??;

@@ -65,7 +65,7 @@ async fn ask<'a>(app: &App, job: &Job, target: &'a Settings, environment: &Envir
 }
 
 pub async fn quote(app: &App, job: &Job, targets: &[Settings], environment: &Environment) -> Result<Quoted> {
-    let program = app.home.path().join(format!("towline-node-{ARCHITECTURE}"));
+    let program = app.folder.path().join(format!("towline-node-{ARCHITECTURE}"));
     if std::env::consts::ARCH != ARCHITECTURE && !program.exists() {
         return Err(Error::Invalid(format!(
             "rented machines are {ARCHITECTURE}; run `towline node-program >FILE` on such a machine, and copy FILE to {}",

@@ -18,7 +18,7 @@ const PRIVATE: &str = "ssh-key";
 const PUBLIC: &str = "ssh-key.pub";
 
 fn folder(app: &App) -> PathBuf {
-    app.home.path().join("rented")
+    app.folder.path().join("rented")
 }
 
 fn write(app: &App, name: &str, text: &str) -> std::io::Result<()> {
@@ -115,7 +115,7 @@ pub fn connect(app: &Arc<App>, machine: &Machine) {
     let (target, name) = (settings(app, machine), machine.name.clone());
     let config = folder(app).join(&name).to_string_lossy().into_owned();
     let own = Settings { ssh_config: Some(config), folder: Some(HOME.into()), ..target.clone() };
-    let ssh = Ssh::new(Some(name.clone()), own, NODE.into(), app.home.path().into(), app.fleet.program.bytes);
+    let ssh = Ssh::new(Some(name.clone()), own, NODE.into(), app.folder.path().into(), app.fleet.program.bytes);
     let (written, ended) = (write_config(app, machine, &target), app.fleet.listener(&name));
     let (address, machine, shared) =
         (machine.address.clone().filter(|_| target.ssh_config.is_none()), machine.clone(), app.clone());

@@ -13,7 +13,7 @@ use std::{
 
 use futures_util::future::OptionFuture;
 use tokio::{
-    sync::{mpsc, oneshot, watch},
+    sync::{Notify, mpsc, oneshot, watch},
     time::{Instant, sleep_until},
 };
 use towline_core::{
@@ -37,6 +37,7 @@ use crate::{
     clouds::Rented,
     error::{Error, Result},
     now,
+    team::Team,
     watches::Watches,
 };
 
@@ -57,6 +58,8 @@ pub enum Change {
     Checked(towline_core::run::Part, Finding),
     Label(String, LabelChanges),
     Quotas(Vec<Quota>),
+    Budgets(Vec<towline_core::team::Budget>),
+    Decide(Vec<RunId>, towline_core::policy::Decision),
     Cancel(Vec<RunId>, Stop),
     /// The process that they are tied to has ended.
     Abandon(Vec<RunId>),
@@ -101,6 +104,10 @@ pub struct Handle {
     pub stale: watch::Receiver<HashMap<String, String>>,
     pub rented: watch::Receiver<Rented>,
     pub served: watch::Receiver<Vec<Served>>,
+    /// There is something new for webhooks.
+    pub posted: Arc<Notify>,
+    /// The budgets are to be looked at again.
+    pub spending: Arc<Notify>,
 }
 
 impl Handle {
@@ -140,6 +147,9 @@ fn stopping() -> Error {
 pub struct Controller {
     board: Board,
     store: Arc<Store>,
+    team: Arc<Team>,
+    posted: Arc<Notify>,
+    spending: Arc<Notify>,
     watches: Arc<Watches>,
     requests: mpsc::Receiver<Request>,
     observations: mpsc::UnboundedReceiver<Observation>,
@@ -163,15 +173,20 @@ pub struct Controller {
 impl Controller {
     pub async fn load(
         store: Arc<Store>,
+        team: Arc<Team>,
         watches: Arc<Watches>,
         observations: mpsc::UnboundedReceiver<Observation>,
         errands: mpsc::UnboundedSender<Errand>,
     ) -> towline_store::Result<(Self, Handle)> {
         let (sender, requests) = mpsc::channel(TURN);
-        let (contact, contact_made) = watch::channel(false);
+        // A server that another may take over from has no local agent to wait for.
+        let (contact, contact_made) = watch::channel(store.epoch().is_some());
         let mut controller = Self {
             board: Board::default(),
             store,
+            team,
+            posted: Arc::default(),
+            spending: Arc::default(),
             watches,
             requests,
             observations,
@@ -193,7 +208,11 @@ impl Controller {
         let (online, stale, rented) =
             (controller.online.subscribe(), controller.stale.subscribe(), controller.rented.subscribe());
         let served = controller.served.subscribe();
-        Ok((controller, Handle { requests: sender, contact: contact_made, online, stale, rented, served }))
+        let (posted, spending) = (controller.posted.clone(), controller.spending.clone());
+        Ok((
+            controller,
+            Handle { requests: sender, contact: contact_made, online, stale, rented, served, posted, spending },
+        ))
     }
 
     async fn reload(&mut self) -> towline_store::Result<()> {
@@ -212,6 +231,7 @@ impl Controller {
         }
         board.set_targets(self.store.targets().await?.into_iter().map(|target| target.settings).collect());
         board.set_quotas(self.store.quotas().await?, now());
+        board.set_budgets(&crate::budgets::standings(&self.store, &self.team).await?.0);
         board.restore_machines(self.store.installation().await?, self.store.live_machines().await?, now());
         board
             .restore_counters(self.store.last_sequence().await?.max(self.board.next_sequence() - 1), fastrand::u64(..));
@@ -331,12 +351,27 @@ impl Controller {
                 {
                     return Err(Error::Conflict(format!("{id} is not a service that runs; `towline ps` lists those")));
                 }
+                let is_approved = self.board.run(id).is_some_and(|run| run.approval.is_some());
+                let most = self.board.submission(id).map_or(0, |own| own.job.service.replicas.bounds().1);
+                if is_approved && replicas.bounds().1 > most {
+                    return Err(Error::Conflict(format!(
+                        "its approval is for {most} at most; cancel it, and apply a file with more"
+                    )));
+                }
                 self.board.scale(id, replicas, now());
             }
             Change::Autoscale(id, wanted) => self.board.autoscale(id, wanted, now()),
             Change::Checked(part, finding) => self.board.checked(part, finding, now()),
             Change::Label(node, changes) => self.board.label(&node, changes),
             Change::Quotas(quotas) => self.board.set_quotas(quotas, now()),
+            Change::Budgets(budgets) => self.board.set_budgets(&budgets),
+            Change::Decide(runs, decision) => {
+                if runs.into_iter().filter(|id| self.board.decide(*id, &decision)).count() == 0 {
+                    return Err(Error::Conflict(
+                        "it does not wait for approval; `towline approvals` lists those that do".into(),
+                    ));
+                }
+            }
             Change::Cancel(runs, stop) => runs.into_iter().for_each(|id| self.board.cancel(id, stop, now())),
             Change::Abandon(runs) => runs.into_iter().for_each(|id| self.board.abandon(id, now())),
             Change::CancelOnlyFor(target) => {
@@ -383,14 +418,25 @@ impl Controller {
     async fn commit(&mut self) {
         self.board.dispatch(now());
         let changes = self.board.take_changes();
-        let result = if changes.runs.is_empty() && changes.nodes.is_empty() && changes.rentals.machines.is_empty() {
-            Ok(())
+        let deliveries = crate::webhooks::deliveries(&self.team, &changes);
+        let has_changed = !changes.runs.is_empty() || !changes.nodes.is_empty() || !changes.rentals.machines.is_empty();
+        let result = if has_changed {
+            self.store.commit_with(&changes, &deliveries).await.inspect(|()| self.watches.stir())
+        } else if !changes.actions.is_empty() || !changes.rentals.errands.is_empty() {
+            self.store.confirm().await
         } else {
-            self.store.commit(&changes).await.map_err(Error::from)
+            Ok(())
         };
+        let result = result.map_err(Error::from);
         let failed = result.is_err();
         self.written += changes.runs.len();
         if !failed {
+            if !deliveries.is_empty() {
+                self.posted.notify_one();
+            }
+            if !changes.rentals.machines.is_empty() {
+                self.spending.notify_one();
+            }
             changes.actions.into_iter().for_each(|action| self.act(action));
             for errand in changes.rentals.errands {
                 if let Errand::Forget(machine) = &errand {

@@ -84,6 +84,12 @@ impl Controller {
         match namesake {
             Some((run, before)) if run.outcome.is_none() => {
                 refuse_change(&run, &before, &submission)?;
+                if run.approval.is_some() || self.board.approval_for(&submission).is_some() {
+                    return Err(Error::Conflict(format!(
+                        "{} needs approval, so it cannot change while it lives; apply the file under another `--name`, or cancel it first",
+                        run.label()
+                    )));
+                }
                 self.board.apply(Submission { id: run.id, ..Submission::clone(&submission) }, false, now());
                 return Ok((run.id, "changed"));
             }

@@ -1,25 +1,11 @@
 //! Who may call an HTTP endpoint. The token is taken out of the request either way.
 
-use std::{collections::HashMap, sync::Mutex};
-
 use base64::{Engine, engine::general_purpose::STANDARD};
 use hyper::{HeaderMap, StatusCode, header::AUTHORIZATION};
-use towline_core::board::Served;
-use towline_store::{Holder, Token};
+use towline_core::{board::Served, team::Role};
+use towline_store::Holder;
 
-use crate::{App, auth, fleet::locked};
-
-/// By their hash, so that a request costs no query. The number grows with each revocation.
-#[derive(Default)]
-pub struct KnownTokens(Mutex<(u64, HashMap<String, Token>)>);
-
-impl KnownTokens {
-    pub fn forget(&self) {
-        let (revocations, known) = &mut *locked(&self.0);
-        *revocations += 1;
-        known.clear();
-    }
-}
+use crate::{App, auth};
 
 /// As OpenAI's and Anthropic's clients send a key, or as the password that a browser asks for.
 fn take_token(headers: &mut HeaderMap) -> Option<String> {
@@ -33,7 +19,7 @@ fn take_token(headers: &mut HeaderMap) -> Option<String> {
     String::from_utf8(token?).ok()?.split([' ', ':']).find(|word| auth::has_token(word.as_bytes())).map(Into::into)
 }
 
-pub async fn admit(app: &App, served: &Served, headers: &mut HeaderMap) -> Result<(), (StatusCode, String)> {
+pub fn admit(app: &App, served: &Served, headers: &mut HeaderMap) -> Result<(), (StatusCode, String)> {
     let token = take_token(headers);
     if !served.needs_token {
         return Ok(());
@@ -48,22 +34,13 @@ pub async fn admit(app: &App, served: &Served, headers: &mut HeaderMap) -> Resul
         )
     };
     let hash = auth::hash(&token.ok_or_else(|| refused(StatusCode::UNAUTHORIZED, "this endpoint needs a token"))?);
-    let opens = |token: &Token| match &token.holder {
-        _ if auth::has_expired(token) => Err(refused(StatusCode::UNAUTHORIZED, "the token has expired")),
-        Holder::User(_) => Ok(()),
-        Holder::Endpoint { project, service, .. } if (project, service) == (&served.project, &served.name) => Ok(()),
-        _ => Err(refused(StatusCode::FORBIDDEN, "the token is not for this endpoint")),
+    let token = app
+        .team
+        .token(&hash)
+        .ok_or_else(|| refused(StatusCode::UNAUTHORIZED, "the token is wrong, revoked or expired"))?;
+    let opens = match &token.holder {
+        Holder::Endpoint { project, service, .. } => (project, service) == (&served.project, &served.name),
+        _ => app.team.caller(&token).is_some_and(|caller| caller.is(Role::Member, &served.project)),
     };
-    let revocations = {
-        let (revocations, known) = &*locked(&app.endpoints.tokens.0);
-        if let Some(token) = known.get(&hash) {
-            return opens(token);
-        }
-        *revocations
-    };
-    let token = app.store.token(&hash).await.map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, error.to_string()))?;
-    let token = token.ok_or_else(|| refused(StatusCode::UNAUTHORIZED, "the token is wrong or revoked"))?;
-    let (now, known) = &mut *locked(&app.endpoints.tokens.0);
-    known.extend((*now == revocations).then(|| (hash, token.clone())));
-    opens(&token)
+    opens.then_some(()).ok_or_else(|| refused(StatusCode::FORBIDDEN, "the token is not for this endpoint"))
 }

@@ -159,7 +159,7 @@ async fn relay(
     mut request: Request<Incoming>,
 ) -> Result<Reply, (StatusCode, String)> {
     let served = balancer.served();
-    admit(app, &served, request.headers_mut()).await?;
+    admit(app, &served, request.headers_mut())?;
     let upgrade =
         request.extensions_mut().remove::<OnUpgrade>().filter(|_| request.headers().contains_key(header::UPGRADE));
     *request.version_mut() = Version::HTTP_11;

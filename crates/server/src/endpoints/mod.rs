@@ -51,7 +51,6 @@ pub struct Endpoints {
     ports: RangeInclusive<u16>,
     /// They take connections from before the submission's reply.
     reserved: Mutex<HashMap<u16, TcpListener>>,
-    tokens: admit::KnownTokens,
 }
 
 /// The port is given up again unless an endpoint has got it.
@@ -86,17 +85,12 @@ impl Endpoints {
             tls: own.and_then(|port| port.tls.clone()),
             ports: std::env::var(PORTS_VARIABLE).map_or(Ok(USUAL_PORTS), read)?,
             reserved: Mutex::default(),
-            tokens: admit::KnownTokens::default(),
         })
     }
 
     pub fn url(&self, protocol: Protocol, port: u16) -> String {
         let secure = if protocol == Protocol::Http && self.tls.is_some() { "s" } else { "" };
         format!("{protocol}{secure}://{}:{port}", self.host)
-    }
-
-    pub fn forget_tokens(&self) {
-        self.tokens.forget();
     }
 
     fn bind(&self, port: u16) -> io::Result<TcpListener> {

@@ -44,6 +44,7 @@ pub async fn stream(app: Arc<App>, id: RunId, query: LogQuery) -> Result<Body> {
         rank,
         follow: query.follow.unwrap_or(false),
         tail: query.tail,
+        within: query.within,
         format: query.format.unwrap_or_default(),
         cursor,
         skip: 0,
@@ -72,6 +73,7 @@ struct Streamer {
     rank: u32,
     follow: bool,
     tail: Option<u64>,
+    within: Option<u64>,
     format: Format,
     cursor: Cursor,
     /// Bytes of the next frame that lie before the tail.
@@ -201,10 +203,29 @@ impl Streamer {
                 Ok((1, Position::default()))
             });
             (attempt, position) = search.await?;
+        } else if let Some(bytes) = self.within {
+            let has_begun = run.attempts.iter().filter(|attempt| attempt.started_at().is_some());
+            (attempt, position) = self.near_end(run.id, has_begun.count() as u32, bytes)?;
         }
         self.cursor = Cursor { sequence: run.sequence, attempt, offset: position.offset };
         self.skip = position.skip;
+        if self.tail.is_none() && (attempt, position.offset) != (1, 0) {
+            self.put(Kind::Note, b"earlier output is left out");
+        }
         Ok(())
+    }
+
+    /// Goes back through the attempts until they add up to so many bytes.
+    fn near_end(&self, run: RunId, attempts: u32, mut bytes: u64) -> io::Result<(u32, Position)> {
+        for attempt in (1..=attempts).rev() {
+            let Some(spool) = self.app.store.files.read_log(Part { run, attempt, rank: self.rank })? else { continue };
+            let size = spool.metadata()?.len();
+            if size >= bytes {
+                return Ok((attempt, Position { offset: Reader(&spool).near_end(bytes)?, skip: 0 }));
+            }
+            bytes -= size;
+        }
+        Ok((1, Position::default()))
     }
 
     /// Sends what the spool holds now. Later output waits for the next call, so that a job that writes faster than

@@ -5,19 +5,21 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 use towline_api::{StageCode, Submit};
 use towline_core::{
     Job, RunId, Submission,
-    job::{Kind, LOCAL_TARGET, StartIn},
+    job::{DEFAULT_PROJECT, Kind, LOCAL_TARGET, StartIn},
     service::NOTEBOOK_TOKEN,
     submission::{Code, Environment, GitState},
     target::Settings,
+    team::Role,
     wandb,
     words::{count, list, quoted},
     workflow::{Input, run_name},
 };
 use towline_formats::Source;
 
-use super::find;
+use super::{find, find_or_imply_target};
 use crate::{
-    App, auth,
+    App,
+    auth::{self, Caller},
     error::{Error, Result},
     fleet,
 };
@@ -35,11 +37,11 @@ pub struct Accepted {
     pub stages: Vec<(String, Accepted)>,
 }
 
-/// Who hands the job in. Only a caller on the Unix socket is known to share the server's files.
+/// Who hands the job in.
 #[derive(Clone, Copy)]
-struct Caller<'a> {
+struct Sender<'a> {
+    caller: &'a Caller,
     environment: &'a BTreeMap<String, String>,
-    is_here: bool,
 }
 
 pub fn in_stage(name: &str) -> impl Fn(Error) -> Error {
@@ -49,15 +51,18 @@ pub fn in_stage(name: &str) -> impl Fn(Error) -> Error {
     }
 }
 
-pub async fn accept(app: &App, request: &Submit, is_here: bool) -> Result<Accepted> {
+pub async fn accept(app: &App, request: &Submit, caller: &Caller) -> Result<Accepted> {
     let invalid = |error: towline_formats::Invalid| Error::Invalid(error.brief());
     let source = Source::decode("job".into(), request.job.get().as_bytes()).map_err(invalid)?;
-    let job = towline_formats::read_jobs(&source, Some("towline".parse()?)).map_err(invalid)?.remove(0);
+    let mut job = towline_formats::read_jobs(&source, Some("towline".parse()?)).map_err(invalid)?.remove(0);
+    job.project = job.project.or(Some(caller.default_project().into()).filter(|own: &String| own != DEFAULT_PROJECT));
+    caller.note(format!("{}/{}", job.project(), job.name()));
+    caller.must_be(Role::Member, job.project())?;
     let id = request.id.as_ref().map_or_else(|| Ok(new_id()), |id| id.parse())?;
-    let caller = Caller { environment: &request.environment, is_here };
+    let sender = Sender { caller, environment: &request.environment };
     let code = StageCode { git: request.git.clone(), snapshot: request.snapshot.clone() };
     if job.kind != Kind::Workflow {
-        return accept_job(app, id, job, code, Vec::new(), caller).await;
+        return accept_job(app, id, job, code, Vec::new(), sender).await;
     }
     let mut stages: Vec<(String, Accepted)> = Vec::new();
     for (name, stage) in job.stages_in_order() {
@@ -78,9 +83,9 @@ pub async fn accept(app: &App, request: &Submit, is_here: bool) -> Result<Accept
         let mut environment = request.environment.clone();
         let is_others = |name: &String| job.stages.values().any(|other| other.caller_secrets.contains(name));
         environment.retain(|name, _| own.takes_from_caller(name) || !is_others(name));
-        let caller = Caller { environment: &environment, ..caller };
+        let sender = Sender { caller, environment: &environment };
         stages
-            .push((name.clone(), accept_job(app, new_id(), own, code, inputs, caller).await.map_err(in_stage(name))?));
+            .push((name.clone(), accept_job(app, new_id(), own, code, inputs, sender).await.map_err(in_stage(name))?));
     }
     if job.stages.values().any(|stage| stage.resources.gpus > 0) {
         for (_, stage) in &mut stages {
@@ -106,10 +111,10 @@ async fn accept_job(
     mut job: Job,
     code: StageCode,
     inputs: Vec<Input>,
-    caller: Caller<'_>,
+    Sender { caller, environment }: Sender<'_>,
 ) -> Result<Accepted> {
     job.declare_caller_secrets();
-    let targets = find_targets(app, &mut job)?;
+    let targets = find_targets(app, caller, &mut job)?;
     job.take_defaults_of(&targets[0]);
     let mut notices = settle(app, &mut job, &targets).await?;
     if let Some(target) = targets.iter().find(|target| target.has_pods() && job.use_entrypoint && !inputs.is_empty()) {
@@ -130,7 +135,7 @@ async fn accept_job(
             quoted(workdir)
         )));
     }
-    let mut environment = caller.environment.clone();
+    let mut environment = environment.clone();
     if let Some((name, _)) = job.env.iter().find(|(name, value)| value.is_none() && !environment.contains_key(*name)) {
         return Err(Error::Invalid(format!(
             "`env` takes `{name}` from the caller, where it is not set; export it, or give it a value"
@@ -154,22 +159,46 @@ async fn accept_job(
     notices.extend(declare_wandb_key(app, &mut submission, &targets[0]).await?);
     let mut after = Vec::new();
     for reference in &submission.job.after {
-        after.push(find(app, reference, Some(submission.job.project())).await?.id);
+        after.push(find(app, caller, reference, Some(submission.job.project())).await?.id);
     }
     after.sort_unstable();
     after.dedup();
     app.controller.knows_nodes().await?;
     notices.extend(unasked_gpus(app, &submission).await?);
+    if targets.iter().any(Settings::is_cloud) {
+        let budgets = crate::budgets::standings(&app.store, &app.team).await?.0;
+        notices.extend(
+            budgets
+                .iter()
+                .find(|budget| budget.project == submission.job.project())
+                .and_then(towline_core::team::Budget::warning),
+        );
+    }
     Ok(Accepted { submission: Arc::new(submission), git, after, notices, targets, stages: Vec::new() })
 }
 
+/// A target's projects bind admins too, and its other limits only the others.
+pub fn check_rights(caller: &Caller, job: &Job, target: &Settings) -> Result<()> {
+    let closed = (!target.is_open_to(job.project())).then(|| {
+        format!(
+            "`{}` is not open to the project {}; an admin can add that to its `projects`",
+            target.name,
+            quoted(job.project())
+        )
+    });
+    closed
+        .or_else(|| job.overreach(target).filter(|_| !caller.is_admin))
+        .map_or(Ok(()), |why| Err(Error::Forbidden(why)))
+}
+
 /// Also has the job call them by their names.
-fn find_targets(app: &App, job: &mut Job) -> Result<Vec<Settings>> {
+fn find_targets(app: &App, caller: &Caller, job: &mut Job) -> Result<Vec<Settings>> {
     let named =
         Some(std::mem::take(&mut job.target)).filter(|named| !named.is_empty()).unwrap_or(vec![LOCAL_TARGET.into()]);
     let mut targets = Vec::new();
     for reference in named {
-        let target = app.fleet.find_or_imply(&reference).map_err(Error::into_invalid)?;
+        let target = find_or_imply_target(app, caller, &reference).map_err(Error::into_invalid)?;
+        check_rights(caller, job, &target)?;
         job.check_on(&target)?;
         if !job.target.contains(&target.name) {
             job.target.push(target.name.clone());

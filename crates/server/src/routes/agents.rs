@@ -23,11 +23,11 @@ use towline_api::{Call, Failure, Join, Joined};
 use towline_core::target::MISSED_CHECK_INS;
 use towline_protocol::service::Service;
 use towline_schedulers::agents::{Stream, Transport};
-use towline_store::Holder;
+use towline_store::{Holder, Token};
 
 use super::{Shared, streams::bridge};
 use crate::{
-    auth::{self, Caller},
+    auth,
     error::{Error, Result},
     fleet,
 };
@@ -70,8 +70,8 @@ impl Transport for DialOut {
     }
 }
 
-fn holder(caller: Option<Extension<Caller>>) -> Result<(String, String)> {
-    match caller.map(|Extension(Caller(token))| (token.holder, token.hash)) {
+fn holder(caller: Option<Extension<Token>>) -> Result<(String, String)> {
+    match caller.map(|Extension(token)| (token.holder, token.hash)) {
         Some((Holder::Agent(name) | Holder::Code(name), hash)) => Ok((name, hash)),
         _ => Err(Error::Forbidden(
             "agents connect to the server's port; start it with `towline server start --listen`".into(),
@@ -83,13 +83,13 @@ fn holder(caller: Option<Extension<Caller>>) -> Result<(String, String)> {
 #[utoipa::path(post, path = "/agent/join", request_body = Join, responses((status = OK, body = Joined), (status = "4XX", body = Failure)))]
 pub async fn join(
     State(app): Shared,
-    caller: Option<Extension<Caller>>,
+    caller: Option<Extension<Token>>,
     Json(join): Json<Join>,
 ) -> Result<Json<Joined>> {
     let (target, code) = holder(caller)?;
     let _changing = app.fleet.changing.lock().await;
     let target = app.fleet.find(&target)?.settings.name;
-    if !app.store.remove_token(&code).await? {
+    if !app.team.revoke(|token| token.hash == code).await? {
         return Err(Error::Unauthorized("the registration code has just been used; make another".into()));
     }
     let node = fleet::add_node(&app, &join.name, &target, None).await?.id;
@@ -101,7 +101,7 @@ pub async fn join(
 #[utoipa::path(get, path = "/agent/control", responses((status = SWITCHING_PROTOCOLS), (status = "4XX", body = Failure)))]
 pub async fn control(
     State(app): Shared,
-    caller: Option<Extension<Caller>>,
+    caller: Option<Extension<Token>>,
     upgrade: WebSocketUpgrade,
 ) -> Result<Response> {
     let (node, _) = holder(caller)?;
@@ -141,7 +141,7 @@ async fn send_calls(mut socket: WebSocket, mut calls: mpsc::UnboundedReceiver<Ca
 #[utoipa::path(get, path = "/agent/streams/{stream}", params(("stream" = u64, Path)), responses((status = SWITCHING_PROTOCOLS), (status = "4XX", body = Failure)))]
 pub async fn stream(
     State(app): Shared,
-    caller: Option<Extension<Caller>>,
+    caller: Option<Extension<Token>>,
     Path(number): Path<u64>,
     upgrade: WebSocketUpgrade,
 ) -> Result<Response> {

@@ -6,8 +6,8 @@ use axum::{
 };
 use futures_util::future::join_all;
 use towline_api::{
-    self as api, Caller, CostQuery, Failure, Image, Instance, InstanceListing, OfferSearch, Offers, Reconciled,
-    TargetSettings, Termination,
+    self as api, CostQuery, Failure, Image, Instance, InstanceListing, OfferSearch, Offers, Reconciled, TargetSettings,
+    Termination,
 };
 use towline_core::{
     Job, Period, Time,
@@ -20,6 +20,7 @@ use towline_core::{
 use super::Shared;
 use crate::{
     App,
+    auth::Caller,
     clouds::{
         credentials::{Environment, grant},
         sweep,
@@ -46,16 +47,28 @@ async fn offers_of(
 
 /// Compares what the clouds offer.
 #[utoipa::path(post, path = "/offers", request_body = OfferSearch, responses((status = OK, body = Offers), (status = "4XX", body = Failure)))]
-pub async fn offers(State(app): Shared, Json(search): Json<OfferSearch>) -> Result<Json<Offers>> {
+pub async fn offers(State(app): Shared, caller: Caller, Json(search): Json<OfferSearch>) -> Result<Json<Offers>> {
     let job = Job { resources: search.resources.clone(), run: Some(Command::Script("true".into())), ..Job::default() };
     job.problems().into_iter().next().map_or(Ok(()), |problem| Err(Error::Invalid(problem.message)))?;
-    let mut targets = search.targets.iter().map(|name| app.fleet.find_or_imply(name)).collect::<Result<Vec<_>>>()?;
+    let mut targets = search
+        .targets
+        .iter()
+        .map(|name| super::find_or_imply_target(&app, &caller, name))
+        .collect::<Result<Vec<_>>>()?;
     if let Some(other) = targets.iter().find(|target| !target.is_cloud()) {
         return Err(Error::Invalid(format!("`{}` is not a cloud; `towline nodes` shows what it has", other.name)));
     } else if targets.is_empty() {
-        targets = app.fleet.targets().into_iter().map(|target| target.settings).filter(Settings::is_cloud).collect();
-        let untargeted: Vec<_> =
-            CATALOGUE.iter().filter(|traits| targets.iter().all(|target| target.kind != traits.kind)).collect();
+        targets = app
+            .fleet
+            .targets()
+            .into_iter()
+            .map(|target| target.settings)
+            .filter(|target| target.is_cloud() && caller.sees_target(target))
+            .collect();
+        let untargeted: Vec<_> = CATALOGUE
+            .iter()
+            .filter(|traits| caller.is_admin && targets.iter().all(|target| target.kind != traits.kind))
+            .collect();
         targets.extend(untargeted.into_iter().map(|traits| implied(traits.kind)));
     }
     for target in targets.iter_mut().filter(|_| search.region.is_some()) {
@@ -95,12 +108,17 @@ pub async fn images(
 
 /// Lists the machines that may be billing, or every launch, oldest first.
 #[utoipa::path(get, path = "/instances", params(InstanceListing), responses((status = OK, body = Vec<Instance>)))]
-pub async fn instances(State(app): Shared, Query(listing): Query<InstanceListing>) -> Result<Json<Vec<Instance>>> {
-    let machines = app.store.machines(Time(if listing.all == Some(true) { 0 } else { i64::MAX })).await?;
+pub async fn instances(
+    State(app): Shared,
+    caller: Caller,
+    Query(listing): Query<InstanceListing>,
+) -> Result<Json<Vec<Instance>>> {
+    let mut machines = app.store.machines(Time(if listing.all == Some(true) { 0 } else { i64::MAX })).await?;
+    machines.retain(|machine| caller.sees(&machine.project));
     // The launches of a target that has been deleted are still found by its name.
     let is_known = |name: &&String| machines.iter().any(|machine| machine.offer.target == **name);
     let target = match listing.target.as_ref().filter(|name| !is_known(name)) {
-        Some(reference) => Some(app.fleet.find_or_imply(reference)?.name),
+        Some(reference) => Some(super::find_or_imply_target(&app, &caller, reference)?.name),
         None => listing.target.clone(),
     };
     let is_listed = |machine: &&Machine| target.as_ref().is_none_or(|target| machine.offer.target == *target);
@@ -109,7 +127,12 @@ pub async fn instances(State(app): Shared, Query(listing): Query<InstanceListing
 
 /// Terminates machines at once, and cancels the runs on them. What those have not sent back is lost.
 #[utoipa::path(post, path = "/terminations", request_body = Termination, responses((status = OK, body = Vec<Instance>), (status = "4XX", body = Failure)))]
-pub async fn terminate(State(app): Shared, Json(request): Json<Termination>) -> Result<Json<Vec<Instance>>> {
+pub async fn terminate(
+    State(app): Shared,
+    caller: Caller,
+    Json(request): Json<Termination>,
+) -> Result<Json<Vec<Instance>>> {
+    caller.note(if request.all { "all".into() } else { request.instances.join(", ") });
     if request.all != request.instances.is_empty() {
         return Err(Error::Invalid("name the machines, or ask for all".into()));
     }
@@ -135,19 +158,21 @@ pub async fn terminate(State(app): Shared, Json(request): Json<Termination>) -> 
 }
 
 /// Asks every account for this installation's machines, and terminates those that nothing accounts for.
-#[utoipa::path(post, path = "/reconcile", request_body = Caller, responses((status = OK, body = Reconciled)))]
-pub async fn reconcile(State(app): Shared, Json(caller): Json<Caller>) -> Result<Json<Reconciled>> {
+#[utoipa::path(post, path = "/reconcile", request_body = api::Caller, responses((status = OK, body = Reconciled)))]
+pub async fn reconcile(State(app): Shared, Json(caller): Json<api::Caller>) -> Result<Json<Reconciled>> {
     sweep::everything(&app, &app.personal(caller.environment)).await.map(Json)
 }
 
 /// Reports what rented machines have cost.
 #[utoipa::path(get, path = "/cost", params(CostQuery), responses((status = OK, body = api::Cost), (status = "4XX", body = Failure)))]
-pub async fn cost(State(app): Shared, Query(query): Query<CostQuery>) -> Result<Json<api::Cost>> {
+pub async fn cost(State(app): Shared, caller: Caller, Query(query): Query<CostQuery>) -> Result<Json<api::Cost>> {
     let text = query.since.as_deref().unwrap_or(USUAL_SPAN).trim();
     let back = text.parse::<Period>().ok().map(|back| Time(now().0 - back.0 as i64));
     let since = back.or(format!("{text}T00:00:00Z").parse().ok()).or(text.parse().ok());
     let since = since.ok_or_else(|| {
         Error::Invalid(format!("{} is no day and no time back; write 2026-01-31 or 7d", quoted(text)))
     })?;
-    Ok(Json(view::clouds::cost(&app.store.machines(since).await?, since, query.project.as_deref())))
+    let is_counted =
+        |project: &str| caller.sees(project) && query.project.as_ref().is_none_or(|asked| asked == project);
+    Ok(Json(view::clouds::cost(&app.store.machines(since).await?, since, is_counted)))
 }

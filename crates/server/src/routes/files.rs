@@ -148,12 +148,21 @@ fn out_of_reach(agent: &Agent) -> impl Fn(io::Error) -> Error {
 )]
 pub async fn put_result(
     State(app): Shared,
+    caller: crate::auth::Caller,
     Path(target): Path<String>,
     Query(OutputPath { path }): Query<OutputPath>,
     body: Body,
 ) -> Result<StatusCode> {
     check_below(&path)?;
-    let target = app.fleet.find(&target)?.settings;
+    let target = super::find_target(&app, &caller, &target)?.settings;
+    if !caller.is_admin
+        && !caller
+            .roles
+            .keys()
+            .any(|project| target.is_open_to(project) && caller.is(towline_core::team::Role::Member, project))
+    {
+        return Err(Error::Forbidden(format!("`{}` may not run jobs on `{}`", caller.name, target.name)));
+    }
     let size = body.size_hint().exact().ok_or_else(|| Error::Invalid("the request needs a Content-Length".into()))?;
     let lacking = || Error::Invalid(format!("`{}` has no `output_path`", target.name));
     let agent = app.fleet.gateway(&target).ok_or_else(lacking)?;

@@ -1,21 +1,29 @@
 //! The HTTP API. The OpenAPI document is made from the same list that the router is.
 
 mod accept;
-mod access;
 mod agents;
+mod approvals;
+mod browser;
 mod clouds;
+mod connections;
 mod credentials;
 mod files;
+mod metrics;
 mod nodes;
 mod parcels;
 mod pools;
+mod projects;
 mod quotas;
 mod runs;
+mod secrets;
 mod services;
 mod streams;
 mod submit;
 mod system;
 mod targets;
+mod tokens;
+mod users;
+mod webhooks;
 
 use std::sync::{Arc, LazyLock};
 
@@ -23,8 +31,12 @@ pub use agents::Undialled;
 use axum::{
     Json, Router,
     extract::{DefaultBodyLimit, FromRequestParts, Path, Query},
-    http::{StatusCode, Uri, header::CONTENT_TYPE, request::Parts},
-    middleware::map_response,
+    http::{
+        HeaderValue, Method, StatusCode, Uri,
+        header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS},
+        request::Parts,
+    },
+    middleware::{from_fn_with_state, map_response},
     response::{IntoResponse, Response},
     routing::get,
 };
@@ -32,6 +44,7 @@ use towline_api::{Failure, PREFIX, Scope, VERSION};
 use towline_core::{
     Run,
     job::DEFAULT_PROJECT,
+    team::Role,
     words::{list, quoted},
 };
 use towline_store::Lookup;
@@ -46,6 +59,8 @@ use utoipa_axum::{router::OpenApiRouter, routes};
 
 use crate::{
     App,
+    auth::{self, Caller, Door},
+    dashboard,
     error::{Error, Result},
 };
 
@@ -98,21 +113,41 @@ fn documented() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(credentials::list_all))
         .routes(routes!(credentials::put, credentials::remove))
         .routes(routes!(credentials::test))
-        .routes(routes!(access::create_code))
-        .routes(routes!(access::secrets, access::set_secrets))
-        .routes(routes!(access::delete_secret))
-        .routes(routes!(access::tokens, access::create_token))
-        .routes(routes!(access::delete_token))
+        .routes(routes!(secrets::list, secrets::set))
+        .routes(routes!(secrets::delete))
+        .routes(routes!(tokens::create_code))
+        .routes(routes!(tokens::list, tokens::create))
+        .routes(routes!(tokens::delete))
+        .routes(routes!(users::me))
+        .routes(routes!(users::list, users::create))
+        .routes(routes!(users::change, users::delete))
+        .routes(routes!(users::audit))
+        .routes(routes!(projects::list, projects::create))
+        .routes(routes!(projects::change, projects::delete))
+        .routes(routes!(approvals::list))
+        .routes(routes!(approvals::approve))
+        .routes(routes!(approvals::reject))
+        .routes(routes!(webhooks::list, webhooks::create))
+        .routes(routes!(webhooks::delete))
+        .routes(routes!(webhooks::test))
+        .routes(routes!(connections::providers))
+        .routes(routes!(connections::test_wandb))
+        .routes(routes!(browser::sign_in))
+        .routes(routes!(browser::begin_session, browser::end_session))
+        .routes(routes!(browser::ticket))
+        .routes(routes!(browser::changes))
+        .routes(routes!(browser::read_job))
+        .routes(routes!(runs::file))
         .routes(routes!(agents::join))
         .routes(routes!(agents::control))
         .routes(routes!(agents::stream))
         .routes(routes!(parcels::fetch, parcels::bring))
         .routes(routes!(system::server))
         .routes(routes!(system::stop));
-    OpenApiRouter::new().nest(PREFIX, api).routes(routes!(system::health))
+    OpenApiRouter::new().nest(PREFIX, api).routes(routes!(system::health)).routes(routes!(metrics::metrics))
 }
 
-pub fn router(app: Arc<App>) -> Router {
+pub fn router(app: Arc<App>, door: Door) -> Router {
     static DOCUMENT: LazyLock<OpenApi> = LazyLock::new(|| {
         let mut document = documented().into_openapi();
         document.info = Info::new("Towline", VERSION);
@@ -126,10 +161,21 @@ pub fn router(app: Arc<App>) -> Router {
     };
     Router::from(documented())
         .route(&format!("{PREFIX}/openapi.json"), get(|| async { Json(&*DOCUMENT) }))
+        .route("/", get(dashboard::index))
+        .route("/static/{*path}", get(dashboard::file))
         .fallback(unknown)
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(map_response(as_failure))
+        .layer(from_fn_with_state((app.clone(), door), auth::guard))
+        .layer(map_response(as_private))
         .with_state(app)
+}
+
+/// A browser is not to keep a reply, or to take a job's output for a page.
+async fn as_private(mut response: Response) -> Response {
+    response.headers_mut().entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
+    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    response
 }
 
 /// The framework refuses a malformed request in plain text. This gives those the same body as all other refusals.
@@ -156,41 +202,91 @@ struct RunPath {
     run: String,
 }
 
-/// The run that the path names.
+/// The run that the path names, if the caller sees it. To do more than read, they must be a member of its project.
 struct Named(Run);
 
 impl FromRequestParts<Arc<App>> for Named {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
-        let Path(reference) =
-            Path::<String>::from_request_parts(parts, app).await.map_err(|error| Error::Invalid(error.body_text()))?;
+        let caller = Caller::from_request_parts(parts, app).await?;
+        let Path(names) = Path::<Vec<(String, String)>>::from_request_parts(parts, app)
+            .await
+            .map_err(|error| Error::Invalid(error.body_text()))?;
         let Query(scope) =
             Query::<Scope>::try_from_uri(&parts.uri).map_err(|error| Error::Invalid(error.body_text()))?;
-        find(app, &reference, scope.project.as_deref()).await.map(Self)
+        let run = find(app, &caller, &names[0].1, scope.project.as_deref()).await?;
+        caller.note(subject(&run));
+        if parts.method != Method::GET {
+            caller.must_be(Role::Member, &run.project)?;
+        }
+        Ok(Self(run))
     }
 }
 
-async fn find(app: &App, reference: &str, project: Option<&str>) -> Result<Run> {
-    let project = project.unwrap_or(DEFAULT_PROJECT);
+/// Likewise, if the caller may get inside it.
+struct Own(Run);
+
+impl FromRequestParts<Arc<App>> for Own {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self> {
+        let Named(run) = Named::from_request_parts(parts, app).await?;
+        Caller::from_request_parts(parts, app).await?.must_own(&run).map(|()| Self(run))
+    }
+}
+
+/// As the audit log names it.
+fn subject(run: &Run) -> String {
+    format!("{}/{}", run.project, run.label())
+}
+
+/// As it is after a change.
+async fn reread(app: &App, id: towline_core::RunId) -> Result<Run> {
+    app.store.run(id).await?.ok_or_else(|| Error::NotFound(format!("run {id} was removed")))
+}
+
+/// A run that the caller cannot see is not there.
+async fn find(app: &App, caller: &Caller, reference: &str, project: Option<&str>) -> Result<Run> {
+    let project = project.unwrap_or(caller.default_project());
     match app.store.find(reference, project).await? {
-        Lookup::Found(run) => Ok(*run),
-        Lookup::Ambiguous(runs) => Err(Error::Invalid(format!(
-            "{} could be {}; give more of the id",
-            quoted(reference),
-            list(runs.iter().map(Run::label), "or")
-        ))),
-        Lookup::Missing => {
-            let place =
-                if project == DEFAULT_PROJECT { String::new() } else { format!(" in project {}", quoted(project)) };
-            let name = reference.to_owned();
-            let elsewhere = app
-                .controller
-                .look(move |board| board.unfinished().find(|run| run.name == name).map(|run| run.project.clone()));
-            let cure = elsewhere
-                .await?
-                .map_or("`towline ps --all` lists them".into(), |other| format!("add `--project {other}`"));
-            Err(Error::NotFound(format!("there is no run {}{place}; {cure}", quoted(reference))))
+        Lookup::Found(run) if caller.sees(&run.project) => return Ok(*run),
+        Lookup::Ambiguous(runs) if runs.iter().any(|run| caller.sees(&run.project)) => {
+            let seen = list(runs.iter().filter(|run| caller.sees(&run.project)).map(Run::label), "or");
+            return Err(Error::Invalid(format!("{} could be {seen}; give more of the id", quoted(reference))));
         }
+        _ => {}
+    }
+    let place = if project == DEFAULT_PROJECT { String::new() } else { format!(" in project {}", quoted(project)) };
+    let (name, caller) = (reference.to_owned(), caller.clone());
+    let elsewhere = app.controller.look(move |board| {
+        board.unfinished().find(|run| run.name == name && caller.sees(&run.project)).map(|run| run.project.clone())
+    });
+    let cure =
+        elsewhere.await?.map_or("`towline ps --all` lists them".into(), |other| format!("add `--project {other}`"));
+    Err(Error::NotFound(format!("there is no run {}{place}; {cure}", quoted(reference))))
+}
+
+/// Likewise a target.
+fn find_target(app: &App, caller: &Caller, reference: &str) -> Result<towline_core::target::Target> {
+    match app.fleet.find(reference) {
+        found if caller.is_admin => found,
+        Ok(target) if caller.sees_target(&target.settings) => Ok(target),
+        _ => {
+            let seen = app.fleet.targets().into_iter().filter(|target| caller.sees_target(&target.settings));
+            let seen = list(seen.map(|target| target.settings.name).take(10), "or");
+            let cure =
+                if seen.is_empty() { "ask an admin for one".into() } else { format!("use `--target` with {seen}") };
+            Err(Error::NotFound(format!("there is no target {} for `{}`; {cure}", quoted(reference), caller.name)))
+        }
+    }
+}
+
+/// A cloud's name makes a target of it, which only an admin may.
+fn find_or_imply_target(app: &App, caller: &Caller, reference: &str) -> Result<towline_core::target::Settings> {
+    match app.fleet.find_or_imply(reference) {
+        found if caller.is_admin => found,
+        found => find_target(app, caller, found.as_ref().map_or(reference, |target| &target.name))
+            .map(|target| target.settings),
     }
 }

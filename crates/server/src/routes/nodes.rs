@@ -16,6 +16,7 @@ use towline_schedulers::cluster::Seen;
 use super::Shared;
 use crate::{
     App,
+    auth::Caller,
     controller::Change,
     error::{Error, Result},
     fleet, view,
@@ -82,14 +83,40 @@ pub async fn survey(app: &App, targets: &[Target]) -> Result<Vec<Survey>> {
 
 /// Lists the machines, with what is free on each.
 #[utoipa::path(get, path = "/nodes", operation_id = "nodes", responses((status = OK, body = Vec<Node>)))]
-pub async fn list(State(app): Shared) -> Result<Json<Vec<Node>>> {
-    all_nodes(&app).await.map(Json)
+pub async fn list(State(app): Shared, caller: Caller) -> Result<Json<Vec<Node>>> {
+    let mut nodes = seen_nodes(&app, &caller).await?;
+    if !caller.is_admin {
+        let look = app.controller.look(move |board| {
+            board
+                .holders()
+                .filter(|(run, _)| caller.sees(&run.project))
+                .map(|(run, _)| run.id.to_string())
+                .collect::<std::collections::HashSet<_>>()
+        });
+        let seen = look.await?;
+        for node in &mut nodes {
+            node.runs.retain(|run| seen.contains(run));
+            node.gpus
+                .iter_mut()
+                .filter_map(|gpu| gpu.run.as_mut())
+                .filter(|run| !seen.contains(*run))
+                .for_each(|run| *run = "hidden".into());
+        }
+    }
+    Ok(Json(nodes))
+}
+
+/// Those of the targets that the caller sees.
+pub async fn seen_nodes(app: &App, caller: &Caller) -> Result<Vec<Node>> {
+    let mut targets = app.fleet.targets();
+    targets.retain(|target| {
+        caller.sees_target(&target.settings) && (!target.settings.is_local() || target.settings.name == LOCAL_TARGET)
+    });
+    Ok(survey(app, &targets).await?.into_iter().flat_map(|survey| survey.nodes).collect())
 }
 
 pub async fn all_nodes(app: &App) -> Result<Vec<Node>> {
-    let mut targets = app.fleet.targets();
-    targets.retain(|target| !target.settings.is_local() || target.settings.name == LOCAL_TARGET);
-    Ok(survey(app, &targets).await?.into_iter().flat_map(|survey| survey.nodes).collect())
+    seen_nodes(app, &app.team.own_user()).await
 }
 
 async fn find_node(app: &App, name: &str) -> Result<Node> {

@@ -83,9 +83,9 @@ pub async fn label(
 
 /// Lists the pools, with their GPUs.
 #[utoipa::path(get, path = "/pools", operation_id = "pools", responses((status = OK, body = Vec<api::Pool>)))]
-pub async fn list(State(app): Shared) -> Result<Json<Vec<api::Pool>>> {
+pub async fn list(State(app): Shared, caller: crate::auth::Caller) -> Result<Json<Vec<api::Pool>>> {
     let mut pools: BTreeMap<String, api::Pool> = BTreeMap::new();
-    for node in all_nodes(&app).await? {
+    for node in super::nodes::seen_nodes(&app, &caller).await? {
         let pool = pools
             .entry(pool_of(&node).into())
             .or_insert(api::Pool { name: pool_of(&node).into(), ..api::Pool::default() });

@@ -17,7 +17,7 @@ use crate::{
 
 /// Lists the quotas, with what is in use.
 #[utoipa::path(get, path = "/quotas", operation_id = "quotas", responses((status = OK, body = Vec<api::Quota>)))]
-pub async fn list(State(app): Shared) -> Result<Json<Vec<api::Quota>>> {
+pub async fn list(State(app): Shared, caller: crate::auth::Caller) -> Result<Json<Vec<api::Quota>>> {
     let shown = |(quota, [gpus, cpus, memory]): (Quota, [u64; 3])| api::Quota {
         project: quota.project,
         user: quota.user,
@@ -28,7 +28,11 @@ pub async fn list(State(app): Shared) -> Result<Json<Vec<api::Quota>>> {
         used_cpus: Cpus(cpus).as_f64(),
         used_memory_bytes: memory,
     };
-    Ok(Json(app.controller.look(Board::quotas).await?.into_iter().map(shown).collect()))
+    let mut quotas = app.controller.look(Board::quotas).await?;
+    quotas.retain(|(quota, _)| {
+        caller.sees(quota.project.as_deref().unwrap_or_default()) || quota.user.as_ref() == Some(&caller.name)
+    });
+    Ok(Json(quotas.into_iter().map(shown).collect()))
 }
 
 async fn set(app: &App, (owner, name): (String, String), limits: Option<QuotaLimits>) -> Result<Json<Applied>> {

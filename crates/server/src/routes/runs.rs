@@ -11,12 +11,13 @@ use axum::{
 use towline_api::{
     self as api, Cancellation, Event, Failure, Force, Listing, PAGE, Patience, Scope, Why, log::LogQuery,
 };
-use towline_core::{Job, Run, RunId, run::Stop};
+use towline_core::{Job, Run, RunId, job::Kind, run::Stop, team::Role};
 use towline_store::Filter;
 
-use super::{Named, RunPath, Shared, find};
+use super::{Named, RunPath, Shared, accept::check_rights, find, reread};
 use crate::{
     App,
+    auth::Caller,
     clouds::credentials::{self, Environment},
     controller::Change,
     error::{Error, Result, blocking},
@@ -29,18 +30,35 @@ fn shown(app: &App, run: &Run) -> api::Run {
 
 /// Lists runs and sweeps, oldest first.
 #[utoipa::path(get, path = "/runs", params(Listing), responses((status = OK, body = Vec<api::Run>), (status = "4XX", body = Failure)))]
-pub async fn list(State(app): Shared, Query(listing): Query<Listing>) -> Result<Json<Vec<api::Run>>> {
+pub async fn list(State(app): Shared, caller: Caller, Query(listing): Query<Listing>) -> Result<Json<Vec<api::Run>>> {
     let parent = match &listing.parent {
-        Some(parent) => Some(find(&app, parent, listing.project.as_deref()).await?.id),
+        Some(parent) => Some(find(&app, &caller, parent, listing.project.as_deref()).await?.id),
         None => None,
     };
-    let filter = Filter {
-        project: listing.project.filter(|_| parent.is_none()),
-        parent,
-        finished_too: listing.all.unwrap_or(false),
-        after: listing.after.unwrap_or(0),
-        limit: listing.limit.unwrap_or(PAGE).min(PAGE),
-    };
+    let filter =
+        Filter {
+            projects: caller.projects(listing.project).filter(|_| parent.is_none()),
+            parent,
+            finished_too: listing.all.unwrap_or(false),
+            state: listing.state.as_deref().map(str::parse).transpose()?,
+            kind: listing
+                .kind
+                .map(|kind| {
+                    if kind == towline_store::SWEEP {
+                        Ok(kind)
+                    } else {
+                        kind.parse().map(|kind: Kind| kind.to_string())
+                    }
+                })
+                .transpose()?,
+            user: listing.user,
+            target: listing.target,
+            search: listing.search,
+            after: listing.after.unwrap_or(0),
+            before: listing.before,
+            newest_first: listing.newest.unwrap_or(false),
+            limit: listing.limit.unwrap_or(PAGE).min(PAGE),
+        };
     Ok(Json(app.store.list(&filter).await?.iter().map(|run| shown(&app, run)).collect()))
 }
 
@@ -55,6 +73,12 @@ pub async fn show(State(app): Shared, Named(run): Named) -> Result<Json<api::Run
 pub async fn job(State(app): Shared, Named(run): Named) -> Result<Json<Job>> {
     let job = app.store.job(run.submission()).await?;
     job.map(Json).ok_or_else(|| Error::NotFound(format!("{} was removed", run.label())))
+}
+
+/// Gives the same as YAML.
+#[utoipa::path(get, path = "/runs/{run}/file", params(RunPath, Scope), responses((status = OK, body = String), (status = "4XX", body = Failure)))]
+pub async fn file(app: Shared, run: Named) -> Result<String> {
+    Ok(towline_formats::to_yaml(&[serde_json::json!(job(app, run).await?.0)]))
 }
 
 /// Lists what has happened to a run.
@@ -75,8 +99,8 @@ pub async fn events(Named(run): Named) -> Json<Vec<Event>> {
 
 /// Says why a run waits or why it failed.
 #[utoipa::path(get, path = "/runs/{run}/why", params(RunPath, Scope), responses((status = OK, body = Why), (status = "4XX", body = Failure)))]
-pub async fn why(State(app): Shared, Named(run): Named) -> Result<Json<Why>> {
-    crate::why::explain(&app, run).await.map(Json)
+pub async fn why(State(app): Shared, caller: Caller, Named(run): Named) -> Result<Json<Why>> {
+    crate::why::explain(&app, &caller, run).await.map(Json)
 }
 
 /// Answers when the run has finished, the time is up, or the server stops.
@@ -110,7 +134,7 @@ pub async fn logs(State(app): Shared, Named(run): Named, Query(query): Query<Log
 #[utoipa::path(post, path = "/runs/{run}/cancel", params(RunPath, Scope), responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
 pub async fn cancel(State(app): Shared, Named(run): Named) -> Result<Json<api::Run>> {
     app.controller.change(Change::Cancel(vec![run.id], Stop::Cancel)).await?;
-    Ok(Json(shown(&app, &find(&app, run.id.as_str(), None).await?)))
+    Ok(Json(shown(&app, &reread(&app, run.id).await?)))
 }
 
 /// Cancels several runs in one step, so that none starts in the room that another leaves.
@@ -120,16 +144,24 @@ pub async fn cancel(State(app): Shared, Named(run): Named) -> Result<Json<api::R
 )]
 pub async fn cancel_many(
     State(app): Shared,
+    caller: Caller,
     Query(scope): Query<Scope>,
     Json(request): Json<Cancellation>,
 ) -> Result<Json<Vec<api::Run>>> {
     let mut runs = Vec::new();
     for reference in &request.runs {
-        runs.push(find(&app, reference, scope.project.as_deref()).await?);
+        let run = find(&app, &caller, reference, scope.project.as_deref()).await?;
+        caller.must_be(Role::Member, &run.project)?;
+        runs.push(run);
     }
     if request.all {
-        runs.extend(app.store.list(&Filter { project: scope.project, limit: u32::MAX, ..Filter::default() }).await?);
+        let all = app
+            .store
+            .list(&Filter { projects: caller.projects(scope.project), limit: u32::MAX, ..Filter::default() })
+            .await?;
+        runs.extend(all.into_iter().filter(|run| caller.must_own(run).is_ok()));
     }
+    caller.note(runs.iter().take(10).map(super::subject).collect::<Vec<_>>().join(", "));
     runs.sort_by_key(|run| run.sequence);
     runs.dedup_by_key(|run| run.id);
     // The newest first, so that a run is cancelled before the one it waits for can fail it.
@@ -150,6 +182,7 @@ pub async fn cancel_many(
 #[utoipa::path(post, path = "/runs/{run}/retry", params(RunPath, Scope, Force), request_body = Option<api::Caller>, responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
 pub async fn retry(
     State(app): Shared,
+    caller: Caller,
     Named(run): Named,
     Query(Force { force }): Query<Force>,
     body: bytes::Bytes,
@@ -167,13 +200,13 @@ pub async fn retry(
     }
     if has_failed {
         let variables = serde_json::from_slice::<api::Caller>(&body).unwrap_or_default().environment;
-        queue_again(&app, &run, &app.personal(variables)).await?;
+        queue_again(&app, &caller, &run, &app.personal(variables)).await?;
     }
-    Ok(Json(shown(&app, &find(&app, run.id.as_str(), None).await?)))
+    Ok(Json(shown(&app, &reread(&app, run.id).await?)))
 }
 
 /// A key that came with the run was dropped at its end, and is taken from the caller again.
-async fn queue_again(app: &App, run: &Run, keys: &Environment) -> Result<()> {
+async fn queue_again(app: &App, caller: &Caller, run: &Run, keys: &Environment) -> Result<()> {
     let top = app.store.run(run.submission()).await?.unwrap_or_else(|| run.clone());
     let workflow = top.workflow().or((!top.stages().is_empty()).then_some(top.id));
     let mut again = if let Some(workflow) = workflow { app.store.members(workflow).await? } else { vec![top] };
@@ -188,6 +221,7 @@ async fn queue_again(app: &App, run: &Run, keys: &Environment) -> Result<()> {
                 run.label()
             )));
         }
+        targets.iter().try_for_each(|target| check_rights(caller, &job, &target.settings))?;
         for target in targets.iter().filter(|target| target.settings.is_cloud()) {
             grants.extend(credentials::grant(app, &target.settings, keys).await);
         }

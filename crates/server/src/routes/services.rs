@@ -7,7 +7,7 @@ use towline_core::{
     service::{Autoscaling, NOTEBOOK_TOKEN, Replicas},
 };
 
-use super::{Named, RunPath, Shared, find};
+use super::{Named, Own, RunPath, Shared, reread};
 use crate::{
     controller::Change,
     error::{Error, Result},
@@ -25,12 +25,12 @@ pub async fn scale(
     let replicas = if min == max { Replicas::Fixed(min) } else { Replicas::Auto(Autoscaling { min, max, ..written }) };
     replicas.flaw().map_or(Ok(()), |flaw| Err(Error::Invalid(flaw)))?;
     app.controller.change(Change::Scale(run.id, replicas)).await?;
-    Ok(Json(view::run(&find(&app, run.id.as_str(), None).await?, &app)))
+    Ok(Json(view::run(&reread(&app, run.id).await?, &app)))
 }
 
 /// Gives the URL that opens a notebook. Whoever has it can run code there.
 #[utoipa::path(get, path = "/runs/{run}/notebook", params(RunPath, Scope), responses((status = OK, body = NotebookLink), (status = "4XX", body = Failure)))]
-pub async fn notebook(State(app): Shared, Named(run): Named) -> Result<Json<NotebookLink>> {
+pub async fn notebook(State(app): Shared, Own(run): Own) -> Result<Json<NotebookLink>> {
     let endpoint = view::endpoint(&run, &app).filter(|_| run.summary.kind == Kind::Notebook);
     let absent =
         || Error::Conflict(format!("{} is not a notebook that runs; start one with `towline notebook`", run.label()));

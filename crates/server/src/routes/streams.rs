@@ -12,9 +12,10 @@ use towline_api::{self as api, Failure, GpuUsage, Rank, Scope, Usage, bridge::LA
 use towline_core::{Run, Time, run::Part, words::count};
 use towline_protocol::service::{Sample, Service};
 
-use super::{Named, RunPath, Shared, find};
+use super::{Named, Own, RunPath, Shared};
 use crate::{
     App,
+    auth::Caller,
     error::{Error, Result},
 };
 
@@ -26,7 +27,7 @@ pub fn bridge(
     socket: tokio::net::UnixStream,
     until: impl Future<Output = ()> + Send + 'static,
 ) -> Response {
-    upgrade.max_message_size(LARGEST_MESSAGE).on_upgrade(async move |far| {
+    upgrade.read_buffer_size(api::bridge::READ_BUFFER).max_message_size(LARGEST_MESSAGE).on_upgrade(async move |far| {
         let (far, arriving) = far.split();
         let arriving = arriving.take_while(|message| ready(message.is_ok()));
         let arriving = arriving.filter_map(|message| ready(if let Ok(Message::Binary(bytes)) = message { Some(bytes) } else { None }));
@@ -83,7 +84,7 @@ async fn reach_into(
 #[utoipa::path(get, path = "/runs/{run}/exec", params(RunPath, Scope, Rank), responses((status = SWITCHING_PROTOCOLS), (status = "4XX", body = Failure)))]
 pub async fn exec(
     State(app): Shared,
-    Named(run): Named,
+    Own(run): Own,
     Query(rank): Query<Rank>,
     upgrade: WebSocketUpgrade,
 ) -> Result<Response> {
@@ -94,13 +95,12 @@ pub async fn exec(
 #[utoipa::path(get, path = "/runs/{run}/ports/{port}", params(RunPath, ("port" = u16, Path), Scope, Rank), responses((status = SWITCHING_PROTOCOLS), (status = "4XX", body = Failure)))]
 pub async fn port(
     State(app): Shared,
-    Path((run, port)): Path<(String, u16)>,
-    Query(scope): Query<Scope>,
+    Own(run): Own,
+    Path(names): Path<(String, u16)>,
     Query(rank): Query<Rank>,
     upgrade: WebSocketUpgrade,
 ) -> Result<Response> {
-    let run = find(&app, &run, scope.project.as_deref()).await?;
-    reach_into(&app, &run, rank.node, upgrade, |key| Service::Connect { key, port }).await
+    reach_into(&app, &run, rank.node, upgrade, |key| Service::Connect { key, port: names.1 }).await
 }
 
 fn shown(run: &Run, sample: Sample) -> Option<Usage> {
@@ -127,7 +127,7 @@ fn shown(run: &Run, sample: Sample) -> Option<Usage> {
 
 /// Gives the latest sample from each node of each running job. A job has none in its first second.
 #[utoipa::path(get, path = "/usage", params(Scope), responses((status = OK, body = Vec<Usage>)))]
-pub async fn latest(State(app): Shared, Query(scope): Query<Scope>) -> Result<Json<Vec<Usage>>> {
+pub async fn latest(State(app): Shared, caller: Caller, Query(scope): Query<Scope>) -> Result<Json<Vec<Usage>>> {
     let look = app.controller.look(|board| {
         let mut seen = HashSet::new();
         board
@@ -137,7 +137,11 @@ pub async fn latest(State(app): Shared, Query(scope): Query<Scope>) -> Result<Js
             .collect::<Vec<_>>()
     });
     let mut all = Vec::new();
-    for run in look.await?.iter().filter(|run| scope.project.as_ref().is_none_or(|project| *project == run.project)) {
+    for run in look
+        .await?
+        .iter()
+        .filter(|run| caller.sees(&run.project) && scope.project.as_ref().is_none_or(|project| *project == run.project))
+    {
         let samples = app.store.latest_samples(run.id, run.summary.nodes * 3).await?;
         let mut latest: Vec<Usage> = samples
             .into_iter()

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use axum::{Extension, Json, extract::State, http::StatusCode};
+use axum::{Json, extract::State, http::StatusCode};
 use towline_api::{Failure, Plan, PlannedCommand, Quote, Submit, Submitted};
-use towline_core::{cloud::Usd, job::Command, launch, submission::Tie, target::Settings};
+use towline_core::{Submission, cloud::Usd, job::Command, launch, submission::Tie, target::Settings};
 
 use super::{
     Shared,
     accept::{Accepted, accept, in_stage, missing_secret, refusal},
-    find,
+    reread,
 };
 use crate::{
     App,
@@ -36,12 +36,12 @@ struct Renting {
 #[utoipa::path(post, path = "/runs", request_body = Submit, responses((status = CREATED, body = Submitted), (status = "4XX", body = Failure)))]
 pub async fn submit(
     State(app): Shared,
-    caller: Option<Extension<Caller>>,
+    caller: Caller,
     Json(request): Json<Submit>,
 ) -> Result<(StatusCode, Json<Submitted>)> {
     let agreed = request.agreed_price.map(|price| price.to_string().parse::<Usd>()).transpose()?;
-    let tie = request.tied_to.map(|pid| tie_to(pid, caller.is_none())).transpose()?;
-    let mut accepted = accept(&app, &request, caller.is_none()).await?;
+    let tie = request.tied_to.map(|pid| tie_to(pid, caller.is_here)).transpose()?;
+    let mut accepted = accept(&app, &request, &caller).await?;
     let mut renting =
         Renting { agreed, keys: app.personal(request.environment), targets: Vec::new(), grants: Vec::new() };
     let (notices, mut stages) = (std::mem::take(&mut accepted.notices), Vec::new());
@@ -53,7 +53,7 @@ pub async fn submit(
     let job = &own.submission.job;
     let reserved = job.kind.has_endpoint().then(|| app.endpoints.reserve(&app, job)).transpose()?;
     let ids: Vec<_> = stages.iter().map(|(_, stage)| stage).chain([&own]).map(|each| each.submission.id).collect();
-    let (user, port) = (app.user(caller.as_deref()), reserved.as_ref().map(|held| held.port));
+    let (user, port) = (caller.name.clone(), reserved.as_ref().map(|held| held.port));
     let handing = Handing { own, stages, user, tie: tie.clone(), port, is_applied: request.apply };
     let (answer, answered) = tokio::sync::oneshot::channel();
     // In a task of its own, since a tie must hold even if its caller is gone before the reply.
@@ -75,7 +75,8 @@ pub async fn submit(
         submitted.and(credentials::drop_unused(&app).await)?;
     }
     let (id, effect) = answered.await.ok().flatten().ok_or_else(|| Error::Internal("the run was not made".into()))?;
-    let run = find(&app, id.as_str(), None).await?;
+    let run = reread(&app, id).await?;
+    caller.note(super::subject(&run));
     Ok((StatusCode::CREATED, Json(Submitted { run: view::run(&run, &app), effect: effect.into(), notices })))
 }
 
@@ -124,13 +125,9 @@ async fn submit_renting(app: &App, change: Change, targets: Vec<Settings>, grant
 
 /// Says what submitting a job would do, and submits nothing.
 #[utoipa::path(post, path = "/plans", request_body = Submit, responses((status = OK, body = Plan), (status = "4XX", body = Failure)))]
-pub async fn plan(
-    State(app): Shared,
-    caller: Option<Extension<Caller>>,
-    Json(request): Json<Submit>,
-) -> Result<Json<Plan>> {
-    let accepted = accept(&app, &request, caller.is_none()).await?;
-    let (keys, user) = (app.personal(request.environment), app.user(caller.as_deref()));
+pub async fn plan(State(app): Shared, caller: Caller, Json(request): Json<Submit>) -> Result<Json<Plan>> {
+    let accepted = accept(&app, &request, &caller).await?;
+    let (keys, user) = (app.personal(request.environment), caller.name.clone());
     if accepted.stages.is_empty() {
         return plan_job(&app, accepted, &keys, user).await.map(Json);
     }
@@ -139,6 +136,7 @@ pub async fn plan(
     for (name, stage) in accepted.stages {
         let plan = plan_job(&app, stage, &keys, user.clone()).await.map_err(in_stage(&name))?;
         whole.runs += plan.runs;
+        whole.approval |= plan.approval;
         whole
             .targets
             .extend(plan.targets.iter().filter(|target| !whole.targets.contains(target)).cloned().collect::<Vec<_>>());
@@ -163,7 +161,7 @@ fn add_quote(whole: &mut Quote, stage: &str, own: &Quote) {
 
 async fn plan_job(app: &App, accepted: Accepted, keys: &Environment, user: String) -> Result<Plan> {
     let Accepted { submission, notices, targets, .. } = accepted;
-    let (job, asked) = (&submission.job, submission.clone());
+    let job = &submission.job;
     let setup = Some(job.copying_script(targets[0].is_local()) + job.setup.as_deref().unwrap_or_default())
         .filter(|setup| !setup.is_empty());
     let setup = setup.map(|script| PlannedCommand { name: "setup".into(), script });
@@ -176,13 +174,18 @@ async fn plan_job(app: &App, accepted: Accepted, keys: &Environment, user: Strin
         script: format!("<the image's ENTRYPOINT> {}", job.run.as_ref().map_or("<its CMD>".into(), Command::to_shell)),
     });
     let rents = targets.iter().any(Settings::is_cloud);
-    let quote = if rents { Some(quote(app, job, &targets, keys).await?.quote) } else { None };
+    let quoted = if rents { Some(quote(app, job, &targets, keys).await?) } else { None };
+    let rental = quoted.as_ref().map(|quoted| quoted.rental(job, Usd(quoted.quote.max_price)));
+    let (quote, asked) = (quoted.map(|quoted| quoted.quote), Submission { rental, ..Submission::clone(&submission) });
     let script = match fleet::cluster(app, &targets[0]).await {
         Some(cluster) => Some(cluster.script(&submission).await?),
         None => None,
     };
-    let objection = app.controller.look(move |board| objection(board, &asked, &user)).await?;
+    let look =
+        app.controller.look(move |board| (objection(board, &asked, &user), board.approval_for(&asked).is_some()));
+    let (objection, approval) = look.await?;
     Ok(Plan {
+        approval,
         script,
         quote,
         name: job.name(),

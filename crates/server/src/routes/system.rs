@@ -1,7 +1,7 @@
 //! Routes about the server itself.
 
 use axum::{Json, extract::State, http::StatusCode};
-use towline_api::{Server, VERSION};
+use towline_api::Server;
 use towline_core::job::LOCAL_TARGET;
 
 use super::Shared;
@@ -23,16 +23,11 @@ pub async fn server(State(app): Shared) -> Result<Json<Server>> {
     });
     let (agent_pid, unfinished_runs) = look.await?;
     Ok(Json(Server {
-        pid: std::process::id(),
         url: app.url.clone(),
         fingerprint: app.fingerprint.clone(),
-        version: VERSION.into(),
-        home: app.home.path().display().to_string(),
-        socket: app.home.socket().display().to_string(),
-        database: app.store.engine().into(),
-        started_at: app.started_at,
         agent_pid,
         unfinished_runs,
+        ..crate::describe(&app.home, app.store.engine(), app.started_at, false)
     }))
 }
 

@@ -22,6 +22,7 @@ use super::{
 };
 use crate::{
     App,
+    auth::Caller,
     error::{Error, Result},
     fleet,
 };
@@ -136,26 +137,39 @@ async fn seal(app: &App, Wanted { settings, app_secret }: &Wanted) -> Result<boo
 
 /// Lists the targets.
 #[utoipa::path(get, path = "/targets", responses((status = OK, body = Vec<api::Target>)))]
-pub async fn list(State(app): Shared) -> Result<Json<Vec<api::Target>>> {
-    let targets = app.fleet.targets();
-    Ok(Json(
-        targets
-            .iter()
-            .zip(nodes::survey(&app, &targets).await?)
-            .map(|(target, survey)| shown(&app, target, survey))
-            .collect(),
-    ))
+pub async fn list(State(app): Shared, caller: Caller) -> Result<Json<Vec<api::Target>>> {
+    let mut targets = app.fleet.targets();
+    targets.retain(|target| caller.sees_target(&target.settings));
+    let surveys = targets.iter().zip(nodes::survey(&app, &targets).await?);
+    Ok(Json(surveys.map(|(target, survey)| for_caller(&caller, shown(&app, target, survey))).collect()))
+}
+
+/// Only admins see what may hold a key, or lead to one.
+fn for_caller(caller: &Caller, mut target: api::Target) -> api::Target {
+    if !caller.is_admin {
+        target.settings.retain(|key, _| {
+            !["env", "ssh_config", "ssh_key", "kubeconfig", "ca_file", "app_id"].contains(&key.as_str())
+        });
+        for (section, key) in [("cloud", "userdata"), ("kubernetes", "pod_patch"), ("runai", "spec_patch")] {
+            if let Some(Value::Object(section)) = target.settings.get_mut(section) {
+                section.retain(|own, _| !own.starts_with(key));
+            }
+        }
+    }
+    target
 }
 
 /// Makes a target.
 #[utoipa::path(post, path = "/targets", request_body = TargetSettings, responses((status = CREATED, body = api::Target), (status = "4XX", body = Failure)))]
 pub async fn create(
     State(app): Shared,
+    caller: Caller,
     Json(settings): Json<TargetSettings>,
 ) -> Result<(StatusCode, Json<api::Target>)> {
     let wanted = changed(&Settings::default(), settings, None)?;
     let changing = app.fleet.changing.lock().await;
     let name = &wanted.settings.name;
+    caller.note(name);
     if app.fleet.settings(name).is_some() {
         return Err(Error::Conflict(format!(
             "there is a target `{name}` already; change it with `towline targets update {name}`"
@@ -224,17 +238,19 @@ pub async fn put(
 
 /// Shows a target, named by its id, its name or the start of its id.
 #[utoipa::path(get, path = "/targets/{target}", params(("target" = String, Path)), responses((status = OK, body = api::Target), (status = "4XX", body = Failure)))]
-pub async fn show(State(app): Shared, Path(target): Path<String>) -> Result<Json<api::Target>> {
-    described(&app, &app.fleet.find(&target)?).await.map(Json)
+pub async fn show(State(app): Shared, caller: Caller, Path(target): Path<String>) -> Result<Json<api::Target>> {
+    Ok(Json(for_caller(&caller, described(&app, &super::find_target(&app, &caller, &target)?).await?)))
 }
 
 /// Changes a target. Its nodes reconnect, and running jobs go on.
 #[utoipa::path(patch, path = "/targets/{target}", params(("target" = String, Path)), request_body = TargetSettings, responses((status = OK, body = api::Target), (status = "4XX", body = Failure)))]
 pub async fn update(
     State(app): Shared,
+    caller: Caller,
     Path(target): Path<String>,
     Json(changes): Json<TargetSettings>,
 ) -> Result<Json<api::Target>> {
+    caller.note(format!("{target}: {}", changes.0.keys().cloned().collect::<Vec<_>>().join(", ")));
     let changing = app.fleet.changing.lock().await;
     let implied = app.fleet.find_or_imply(&target)?;
     let before = app.fleet.find(&implied.name).unwrap_or_else(|_| fleet::new_target(implied));

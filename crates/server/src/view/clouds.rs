@@ -61,13 +61,12 @@ pub fn catalogue(target: &Settings) -> BTreeMap<String, String> {
     entries.map(|(key, value)| (key.into(), value)).into()
 }
 
-pub fn cost(machines: &[Machine], since: Time, project: Option<&str>) -> api::Cost {
+pub fn cost(machines: &[Machine], since: Time, is_counted: impl Fn(&str) -> bool) -> api::Cost {
     let now = crate::now();
     let charges = machines
         .iter()
         .flat_map(|machine| machine.charges(since, now).into_iter().map(move |charge| (machine, charge)));
-    let charges: Vec<_> =
-        charges.filter(|(_, charge)| project.is_none_or(|project| project == charge.project)).collect();
+    let charges: Vec<_> = charges.filter(|(_, charge)| is_counted(charge.project)).collect();
     let by = |key: fn(&Machine, &Charge<'_>) -> (String, Option<String>)| {
         let mut lines: BTreeMap<String, CostLine> = BTreeMap::new();
         for (machine, charge) in &charges {
@@ -86,7 +85,7 @@ pub fn cost(machines: &[Machine], since: Time, project: Option<&str>) -> api::Co
         since,
         total_usd: charges.iter().fold(0.0, |sum, (_, charge)| sum + charge.cost.0),
         usd_per_hour: billing
-            .filter(|machine| project.is_none_or(|project| project == machine.project))
+            .filter(|machine| is_counted(&machine.project))
             .fold(0.0, |sum, machine| sum + machine.offer.price.0),
         by_day: by(|_, charge| (charge.day.to_string()[..10].into(), None)),
         by_provider: dearest_first(by(|machine, _| (machine.account.provider.to_string(), None))),

@@ -111,6 +111,20 @@ pub fn run(run: &Run, app: &App) -> api::Run {
             .chain(app.controller.rented.borrow().alarms_of(run))
             .collect(),
         sequence: run.sequence,
+        approval: run.approval.as_deref().map(approval),
+    }
+}
+
+fn approval(approval: &towline_core::policy::Approval) -> api::Approval {
+    let decision = approval.decision.as_ref();
+    api::Approval {
+        state: decision.map_or("pending", |decision| if decision.is_approved { "approved" } else { "rejected" }).into(),
+        target: approval.targets.first().cloned().unwrap_or_default(),
+        usd_per_hour: approval.price.0,
+        most_cost_usd: approval.most_cost.map(|most| most.0),
+        by: decision.map(|decision| decision.by.clone()),
+        comment: decision.and_then(|decision| decision.comment.clone()),
+        at: decision.map(|decision| decision.at),
     }
 }
 

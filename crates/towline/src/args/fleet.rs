@@ -170,6 +170,8 @@ pub struct TargetFlags {
     #[arg(long, help_heading = RUNAI, value_name = "URL")]
     pub server_url: Option<String>,
     #[command(flatten)]
+    pub policy: super::PolicyFlags,
+    #[command(flatten)]
     pub cluster: super::ClusterFlags,
     #[command(flatten)]
     pub cloud: super::CloudFlags,
@@ -237,28 +239,6 @@ pub enum SecretsCommand {
     },
 }
 
-#[derive(Subcommand)]
-pub enum TokensCommand {
-    /// Print a new token, which gives full access to the server unless it is for an endpoint
-    Create {
-        #[arg(required_unless_present_any = ["flag", "endpoint"])]
-        name: Option<String>,
-        #[arg(long = "name", id = "flag", hide = true, conflicts_with = "name")]
-        flag: Option<String>,
-        /// It opens only this service, and serves as an OpenAI API key
-        #[arg(long, value_name = "SERVICE")]
-        endpoint: Option<String>,
-        /// [default: never]
-        #[arg(long, value_name = "TIME")]
-        expires_in: Option<Period>,
-    },
-    /// List the tokens
-    #[command(visible_alias = "ls")]
-    List,
-    /// Revoke a token
-    Delete { name: String },
-}
-
 #[derive(Args)]
 pub struct LoginArgs {
     /// The server's URL
@@ -291,6 +271,12 @@ pub struct AgentArgs {
     /// Allow plain HTTP to another machine
     #[arg(long)]
     pub insecure_http: bool,
+    /// Run jobs as this account, which cannot read the agent's credential. It is remembered
+    #[arg(long, value_name = "USER")]
+    pub run_as: Option<String>,
+    /// Where that account keeps code, checkpoints and logs [default: .towline/agent in its home]
+    #[arg(long, value_name = "DIR", requires = "run_as")]
+    pub folder: Option<PathBuf>,
     /// Go on as a systemd unit, which starts at boot [default: system for root, otherwise user]
     #[arg(long, value_name = "SCOPE", num_args = 0..=1, default_missing_value = "auto", hide_possible_values = true)]
     pub install: Option<UnitScope>,

@@ -3,6 +3,7 @@
 mod clouds;
 mod cluster;
 mod fleet;
+mod team;
 
 use std::path::PathBuf;
 
@@ -10,6 +11,7 @@ use clap::{Args, Parser, Subcommand};
 pub use clouds::*;
 pub use cluster::ClusterFlags;
 pub use fleet::*;
+pub use team::*;
 use towline_core::Period;
 use towline_formats::Dialect;
 
@@ -95,7 +97,7 @@ pub enum Command {
     Cancel {
         #[arg(required_unless_present = "all", conflicts_with = "all", value_name = "RUN")]
         runs: Vec<String>,
-        /// Every run that `towline ps` lists
+        /// Every run of yours that `towline ps` lists; for an admin, everyone's
         #[arg(long)]
         all: bool,
         /// SIGKILL at once
@@ -220,6 +222,43 @@ pub enum Command {
     /// Manage the tokens that a server takes
     #[command(subcommand)]
     Tokens(TokensCommand),
+    /// Manage the users of a team's server
+    #[command(subcommand)]
+    Users(UsersCommand),
+    /// Manage the projects and their budgets
+    #[command(subcommand)]
+    Projects(ProjectsCommand),
+    /// Say who the server takes you for
+    Whoami,
+    /// List the runs that wait for approval, or show one with its file, commit and price
+    Approvals { run: Option<String> },
+    /// Let someone else's run start
+    Approve {
+        run: String,
+        #[arg(short = 'm', long, value_name = "TEXT")]
+        comment: Option<String>,
+    },
+    /// Fail a run that waits for approval
+    Reject {
+        run: String,
+        /// Why
+        #[arg(short = 'm', long, value_name = "TEXT")]
+        comment: String,
+    },
+    /// Manage the URLs that are told of runs' ends, budgets and machines that will not terminate
+    #[command(subcommand)]
+    Webhooks(WebhooksCommand),
+    /// List who did what
+    Audit(AuditArgs),
+    /// Open the dashboard in a browser, signed in
+    Dashboard {
+        /// Only print the link, which works once
+        #[arg(long, alias = "no-browser")]
+        no_open: bool,
+        /// Of loopback, for a personal daemon [default: a free one]
+        #[arg(long)]
+        port: Option<u16>,
+    },
     /// Delete shipped code that no run needs any more
     Gc,
     /// Check the files of jobs, targets and scenarios; needs no server
@@ -373,6 +412,16 @@ pub enum ServerCommand {
     Stop,
     /// Say whether the server runs; exits with 1 if it does not
     Status,
+    /// Write all that this machine's server keeps to one file. The server may be running
+    Backup {
+        /// [default: towline-DATE.tar]
+        file: Option<PathBuf>,
+        /// Leave out the key that opens its secrets, the TLS key and the admin's token
+        #[arg(long)]
+        without_key: bool,
+    },
+    /// Put a backup in place, also in another kind of database. A running server is stopped, and started again
+    Restore(RestoreArgs),
 }
 
 #[derive(Args)]
@@ -396,12 +445,16 @@ pub struct StartArgs {
     /// The URL that clients use, if it is not this machine's name and port
     #[arg(long, requires = "listen")]
     pub url: Option<String>,
-    /// Keep the `local` target on. Anyone with a token can then run commands as the server's user
+    /// Keep the `local` target on. Any member can then run commands as the server's user
     #[arg(long, requires = "listen")]
     pub local: bool,
     /// A postgres:// URL, or `sqlite`. It is remembered for later starts
     #[arg(long, value_name = "URL", env = "TOWLINE_DATABASE", hide_env_values = true)]
     pub database: Option<String>,
+    /// A folder for logs and files that other servers on this PostgreSQL database have too; or `off`. One of them
+    /// leads, and the others stand by. It is remembered for later starts
+    #[arg(long, value_name = "DIR")]
+    pub shared: Option<PathBuf>,
     /// Stay in the foreground, and log to stderr
     #[arg(long)]
     pub foreground: bool,

@@ -55,9 +55,14 @@ pub fn logout() -> Exit {
 
 pub async fn tokens(connection: &Connection, command: TokensCommand, json: bool) -> Exit {
     match command {
-        TokensCommand::Create { name, flag, endpoint, expires_in } => {
-            let request =
-                NewToken { name: name.or(flag), endpoint, expires_in: expires_in.map(|time| time.to_string()) };
+        TokensCommand::Create { name, flag, endpoint, user, role, expires_in } => {
+            let request = NewToken {
+                name: name.or(flag),
+                endpoint,
+                user,
+                role,
+                expires_in: expires_in.map(|time| time.to_string()),
+            };
             let token = connection.call_once(async |client| client.create_token(&request).await).await?;
             output::json_or(json, &token, || output::print(token.secret.as_deref().unwrap_or_default()));
         }
@@ -66,15 +71,21 @@ pub async fn tokens(connection: &Connection, command: TokensCommand, json: bool)
             let rows = tokens.iter().map(|token| {
                 vec![
                     token.name.clone(),
-                    token.endpoint.clone().unwrap_or("everything".into()),
+                    match (&token.endpoint, &token.user, token.project.as_ref().zip(token.role.as_ref())) {
+                        (Some(endpoint), ..) => endpoint.clone(),
+                        (_, Some(user), _) => format!("what {user} may"),
+                        (.., Some((project, role))) => format!("{project}, as a {role}"),
+                        _ => "everything".into(),
+                    },
                     moment(token.created_at),
                     token.expires_at.map_or("never".into(), moment),
                 ]
             });
             output::json_or(json, &tokens, || output::table(&["NAME", "OPENS", "CREATED", "EXPIRES"], rows.collect()));
         }
-        TokensCommand::Delete { name } => {
-            connection.call_once(async |client| client.delete_token(&name).await).await?;
+        TokensCommand::Delete { name, user } => {
+            let owner = towline_api::Owner { user };
+            connection.call_once(async |client| client.delete_token(&name, &owner).await).await?;
             output::say(format!("revoked `{name}`"));
         }
     }

@@ -22,7 +22,7 @@ use tokio::{
 use towline_api::{Call, Client, ClientError, Home, Join, tls::sha256};
 use towline_protocol::service::Service;
 
-use super::{Exit, systemd};
+use super::{Exit, job_account::JobAccount, systemd};
 use crate::{
     args::AgentArgs,
     connection::{Login, is_passing},
@@ -38,6 +38,12 @@ const REDIAL: (Duration, Duration) = (Duration::from_millis(100), Duration::from
 /// How long the server gets to copy checkpoints off after SIGTERM.
 const FAREWELL: Duration = Duration::from_mins(1);
 
+/// Where, and as whom, the node program runs.
+struct Node {
+    home: Home,
+    account: Option<JobAccount>,
+}
+
 pub async fn agent(args: AgentArgs) -> Exit {
     towline_node::inventory::check_settings().map_err(anyhow::Error::msg)?;
     let home = Home::open()?;
@@ -48,6 +54,7 @@ pub async fn agent(args: AgentArgs) -> Exit {
             home.path().display()
         );
     }
+    let account = JobAccount::choose(&home, args.run_as.as_deref(), args.folder.as_deref())?;
     let login = join(&home, &args).await?;
     args.address.as_ref().map(|address| home.write_durably(ADDRESS, address.as_bytes())).transpose()?;
     if let Some(scope) = args.install {
@@ -56,7 +63,8 @@ pub async fn agent(args: AgentArgs) -> Exit {
     }
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let (leaving, client) = (watch::Sender::new(false), login.client(None)?);
-    let mut serving = std::pin::pin!(serve(&home, &client, &login.server, leaving.subscribe()));
+    let node = Node { home, account };
+    let mut serving = std::pin::pin!(serve(&node, &client, &login.server, leaving.subscribe()));
     tokio::select! {
         result = &mut serving => return result.map(|()| 0),
         _ = terminate.recv() => {}
@@ -100,11 +108,11 @@ async fn join(home: &Home, args: &AgentArgs) -> anyhow::Result<Login> {
 }
 
 /// Dials again and again, until the server refuses this agent or it is leaving.
-async fn serve(home: &Home, client: &Client, server: &str, mut leaving: watch::Receiver<bool>) -> anyhow::Result<()> {
+async fn serve(node: &Node, client: &Client, server: &str, mut leaving: watch::Receiver<bool>) -> anyhow::Result<()> {
     let (mut pause, mut told) = (REDIAL.0, String::new());
     loop {
         let mut was_connected = false;
-        let error = session(home, client, leaving.clone(), || {
+        let error = session(node, client, leaving.clone(), || {
             was_connected = true;
             output::say(format!("connected to {server}"));
         });
@@ -128,7 +136,7 @@ async fn serve(home: &Home, client: &Client, server: &str, mut leaving: watch::R
 
 /// Returns why it ended. Its streams end with it.
 async fn session(
-    home: &Home,
+    node: &Node,
     client: &Client,
     mut leaving: watch::Receiver<bool>,
     connected: impl FnOnce(),
@@ -154,7 +162,7 @@ async fn session(
         };
         match call {
             Ok(Some(Call::Beat { within_ms })) => patience = Duration::from_millis(within_ms),
-            Ok(Some(Call::Open { stream, service })) => match start(home, &service) {
+            Ok(Some(Call::Open { stream, service })) => match start(node, &service) {
                 Ok((pid, socket)) => {
                     agent = if matches!(service, Service::Agent { .. }) { pid } else { agent };
                     let client = client.clone();
@@ -172,10 +180,15 @@ async fn session(
     }
 }
 
-fn start(home: &Home, service: &Service) -> std::io::Result<(Option<Pid>, tokio::net::UnixStream)> {
+fn start(Node { home, account }: &Node, service: &Service) -> std::io::Result<(Option<Pid>, tokio::net::UnixStream)> {
     let (near, far) = UnixStream::pair()?;
     let mut command = tokio::process::Command::from(node_program::command());
-    command.arg(home.path().join("agent")).arg(service.argument()).current_dir("/").process_group(0);
+    account.as_ref().inspect(|account| account.take_over(command.as_std_mut()));
+    command
+        .arg(account.as_ref().map_or(home.path().join("agent"), |account| account.folder.clone()))
+        .arg(service.argument())
+        .current_dir("/")
+        .process_group(0);
     command.envs(fs::read_to_string(home.path().join(ADDRESS)).map(|address| ("TOWLINE_ADDRESS", address)));
     let child = command.stdin(OwnedFd::from(far.try_clone()?)).stdout(OwnedFd::from(far)).spawn()?;
     near.set_nonblocking(true)?;

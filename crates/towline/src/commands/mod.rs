@@ -3,9 +3,12 @@
 mod access;
 mod agent;
 mod apply;
+mod approvals;
+mod backup;
 mod change;
 mod cost;
 mod credentials;
+mod dashboard;
 mod doctor;
 mod exec;
 mod files;
@@ -13,6 +16,7 @@ mod graph;
 mod handing;
 mod instances;
 mod interrupts;
+mod job_account;
 mod logs;
 mod nodes;
 mod offers;
@@ -26,6 +30,7 @@ mod status;
 mod systemd;
 mod target_files;
 mod targets;
+mod team;
 mod top;
 mod transfers;
 mod trial;
@@ -108,6 +113,17 @@ async fn with_server(command: Command, global: &Global) -> Exit {
         Command::Targets(command) => Box::pin(targets::targets(&connect().await?, command, global)).await,
         Command::Secrets(args) => access::secrets(&connect().await?, args, global).await,
         Command::Tokens(command) => access::tokens(&connect().await?, command, json).await,
+        Command::Users(command) => team::users(&connect().await?, command, json).await,
+        Command::Projects(command) => team::projects(&connect().await?, command, json).await,
+        Command::Whoami => team::whoami(&connect().await?, json).await,
+        Command::Webhooks(command) => team::webhooks(&connect().await?, command, global).await,
+        Command::Audit(args) => team::audit(&connect().await?, args, json).await,
+        Command::Approvals { run } => approvals::approvals(&connect().await?, run.as_deref(), json).await,
+        Command::Approve { run, comment } => approvals::review(&connect().await?, &run, "approve", comment, json).await,
+        Command::Reject { run, comment } => {
+            approvals::review(&connect().await?, &run, "reject", Some(comment), json).await
+        }
+        Command::Dashboard { no_open, port } => dashboard::dashboard(&connect().await?, port, !no_open, json).await,
         Command::Offers(args) => offers::offers(&connect().await?, args, json).await,
         Command::Instances(args) => instances::instances(&connect().await?, args, json).await,
         Command::Cost { by, since } => cost::cost(&connect().await?, &by, since, global).await,

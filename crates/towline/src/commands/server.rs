@@ -4,6 +4,7 @@ use std::{
     fs::{self, File},
     io::Write,
     net::SocketAddr,
+    os::unix::process::CommandExt,
     process::Command,
 };
 
@@ -11,7 +12,7 @@ use anyhow::bail;
 use serde_json::json;
 use towline_api::{ClientError, Home, Server};
 use towline_core::words::count;
-use towline_server::{ADMIN_TOKEN, Config, NodeProgram, redact_url};
+use towline_server::{ADMIN_TOKEN, Config, NodeProgram, SteppedDown, redact_url};
 use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 use super::Exit;
@@ -24,6 +25,8 @@ use crate::{
 };
 
 const MOST_THREADS: usize = 4;
+/// Set for a server that has stepped down, and starts afresh in the same process.
+const HAS_LED: &str = "TOWLINE_HAS_LED";
 
 /// `start` and `stop` mean this machine's server, and `status` the one that commands go to.
 pub async fn manage(command: ServerCommand, global: &Global) -> Exit {
@@ -46,7 +49,10 @@ pub async fn manage(command: ServerCommand, global: &Global) -> Exit {
                     if started { "has started" } else { "is already running" },
                     server.pid
                 ));
-                let token = home.path().join(ADMIN_TOKEN);
+                let token = wanted.folder(home).join(ADMIN_TOKEN);
+                if server.standby {
+                    output::say("another server leads; this one stands by, and takes over when that one is gone");
+                }
                 server.url.inspect(|url| {
                     output::say(format!("it listens on {url}; log in with the token in {}", token.display()))
                 });
@@ -74,6 +80,8 @@ pub async fn manage(command: ServerCommand, global: &Global) -> Exit {
             let _ = home.set_daemon(None);
             output::say("the server is not running");
         }
+        ServerCommand::Backup { file, without_key } => super::backup::back_up(home, file, !without_key, json).await?,
+        ServerCommand::Restore(args) => super::backup::restore(home, &args, json).await?,
         ServerCommand::Status => {
             return match connection.client.server().await {
                 Err(ClientError::Unreachable(why) | ClientError::Cut(why)) => {
@@ -100,7 +108,7 @@ fn show(server: Option<&Server>, json: bool) -> u8 {
             output::json(&fields);
         }
         Some(server) => output::facts([
-            ("state", Some(output::state("running"))),
+            ("state", Some(output::state(if server.standby { "standby" } else { "running" }))),
             ("version", Some(server.version.clone())),
             ("pid", Some(server.pid.to_string())),
             ("url", server.url.clone()),
@@ -116,7 +124,7 @@ fn show(server: Option<&Server>, json: bool) -> u8 {
 
 /// Becomes the server. A detached one tells its starter, on stdout, that it is ready or why it is not.
 pub fn serve(start: &StartArgs) -> Exit {
-    if start.detached {
+    if start.detached && variable(HAS_LED).is_none() {
         towline_node::close_inherited_files();
         nix::unistd::setsid()?;
     }
@@ -147,6 +155,8 @@ fn run_server(start: &StartArgs) -> anyhow::Result<()> {
     let config = Config {
         home,
         database: settings.database.clone(),
+        shared: settings.shared.clone(),
+        has_led: variable(HAS_LED).is_some(),
         daemon: daemon::this_one(!start.detached),
         listen: settings.listen.clone(),
         node_program: NodeProgram { command: node_command, bytes: node_program::BYTES },
@@ -171,6 +181,14 @@ fn run_server(start: &StartArgs) -> anyhow::Result<()> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let result = runtime.block_on(towline_server::serve(config, ready));
+    if let Some(why) = result.as_ref().err().and_then(anyhow::Error::downcast_ref::<SteppedDown>) {
+        // Nothing that it had under way as the leader survives this.
+        tracing::warn!("{why}");
+        let mut arguments = std::env::args_os();
+        let mut again = Command::new(daemon::OWN_PROGRAM);
+        again.arg0(arguments.next().unwrap_or_default()).args(arguments).env(HAS_LED, "1");
+        return Err(again.env(server_settings::VARIABLE, serde_json::to_string(&settings)?).exec().into());
+    }
     runtime.shutdown_background();
     result
 }

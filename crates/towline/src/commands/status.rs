@@ -56,6 +56,8 @@ pub async fn status(connection: &Connection, reference: &str, json: bool) -> Exi
         ),
         ("attempt", (run.attempt > 1).then(|| run.attempt.to_string())),
         ("project", Some(run.project.clone())),
+        ("user", run.user.clone().filter(|_| connection.remote.is_some())),
+        ("approval", run.approval.as_ref().map(super::approvals::describe)),
         (
             "target",
             Some(run.scheduler_job.as_ref().map_or(run.target.clone(), |job| format!("{}, as job {job}", run.target))),

@@ -95,7 +95,7 @@ pub async fn targets(connection: &Connection, command: TargetsCommand, global: &
             return Ok(nodes.iter().any(|node| !node.online).into());
         }
         TargetsCommand::RegistrationCode(CodeCommand::Create { target, expires_in }) => {
-            let request = NewToken { name: None, endpoint: None, expires_in: expires_in.map(|time| time.to_string()) };
+            let request = NewToken { expires_in: expires_in.map(|time| time.to_string()), ..NewToken::default() };
             let code = connection.call(async |client| client.create_code(&target, &request).await).await?;
             let secret = code.secret.as_deref().unwrap_or_default();
             output::json_or(json, &json!({"code": secret, "target": code.name, "expires_at": code.expires_at}), || {
@@ -232,6 +232,11 @@ pub fn changes(
         "ssh_config": file(flags.ssh_config.as_ref())?,
         "ssh_key": file(flags.ssh_key.as_ref())?,
         "allow_privileged": flags.allow_privileged,
+        "approval": flags.policy.approval,
+        "projects": Some(&flags.policy.projects).filter(|all| !all.is_empty()),
+        "approvers": Some(&flags.policy.approvers).filter(|all| !all.is_empty()),
+        "allowed_mounts": Some(&flags.policy.allowed_mounts).filter(|all| !all.is_empty()),
+        "allowed_patches": Some(&flags.policy.allowed_patches).filter(|all| !all.is_empty()),
         "wandb": towline_core::wandb::Wandb { project: flags.wandb_project.clone(), entity: flags.wandb_entity.clone(), ..Default::default() },
         "kubeconfig": file(flags.kubeconfig.as_ref())?,
         "ca_file": file(flags.ca_file.as_ref())?,

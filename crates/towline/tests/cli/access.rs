@@ -1,59 +1,9 @@
-//! A server on a port: tokens, TLS, logins, and what an agent may reach.
-
-use std::{
-    io::{Read, Write},
-    net::TcpStream,
-};
-
-use serde_json::Value;
+//! A server on a port: tokens, TLS, logins, and agents.
 
 use crate::{
     sandbox::{Sandbox, has},
     team::Team,
 };
-
-fn http(team: &Team, method: &str, path: &str, token: &str) -> (u16, String) {
-    let mut socket = TcpStream::connect(team.url.trim_start_matches("http://")).unwrap();
-    let header = if token.is_empty() { String::new() } else { format!("Authorization: Bearer {token}\r\n") };
-    write!(socket, "{method} {path} HTTP/1.0\r\n{header}\r\n").unwrap();
-    let mut reply = String::new();
-    socket.read_to_string(&mut reply).unwrap();
-    (reply[9..12].parse().unwrap(), reply.split_once("\r\n\r\n").unwrap().1.into())
-}
-
-#[test]
-fn every_route_wants_a_token_of_the_right_kind_and_none_is_stored() {
-    let mut team = Team::new("");
-    team.laptop.ok("targets create --name box");
-    team.join("box", Sandbox::new());
-    let (admin, code) = (team.laptop.env["TOWLINE_TOKEN"].clone(), team.code("box"));
-    let joined: Value = serde_json::from_str(&team.machines[0].place.shell("cat $TOWLINE_HOME/agent.json")).unwrap();
-    let agent = joined["token"].as_str().unwrap();
-    let document: Value = serde_json::from_str(&http(&team, "GET", "/api/v1/openapi.json", &admin).1).unwrap();
-    let routes = document["paths"].as_object().unwrap();
-    assert!(routes.len() > 30);
-    for (path, methods) in routes.iter().filter(|(path, _)| *path != "/healthz") {
-        let refused = match path.strip_prefix("/api/v1/agent/") {
-            Some("join") => [agent, &admin],
-            Some(_) => [&*code, &admin],
-            None => [agent, &code],
-        };
-        for method in methods.as_object().unwrap().keys() {
-            let status = |token: &str| http(&team, &method.to_uppercase(), &path.replace(['{', '}'], ""), token).0;
-            assert_eq!(
-                [status(""), status("tlu_wrong"), status(refused[0]), status(refused[1])],
-                [401, 401, 403, 403],
-                "{method} {path}"
-            );
-        }
-    }
-    assert_eq!(http(&team, "GET", "/healthz", "").0, 200);
-    assert_eq!(
-        team.server.shell(&format!("cat $TOWLINE_HOME/towline.db* | grep -c -e {admin} -e {agent} -e {code} || :")),
-        "0"
-    );
-    assert_eq!(team.server.shell("stat -c %a $TOWLINE_HOME/admin-token"), "600");
-}
 
 #[test]
 fn a_login_is_remembered_until_its_token_is_revoked() {

@@ -2,7 +2,7 @@
 
 use std::{os::unix::fs::PermissionsExt, time::SystemTime};
 
-use crate::sandbox::{Done, GATE, Sandbox, TOWLINE, has, is_alive, slay, testbed, until};
+use crate::sandbox::{Done, GATE, Sandbox, TOWLINE, has, is_alive, slay, until};
 
 #[test]
 fn ten_racing_commands_start_one_daemon() {
@@ -130,11 +130,8 @@ fn a_damaged_database_is_named_and_left_alone() {
 
 #[test]
 fn postgresql_is_remembered_and_a_refused_commit_loses_nothing() {
-    let Some(server) = testbed("TESTBED_POSTGRES_URL") else { return };
-    let (sandbox, name) = (Sandbox::new(), format!("cli_{}", fastrand::u64(..)));
-    let url = format!("{}/{name}", server.rsplit_once('/').unwrap().0);
+    let (sandbox, Some(url)) = (Sandbox::new(), crate::sandbox::new_database()) else { return };
     let sql = |url: &str, sql: &str| sandbox.shell(&format!("psql -XAtq {url} -c '{sql}'"));
-    sql(&server, &format!("CREATE DATABASE {name}"));
     sandbox.ok(&format!("server start --database {url}"));
     let run = sandbox.submit("", &format!("echo $PPID >runner; {GATE}; echo done; exit 6"));
     sandbox.reaches(&run, "running");

@@ -13,6 +13,7 @@ mod kube;
 mod kube_proxy;
 mod kubernetes;
 mod kubernetes_faults;
+mod lab;
 mod launchers;
 mod logs;
 mod lsf;

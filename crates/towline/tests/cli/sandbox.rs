@@ -339,3 +339,10 @@ pub fn has(text: &str, parts: &[&str]) {
         assert!(text.contains(part), "no {part:?} in:\n{text}");
     }
 }
+
+/// The URL of an empty PostgreSQL database.
+pub fn new_database() -> Option<String> {
+    let (server, name) = (testbed("TESTBED_POSTGRES_URL")?, format!("cli_{}", fastrand::u64(..)));
+    Sandbox::new().shell(&format!("psql -XAtq {server} -c 'CREATE DATABASE {name}'"));
+    Some(format!("{}/{name}", server.rsplit_once('/').unwrap().0))
+}

@@ -100,7 +100,7 @@ impl Board {
         let going = entry.lanes.len() - handed.clone().count();
         let allowed =
             entry.submission.job.max_parallel.map_or(usize::MAX, |most| (most as usize).saturating_sub(going));
-        let is_ready = self.runs[&entry.submission.id].waits_for.is_empty();
+        let is_ready = !self.runs[&entry.submission.id].is_held();
         entry.waiting.iter().map(|(_, run)| &self.runs[run]).chain(handed).take(if is_ready { allowed } else { 0 })
     }
 
@@ -154,6 +154,7 @@ impl Board {
         machine.phase < Phase::Ending
             && machine.holds_until().is_none()
             && self.nodes.get(&machine.name).is_some_and(|node| !node.drained)
+            && (!self.rentals.spent_budgets.contains_key(job.project()) || self.was_just_rented_for(machine, entry))
             && entry.request.targets.contains(&offer.target)
             && machine.account == target.account(rental.credentials.get(&target.name).cloned())
             && machine.image == target.machine_image(job)
@@ -163,6 +164,13 @@ impl Board {
             && machine
                 .deadline
                 .is_none_or(|deadline| job.kind.is_service() || now + target.longest_stay(job) <= deadline)
+    }
+
+    /// It has had no run yet, so the run that it was rented for still gets it when the budget runs out meanwhile.
+    fn was_just_rented_for(&self, machine: &Machine, entry: &Entry) -> bool {
+        machine.rented_for == Some(entry.submission.id)
+            && machine.attempts == 0
+            && self.holders().all(|(_, claim)| claim.node != machine.name)
     }
 
     fn release_unwanted(&mut self, awaited: &HashMap<String, RunId>, now: Time) {

@@ -56,6 +56,13 @@ impl Board {
         let Some(first) = clouds.first() else {
             return Err(Wait::new(Wait::NO_OFFER, "its cloud target was deleted".into()));
         };
+        let project = &self.runs[&id].project;
+        if let Some(amount) = self.rentals.spent_budgets.get(project) {
+            let wait = Wait::new(Wait::BUDGET, format!("project {project} has spent this month's budget of {amount}"));
+            return Err(wait.advise(format!(
+                "It starts next month, or once an admin has run `towline projects update {project} --budget USD`."
+            )));
+        }
         let has_room = |target: &Settings| {
             let used = self.machines().filter(|machine| machine.offer.target == target.name).count() as u32;
             used + nodes <= target.cloud.max_instances(nodes)

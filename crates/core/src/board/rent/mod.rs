@@ -68,6 +68,8 @@ pub(super) struct Rentals {
     /// The submissions that may rent.
     pub renters: BTreeSet<Order>,
     hunts: HashMap<RunId, Hunt>,
+    /// The projects that may not rent, each with its budget.
+    spent_budgets: BTreeMap<String, crate::cloud::Usd>,
     changed: BTreeSet<String>,
     errands: Vec<Errand>,
     pub wake_at: Option<Time>,
@@ -131,6 +133,11 @@ impl Board {
     pub(super) fn set_clouds(&mut self, targets: impl IntoIterator<Item = Settings>) {
         let clouds = targets.into_iter().filter(Settings::is_cloud);
         self.rentals.clouds = clouds.map(|target| (target.name.clone(), target)).collect();
+    }
+
+    pub fn set_budgets(&mut self, budgets: &[crate::team::Budget]) {
+        let spent = budgets.iter().filter(|budget| budget.state() == crate::team::BudgetState::Spent);
+        self.rentals.spent_budgets = spent.map(|budget| (budget.project.clone(), budget.amount)).collect();
     }
 
     pub(super) fn is_cloud(&self, target: &str) -> bool {

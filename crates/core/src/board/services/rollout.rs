@@ -50,6 +50,7 @@ impl Board {
                 self.check_times(replica, now);
             }
             match self.serving(id).ending.clone() {
+                None if self.runs[&id].awaits_approval() => {}
                 None => self.roll(id, now),
                 Some(outcome) if self.services.all[&id].is_empty() => {
                     self.update_serving(id, now, None, |serving| {
@@ -340,6 +341,7 @@ impl Board {
             let is_there = |state| active().any(|run| run.state() == state);
             serving.state = match () {
                 () if serving.ending.is_some() => State::Stopping,
+                () if self.runs[&id].awaits_approval() => State::Queued,
                 () if serving.ready > 0 || serving.goal() == 0 => State::Running,
                 () if is_there(State::Provisioning) => State::Provisioning,
                 () if active().count() > 0 && active().all(|run| run.state() == State::Queued) => State::Queued,

@@ -71,7 +71,7 @@ pub static JOB: Section = Section {
         "kubernetes",
         "runai",
     ],
-    unbuilt: &[],
+
     synonyms: &[
         ("command", "run"),
         ("commands", "run"),
@@ -107,7 +107,7 @@ static RESOURCES: Section = Section {
         "instance_types",
         "at_least",
     ],
-    unbuilt: &[],
+
     synonyms: &[("accelerators", "gpus"), ("ram", "memory"), ("cores", "cpus"), ("gpu", "gpus"), ("cpu", "cpus")],
     related: &[&JOB, &LIMITS],
 };
@@ -115,7 +115,7 @@ static RESOURCES: Section = Section {
 static LIMITS: Section = Section {
     name: "`limits`",
     keys: &["max_duration", "idle_timeout", "max_cost", "max_price", "grace"],
-    unbuilt: &[],
+
     synonyms: &[("timeout", "max_duration"), ("time", "max_duration")],
     related: &[&JOB, &RESOURCES],
 };
@@ -123,7 +123,7 @@ static LIMITS: Section = Section {
 static GIT: Section = Section {
     name: "`git`",
     keys: &["url", "ref"],
-    unbuilt: &[],
+
     synonyms: &[("branch", "ref"), ("commit", "ref"), ("tag", "ref"), ("repo", "url")],
     related: &[],
 };
@@ -131,7 +131,7 @@ static GIT: Section = Section {
 static MOUNT: Section = Section {
     name: "a mount",
     keys: &["path", "pvc", "from", "read_only", "create"],
-    unbuilt: &[],
+
     synonyms: &[
         ("source", "from"),
         ("host_path", "from"),

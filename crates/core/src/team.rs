@@ -1,0 +1,119 @@
+//! Users, projects and budgets. The serialised forms are what the store keeps.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Time, cloud::Usd, keywords};
+
+/// The share of a budget from which on it warns.
+pub const WARNING_SHARE: f64 = 0.8;
+
+keywords! {
+    /// In one project. The later includes the earlier.
+    Role, "role" {
+        Viewer = "viewer",
+        Member = "member",
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct User {
+    pub name: String,
+    pub is_admin: bool,
+    /// By project.
+    pub roles: BTreeMap<String, Role>,
+    pub created_at: Time,
+}
+
+impl User {
+    pub fn is(&self, role: Role, project: &str) -> bool {
+        self.is_admin || self.roles.get(project).is_some_and(|own| *own >= role)
+    }
+
+    pub fn sees(&self, project: &str) -> bool {
+        self.is(Role::Viewer, project)
+    }
+
+    /// Someone with a single project need not name it.
+    pub fn default_project(&self) -> &str {
+        let mut own = self.roles.iter().filter(|(_, role)| self.roles.len() == 1 || **role == Role::Member);
+        match (own.next(), own.next()) {
+            (Some((only, _)), None) if !self.is_admin => only,
+            _ => crate::job::DEFAULT_PROJECT,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Project {
+    pub name: String,
+    pub description: Option<String>,
+    /// For each calendar month in UTC.
+    pub budget: Option<Usd>,
+}
+
+keywords! {
+    /// What a webhook can be told of.
+    Occasion, "event" {
+        RunEnded = "run_ended",
+        Budget = "budget",
+        MachineStuck = "machine_stuck",
+    }
+}
+
+keywords! {
+    BudgetState, "state of a budget" {
+        Ok = "ok",
+        Warning = "warning",
+        Spent = "spent",
+    }
+}
+
+/// How a project stands with its budget this month.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Budget {
+    pub project: String,
+    pub amount: Usd,
+    pub spent: Usd,
+}
+
+impl Budget {
+    pub fn state(&self) -> BudgetState {
+        match self.spent.0 / self.amount.0 {
+            share if share >= 1.0 => BudgetState::Spent,
+            share if share >= WARNING_SHARE => BudgetState::Warning,
+            _ => BudgetState::Ok,
+        }
+    }
+
+    /// What may be spent before its state changes.
+    pub fn left_in_state(&self) -> Option<Usd> {
+        let mut marks = [WARNING_SHARE, 1.0].into_iter().map(|share| self.amount.0 * share - self.spent.0);
+        marks.find(|left| *left > 0.0).map(Usd)
+    }
+
+    /// None while there is nothing to warn of.
+    pub fn warning(&self) -> Option<String> {
+        let Self { project, amount, spent } = self;
+        let follows = match self.state() {
+            BudgetState::Ok => return None,
+            BudgetState::Warning => "; when that is spent, it rents no more",
+            BudgetState::Spent => ", so it rents no more",
+        };
+        Some(format!("project {project} has spent {spent} of this month's budget of {amount}{follows}"))
+    }
+}
+
+impl Time {
+    /// `2026-01`, in UTC.
+    pub fn month(self) -> String {
+        self.to_string()[..7].into()
+    }
+
+    pub fn start_of_month(self) -> Self {
+        format!("{}-01T00:00:00Z", self.month()).parse().unwrap_or_default()
+    }
+}

@@ -1,0 +1,196 @@
+//! What every request passes before its route.
+
+use std::{net::IpAddr, sync::Arc};
+
+use axum::{
+    extract::{ConnectInfo, MatchedPath, Request, State, connect_info::Connected},
+    http::{
+        HeaderValue, Uri,
+        header::{AUTHORIZATION, CONTENT_DISPOSITION, HOST, HeaderName, ORIGIN},
+    },
+    middleware::Next,
+    response::{IntoResponse, Response},
+    serve::IncomingStream,
+};
+use towline_api::PREFIX;
+use towline_core::{team::Role, words::quoted};
+use towline_store::Holder;
+
+use super::{
+    Caller, audit, hash,
+    passes::{Pass, TICKET},
+    rules::{self, Need},
+};
+use crate::{
+    App,
+    error::{Error, Result},
+    listen::Port,
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Door {
+    Socket,
+    Port,
+}
+
+#[derive(Clone, Copy)]
+pub struct Peer(IpAddr);
+
+impl Connected<IncomingStream<'_, Port>> for Peer {
+    fn connect_info(stream: IncomingStream<'_, Port>) -> Self {
+        Self(stream.remote_addr().ip().to_canonical())
+    }
+}
+
+pub async fn guard(State((app, door)): State<(Arc<App>, Door)>, mut request: Request, next: Next) -> Response {
+    let pattern = request.extensions().get::<MatchedPath>().map(|path| path.as_str().trim_start_matches(PREFIX));
+    let route = format!("{} {}", request.method(), pattern.unwrap_or_default());
+    let need = if pattern.is_some() { rules::need(&route) } else { Need::User };
+    let is_audited = pattern.is_some() && rules::is_audited(&route);
+    let address = request.extensions().get::<ConnectInfo<Peer>>().map(|peer| peer.0.0);
+    let admitted = match address {
+        _ if door == Door::Socket => {
+            request.extensions_mut().insert(Caller { is_here: true, ..app.team.own_user() });
+            Ok(None)
+        }
+        _ if need == Need::Nothing => {
+            check_site(&app, &request, app.url.is_none()).map(|()| None).map_err(|error| (error, false))
+        }
+        Some(address) => admit(&app, &mut request, need, address)
+            .map_err(|(error, is_new)| (error, is_new || is_audited && request.extensions().get::<Caller>().is_some())),
+        None => Err((Error::Internal("the caller's address is not known".into()), false)),
+    };
+    match admitted {
+        Err((error, is_recorded)) => {
+            let response = error.into_response();
+            if is_recorded {
+                let deed = audit::begin(&request, &route, address);
+                audit::record(&app, deed, response.status()).await;
+            }
+            response
+        }
+        Ok(_) if is_audited => {
+            let deed = audit::begin(&request, &route, address);
+            audit::run(app, deed, request, next).await
+        }
+        Ok(attachment) => {
+            let mut response = next.run(request).await;
+            let attachment = attachment.filter(|_| response.status().is_success());
+            response.headers_mut().extend(attachment.map(|name| (CONTENT_DISPOSITION, name)));
+            response
+        }
+    }
+}
+
+fn header(request: &Request, name: HeaderName) -> Option<&str> {
+    request.headers().get(name)?.to_str().ok()
+}
+
+/// No page of another site may call. A browser must also use a name that is known to be this server's, since
+/// whoever owns any other name can point it here.
+fn check_site(app: &App, request: &Request, is_browser: bool) -> Result<()> {
+    let (host, own) = (header(request, HOST).unwrap_or_default(), app.url.as_deref().unwrap_or_default());
+    let is_own = |origin: &str| origin == own || origin.split_once("://").is_some_and(|(_, place)| place == host);
+    if request.headers().contains_key(ORIGIN) && !header(request, ORIGIN).is_some_and(is_own) {
+        return Err(Error::Forbidden("pages of other sites may not call this server".into()));
+    }
+    let name = |url: &str| Some(url.parse::<Uri>().ok()?.host()?.trim_matches(['[', ']']).to_ascii_lowercase());
+    let is_known = |used: String| used == "localhost" || used.parse::<IpAddr>().is_ok() || Some(used) == name(own);
+    if is_browser && !name(host).is_some_and(is_known) {
+        return Err(Error::Forbidden(format!(
+            "this server does not know itself as {}; use its own address, or start it with that name in `--url`",
+            quoted(host)
+        )));
+    }
+    Ok(())
+}
+
+/// Leaves the caller in the request, and gives a download's header. A refusal says whether it is a new failed login.
+fn admit(
+    app: &App,
+    request: &mut Request,
+    need: Need,
+    address: IpAddr,
+) -> std::result::Result<Option<HeaderValue>, (Error, bool)> {
+    let refused = |error| (error, false);
+    check_site(app, request, need == Need::SigningIn).map_err(refused)?;
+    let url = request.uri().to_string();
+    let bearer = header(request, AUTHORIZATION).and_then(|header| header.split_once(' '));
+    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, text)| text.trim());
+    let ticket = url.rsplit_once(TICKET).filter(|_| bearer.is_none() && request.method() == "GET");
+    let Some(text) = bearer.or(ticket.map(|(_, code)| code)).map(String::from) else {
+        return Err(refused(Error::Unauthorized(
+            "this server needs a token; set TOWLINE_TOKEN, or run `towline login`".into(),
+        )));
+    };
+    if let Some(part) = (need == Need::Pod).then(|| app.store.read_pod_token(&text)).flatten() {
+        request.extensions_mut().insert(part);
+        return Ok(None);
+    }
+    // Such a code has had no chance to prove itself, and does not last long enough to be guessed.
+    if let Some((pass, caller)) = app.passes.redeem(&text) {
+        let attachment = match pass {
+            Pass::SignIn if need == Need::SigningIn => None,
+            Pass::Download { url, filename } if ticket.is_some_and(|(asked, _)| asked == url) => {
+                let encoded = towline_schedulers::kubernetes::encode(&filename);
+                HeaderValue::try_from(format!("attachment; filename*=UTF-8''{encoded}")).ok()
+            }
+            _ => return Err(refused(Error::Forbidden("this code is for something else".into()))),
+        };
+        request.extensions_mut().insert(caller);
+        return Ok(attachment);
+    }
+    let hash = hash(&text);
+    if let Some(wait) = app.lockout.wait(address, &hash) {
+        let seconds = wait.as_secs() + 1;
+        return Err(refused(Error::TooMany(format!(
+            "too many logins from {address} have failed; try again in {seconds} s"
+        ))));
+    }
+    let Some(token) = app.team.token(&hash).filter(|_| ticket.is_none()) else {
+        return Err((Error::Unauthorized(why_unknown(need, &text).into()), app.lockout.failed(address, hash)));
+    };
+    app.lockout.passed(&hash);
+    if matches!(token.holder, Holder::Session { .. }) {
+        check_site(app, request, true).map_err(refused)?;
+    }
+    let caller = app.team.caller(&token);
+    let verdict = judge(need, &token.holder, caller.as_ref());
+    request.extensions_mut().insert(token);
+    if let Some(caller) = caller {
+        request.extensions_mut().insert(caller);
+    }
+    verdict.map(|()| None).map_err(refused)
+}
+
+fn why_unknown(need: Need, text: &str) -> &'static str {
+    match need {
+        Need::RegistrationCode => {
+            "the registration code is wrong, used or expired; make another with `towline targets registration-code create`"
+        }
+        Need::Agent => "this agent's credential has been revoked; join again with a new registration code",
+        _ if text.starts_with("tlo_") => "this link has been used, or has expired; make another",
+        _ if text.starts_with("tls_") => "this session has ended; sign in again",
+        _ => "the token is wrong, revoked or expired; ask the server's admin for another",
+    }
+}
+
+fn judge(need: Need, holder: &Holder, caller: Option<&Caller>) -> Result<()> {
+    Err(Error::Forbidden(match (need, holder, caller) {
+        (Need::RegistrationCode, Holder::Code(_), _)
+        | (Need::Agent, Holder::Agent(_), _)
+        | (Need::User | Need::SigningIn, _, Some(_)) => return Ok(()),
+        (Need::Admin, _, Some(caller)) => return caller.must_be_admin(),
+        (Need::Member, _, Some(caller))
+            if caller.is_admin || caller.roles.values().any(|role| *role == Role::Member) =>
+        {
+            return Ok(());
+        }
+        (Need::Member, _, Some(caller)) => {
+            format!("`{}` is no member of any project; ask an admin to change that", caller.name)
+        }
+        (_, Holder::Endpoint { service, .. }, _) => format!("this token opens only the endpoint of `{service}`"),
+        (_, _, Some(_)) => "this is a user's token, and an agent needs a registration code".into(),
+        _ => "this is an agent's code or credential, which reaches only that agent's work".into(),
+    }))
+}

@@ -1,0 +1,44 @@
+//! Codes that work once and not for long, for where a browser can send no token: in a URL.
+
+use std::{
+    collections::HashMap,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use super::{Caller, random_word};
+use crate::{
+    error::{Error, Result},
+    fleet::locked,
+};
+
+/// Ends the query of a download's URL.
+pub const TICKET: &str = "ticket=";
+const MOST_FOR_ONE_CALLER: usize = 100;
+
+#[derive(Clone)]
+pub enum Pass {
+    SignIn,
+    Download { url: String, filename: String },
+}
+
+#[derive(Default)]
+pub struct Passes(Mutex<HashMap<String, (Pass, Caller, Instant)>>);
+
+impl Passes {
+    pub fn issue(&self, pass: Pass, caller: &Caller) -> Result<String> {
+        let (code, mut all) = (format!("tlo_{}", random_word()?), locked(&self.0));
+        all.retain(|_, (.., until)| Instant::now() < *until);
+        if all.values().filter(|(_, other, _)| other.name == caller.name).count() >= MOST_FOR_ONE_CALLER {
+            return Err(Error::TooMany("there are too many unused links; wait a few minutes".into()));
+        }
+        let lifetime = Duration::from_mins(if matches!(pass, Pass::SignIn) { 5 } else { 1 });
+        all.insert(code.clone(), (pass, caller.clone(), Instant::now() + lifetime));
+        Ok(code)
+    }
+
+    pub fn redeem(&self, code: &str) -> Option<(Pass, Caller)> {
+        let (pass, caller, until) = locked(&self.0).remove(code)?;
+        (Instant::now() < until).then_some((pass, caller))
+    }
+}

@@ -1,0 +1,81 @@
+//! What each route takes. One that is not listed is for admins, so that a new route cannot be left open.
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    Nothing,
+    RegistrationCode,
+    Agent,
+    Pod,
+    /// A token, or a code from `towline dashboard`.
+    SigningIn,
+    /// Any user. The route itself goes by their projects.
+    User,
+    /// Likewise, if they are a member of any project.
+    Member,
+    Admin,
+}
+
+/// The route is a method and a pattern, without the API's prefix.
+pub fn need(route: &str) -> Need {
+    match route {
+        "GET /healthz" | "HEAD /healthz" | "GET /" | "HEAD /" | "GET /static/{*path}" => Need::Nothing,
+        "POST /agent/join" => Need::RegistrationCode,
+        "GET /agent/control" | "GET /agent/streams/{stream}" => Need::Agent,
+        "GET /agent/parcels/{name}" | "PUT /agent/parcels/{name}" => Need::Pod,
+        "POST /sessions" => Need::SigningIn,
+        "POST /runs"
+        | "POST /plans"
+        | "POST /snapshots"
+        | "PUT /snapshots/{id}"
+        | "POST /cancellations"
+        | "POST /job-files"
+        | "POST /offers"
+        | "POST /wandb/test"
+        | "PUT /secrets"
+        | "DELETE /secrets/{name}"
+        | "PUT /targets/{target}/results" => Need::Member,
+        "GET /runs"
+        | "GET /approvals"
+        | "GET /usage"
+        | "GET /targets"
+        | "GET /targets/{target}"
+        | "GET /nodes"
+        | "GET /pools"
+        | "GET /quotas"
+        | "GET /instances"
+        | "GET /cost"
+        | "GET /secrets"
+        | "GET /projects"
+        | "GET /tokens"
+        | "POST /tokens"
+        | "DELETE /tokens/{name}"
+        | "DELETE /sessions"
+        | "POST /sign-ins"
+        | "POST /tickets"
+        | "GET /me"
+        | "GET /changes"
+        | "GET /server"
+        | "GET /metrics"
+        | "GET /openapi.json" => Need::User,
+        // `Named` finds only what the caller sees, and lets only members change it.
+        _ if route.split(' ').nth(1).is_some_and(|path| path.starts_with("/runs/{run}")) => Need::User,
+        _ => Need::Admin,
+    }
+}
+
+/// Whether it changes something that others could mind, or gets inside a run.
+pub fn is_audited(route: &str) -> bool {
+    match route {
+        "GET /runs/{run}/exec" | "GET /runs/{run}/ports/{port}" | "GET /runs/{run}/notebook" => true,
+        "POST /plans"
+        | "POST /snapshots"
+        | "PUT /snapshots/{id}"
+        | "POST /job-files"
+        | "POST /offers"
+        | "POST /images"
+        | "POST /tickets"
+        | "POST /sign-ins"
+        | "PUT /agent/parcels/{name}" => false,
+        _ => !route.starts_with("GET ") && !route.starts_with("HEAD "),
+    }
+}

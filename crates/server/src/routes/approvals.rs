@@ -1,0 +1,100 @@
+//! Routes about runs that wait for approval.
+
+use axum::{
+    Json,
+    extract::{Query, State},
+};
+use towline_api::{self as api, Failure, Review, Scope};
+use towline_core::{Run, policy::Decision, words::list as listed};
+
+use super::{Named, RunPath, Shared, reread};
+use crate::{
+    App,
+    auth::Caller,
+    controller::Change,
+    error::{Error, Result},
+    now, view,
+};
+
+const LONGEST_COMMENT: usize = 2000;
+
+/// Lists the runs that wait for approval, oldest first.
+#[utoipa::path(get, path = "/approvals", operation_id = "approvals", params(Scope), responses((status = OK, body = Vec<api::Run>), (status = "4XX", body = Failure)))]
+pub async fn list(State(app): Shared, caller: Caller, Query(scope): Query<Scope>) -> Result<Json<Vec<api::Run>>> {
+    let is_listed = move |run: &&Run| {
+        run.awaits_approval()
+            && caller.sees(&run.project)
+            && scope.project.as_ref().is_none_or(|asked| *asked == run.project)
+    };
+    let mut runs: Vec<Run> =
+        app.controller.look(move |board| board.unfinished().filter(is_listed).cloned().collect()).await?;
+    runs.sort_by_key(|run| run.sequence);
+    Ok(Json(runs.iter().map(|run| view::run(run, &app)).collect()))
+}
+
+fn check_approver(app: &App, caller: &Caller, run: &Run) -> Result<()> {
+    if run.summary.user.as_ref() == Some(&caller.name) {
+        return Err(Error::Forbidden(format!(
+            "`{}` submitted {}, so someone else must decide; `towline cancel` takes it back",
+            caller.name,
+            run.label()
+        )));
+    }
+    let mut targets =
+        run.approval.iter().flat_map(|approval| &approval.targets).filter_map(|name| app.fleet.settings(name));
+    match targets
+        .find(|target| !caller.is_admin && !target.approvers.is_empty() && !target.approvers.contains(&caller.name))
+    {
+        Some(target) => Err(Error::Forbidden(format!(
+            "on `{}`, only an admin or {} may decide",
+            target.name,
+            listed(&target.approvers, "or")
+        ))),
+        None => Ok(()),
+    }
+}
+
+async fn decide(app: &App, caller: &Caller, run: &Run, is_approved: bool, review: Review) -> Result<Json<api::Run>> {
+    let comment = review.comment.map(|text| text.trim().replace(char::is_control, " ")).filter(|text| !text.is_empty());
+    if comment.as_ref().map_or(!is_approved, |text| text.len() > LONGEST_COMMENT) {
+        return Err(Error::Invalid(format!(
+            "this needs a comment of at most {LONGEST_COMMENT} bytes; say why with `--comment`"
+        )));
+    }
+    let mut waiting = if run.stages().is_empty() {
+        vec![reread(app, run.submission()).await?]
+    } else {
+        app.store.members(run.id).await?
+    };
+    waiting.retain(Run::awaits_approval);
+    waiting.iter().try_for_each(|run| check_approver(app, caller, run))?;
+    // The last first, so that each is rejected before one that it needs can fail it.
+    let (ids, decision) = (
+        waiting.iter().rev().map(|run| run.id).collect(),
+        Decision { is_approved, by: caller.name.clone(), comment, at: now() },
+    );
+    app.controller.change(Change::Decide(ids, decision)).await?;
+    Ok(Json(view::run(&reread(app, run.id).await?, app)))
+}
+
+/// Lets a run start, or every waiting stage of a workflow. Its submitter may not.
+#[utoipa::path(post, path = "/runs/{run}/approve", operation_id = "approve", params(RunPath, Scope), request_body = Review, responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
+pub async fn approve(
+    State(app): Shared,
+    caller: Caller,
+    Named(run): Named,
+    Json(review): Json<Review>,
+) -> Result<Json<api::Run>> {
+    decide(&app, &caller, &run, true, review).await
+}
+
+/// Fails it instead, with a comment.
+#[utoipa::path(post, path = "/runs/{run}/reject", operation_id = "reject", params(RunPath, Scope), request_body = Review, responses((status = OK, body = api::Run), (status = "4XX", body = Failure)))]
+pub async fn reject(
+    State(app): Shared,
+    caller: Caller,
+    Named(run): Named,
+    Json(review): Json<Review>,
+) -> Result<Json<api::Run>> {
+    decide(&app, &caller, &run, false, review).await
+}

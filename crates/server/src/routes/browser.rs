@@ -1,0 +1,118 @@
+//! Routes that only a browser needs.
+
+use std::time::Duration;
+
+use axum::{
+    Extension, Json,
+    extract::{Query, State},
+    http::{StatusCode, Uri},
+};
+use towline_api::{
+    self as api, Failure, JobFile, JobReading, NewTicket, PREFIX, Problem, Revision, Seen, SignIn, SignInRequest,
+    Ticket,
+};
+use towline_core::Period;
+use towline_formats::{Diagnostic, Invalid, Source};
+use towline_store::{Holder, Token};
+
+use super::{Shared, tokens};
+use crate::{
+    auth::{
+        self, Caller,
+        passes::{Pass, TICKET},
+    },
+    error::{Error, Result, blocking},
+    listen::{Listen, Port},
+};
+
+const SESSION: Period = Period::seconds(7 * 86_400);
+const MOST_SESSIONS: usize = 20;
+/// Under the minute after which proxies tend to hang up.
+const LONGEST_WAIT: Duration = Duration::from_secs(25);
+const LONGEST_URL: usize = 8192;
+
+/// Makes a code that signs a browser in as the caller. A personal daemon opens a port of loopback for that.
+#[utoipa::path(post, path = "/sign-ins", operation_id = "sign_in", request_body = SignInRequest, responses((status = OK, body = SignIn), (status = "4XX", body = Failure)))]
+pub async fn sign_in(State(app): Shared, caller: Caller, Json(request): Json<SignInRequest>) -> Result<Json<SignIn>> {
+    let open = async || {
+        let listen = Listen { address: format!("127.0.0.1:{}", request.port.unwrap_or(0)), ..Listen::default() };
+        let port = Port::open(&listen, &app.folder, "").await.map_err(|error| Error::Conflict(format!("{error:#}")))?;
+        let url = port.url.clone();
+        tokio::spawn(crate::serve_port(app.clone(), port));
+        Ok::<_, Error>(url)
+    };
+    let url = match &app.url {
+        Some(url) => url,
+        None => app.dashboard_url.get_or_try_init(open).await?,
+    };
+    Ok(Json(SignIn { url: url.clone(), code: app.passes.issue(Pass::SignIn, &caller)? }))
+}
+
+/// Trades a token or such a code, sent as the bearer token, for a session. That ends with the token, or after a week.
+#[utoipa::path(post, path = "/sessions", operation_id = "begin_session", responses((status = CREATED, body = api::Token), (status = "4XX", body = Failure)))]
+pub async fn begin_session(State(app): Shared, caller: Caller) -> Result<(StatusCode, Json<api::Token>)> {
+    let holder = Holder::Session { of: caller.token.as_ref().map(|token| token.hash.clone()) };
+    let oldest: Vec<Token> =
+        app.team.tokens().into_iter().rev().filter(|token| token.holder == holder).skip(MOST_SESSIONS - 1).collect();
+    app.team.revoke(|token| oldest.contains(token)).await?;
+    let (token, secret) = auth::issue(&app, holder, Some(SESSION)).await?;
+    app.lockout.passed(&token.hash);
+    Ok((StatusCode::CREATED, Json(tokens::shown(&token, Some(secret)))))
+}
+
+/// Ends the session that the request came with.
+#[utoipa::path(delete, path = "/sessions", operation_id = "end_session", responses((status = NO_CONTENT), (status = "4XX", body = Failure)))]
+pub async fn end_session(State(app): Shared, own: Option<Extension<Token>>) -> Result<StatusCode> {
+    let own = own.filter(|token| matches!(token.holder, Holder::Session { .. }));
+    let own =
+        own.ok_or_else(|| Error::Invalid("this is no session; revoke a token with `towline tokens delete`".into()))?;
+    app.team.revoke(|token| token.hash == own.hash).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Makes a URL with which a browser downloads a log or an output as the caller.
+#[utoipa::path(post, path = "/tickets", operation_id = "ticket", request_body = NewTicket, responses((status = OK, body = Ticket), (status = "4XX", body = Failure)))]
+pub async fn ticket(
+    State(app): Shared,
+    caller: Caller,
+    Json(NewTicket { path, filename }): Json<NewTicket>,
+) -> Result<Json<Ticket>> {
+    let is_download = |url: Uri| url.path().ends_with("/logs") || url.path().ends_with("/output");
+    if !path.starts_with(&format!("{PREFIX}/runs/"))
+        || !path.parse().is_ok_and(is_download)
+        || path.len() + filename.len() > LONGEST_URL
+    {
+        return Err(Error::Invalid(format!("a ticket is for {PREFIX}/runs/RUN/logs, or for {PREFIX}/runs/RUN/output")));
+    }
+    // A browser would write this sign so too, and the URL must come back as it is.
+    let url = format!("{}{}", path.replace('\'', "%27"), if path.contains('?') { '&' } else { '?' });
+    let code = app.passes.issue(Pass::Download { url: url.clone(), filename }, &caller)?;
+    Ok(Json(Ticket { url: format!("{url}{TICKET}{code}") }))
+}
+
+/// Answers once anything has changed since that revision, or after 25 seconds.
+#[utoipa::path(get, path = "/changes", operation_id = "changes", params(Seen), responses((status = OK, body = Revision), (status = "4XX", body = Failure)))]
+pub async fn changes(State(app): Shared, Query(Seen { after }): Query<Seen>) -> Json<Revision> {
+    // Counted from the server's start, so that a restart is a change.
+    let (mut revisions, first) = (app.watches.revision.subscribe(), app.started_at.0 as u64);
+    tokio::select! {
+        _ = tokio::time::timeout(LONGEST_WAIT, revisions.wait_for(|revision| Some(first + revision) != after)) => {}
+        () = app.stopped() => {}
+    }
+    Json(Revision { revision: first + *revisions.borrow() })
+}
+
+/// Reads a job file of any dialect, and gives the job or what is wrong with it.
+#[utoipa::path(post, path = "/job-files", operation_id = "read_job", request_body = JobFile, responses((status = OK, body = JobReading), (status = "4XX", body = Failure)))]
+pub async fn read_job(Json(JobFile { text }): Json<JobFile>) -> Result<Json<JobReading>> {
+    let read = move || towline_formats::read_pasted(&Source::decode("the file".into(), text.as_bytes())?);
+    let problems = |invalid: Invalid| {
+        let problem = |diagnostic: &Diagnostic| {
+            let (line, column) = invalid.place(diagnostic).unzip();
+            Problem { line, column, message: diagnostic.message.clone(), help: diagnostic.help.clone() }
+        };
+        JobReading { problems: invalid.diagnostics.iter().map(problem).collect(), ..JobReading::default() }
+    };
+    let reading = |(job, warnings)| JobReading { job: Some(serde_json::json!(job)), warnings, problems: Vec::new() };
+    Ok(Json(blocking(move || Ok(read())).await?.map_or_else(problems, reading)))
+}

@@ -1,0 +1,157 @@
+//! Routes about projects. One that an admin has only named in a job counts too.
+
+use std::collections::BTreeMap;
+
+use axum::{
+    Json,
+    extract::{Path, State},
+    http::StatusCode,
+};
+use towline_api::{self as api, Failure, ProjectChange};
+use towline_core::{
+    cloud::Usd,
+    job::DEFAULT_PROJECT,
+    name::check_name,
+    team::{Budget, BudgetState, Project},
+    words::quoted,
+};
+use towline_store::{Holder, Scope};
+
+use super::Shared;
+use crate::{
+    App,
+    auth::Caller,
+    budgets,
+    error::{Error, Result},
+};
+
+const LONGEST_DESCRIPTION: usize = 1000;
+
+async fn all(app: &App) -> Result<BTreeMap<String, Project>> {
+    let implied = app.store.projects().await?.into_iter().chain([DEFAULT_PROJECT.into()]);
+    let implied = implied.map(|name| (name.clone(), Project { name, ..Project::default() }));
+    Ok(implied.chain(app.team.roster().projects.clone()).collect())
+}
+
+async fn find(app: &App, name: &str) -> Result<Project> {
+    let missing =
+        || Error::NotFound(format!("there is no project {}; make it with `towline projects create`", quoted(name)));
+    all(app).await?.remove(name).ok_or_else(missing)
+}
+
+pub async fn must_exist(app: &App, name: &str) -> Result<()> {
+    find(app, name).await.map(drop).map_err(Error::into_invalid)
+}
+
+async fn shown(app: &App, projects: Vec<Project>) -> Result<Vec<api::Project>> {
+    let spending = budgets::spending(&app.store).await?.0;
+    let shown = |Project { name, description, budget }| {
+        let spent = Usd(spending.get(&name).copied().unwrap_or(0.0));
+        let state = budget.map_or(BudgetState::Ok, |amount| Budget { project: name.clone(), amount, spent }.state());
+        let members = app
+            .team
+            .roster()
+            .users
+            .values()
+            .filter_map(|user| Some((user.name.clone(), user.roles.get(&name)?.to_string())))
+            .collect();
+        api::Project {
+            name,
+            description,
+            budget_usd: budget.map(|amount| amount.0),
+            spent_usd: spent.0,
+            budget_state: state.to_string(),
+            members,
+        }
+    };
+    Ok(projects.into_iter().map(shown).collect())
+}
+
+async fn put(app: &App, caller: &Caller, mut project: Project, change: ProjectChange) -> Result<api::Project> {
+    if change.description.as_ref().is_some_and(|text| text.len() > LONGEST_DESCRIPTION) {
+        return Err(Error::Invalid(format!("the description is longer than {LONGEST_DESCRIPTION} bytes; shorten it")));
+    }
+    project.description = change.description.or(project.description).filter(|text| !text.is_empty());
+    if let Some(amount) = change.budget_usd {
+        project.budget = (amount != 0.0).then(|| amount.to_string().parse()).transpose()?;
+    }
+    caller
+        .note(project.budget.map_or(project.name.clone(), |amount| format!("{}: a budget of {amount}", project.name)));
+    app.team.put(project.clone()).await?;
+    budgets::review(app).await?;
+    app.controller.spending.notify_one();
+    Ok(shown(app, vec![project]).await?.remove(0))
+}
+
+/// Lists the projects that the caller sees, with what they have spent this month.
+#[utoipa::path(get, path = "/projects", operation_id = "projects", responses((status = OK, body = Vec<api::Project>), (status = "4XX", body = Failure)))]
+pub async fn list(State(app): Shared, caller: Caller) -> Result<Json<Vec<api::Project>>> {
+    let mut all = all(&app).await?;
+    all.extend(
+        caller
+            .roles
+            .keys()
+            .filter(|name| !all.contains_key(*name))
+            .map(|name| (name.clone(), Project { name: name.clone(), ..Project::default() }))
+            .collect::<Vec<_>>(),
+    );
+    shown(&app, all.into_values().filter(|project| caller.sees(&project.name)).collect()).await.map(Json)
+}
+
+/// Makes a project.
+#[utoipa::path(post, path = "/projects", operation_id = "create_project", request_body = ProjectChange, responses((status = CREATED, body = api::Project), (status = "4XX", body = Failure)))]
+pub async fn create(
+    State(app): Shared,
+    caller: Caller,
+    Json(new): Json<ProjectChange>,
+) -> Result<(StatusCode, Json<api::Project>)> {
+    let (name, _changing) = (new.name.clone().unwrap_or_default(), app.team.changing.lock().await);
+    check_name(&name)?;
+    if app.team.roster().projects.contains_key(&name) {
+        return Err(Error::Conflict(format!(
+            "there is a project `{name}` already; change it with `towline projects update {name}`"
+        )));
+    }
+    Ok((StatusCode::CREATED, Json(put(&app, &caller, Project { name, ..Project::default() }, new).await?)))
+}
+
+/// Changes a project. Runs that wait for its budget go on at once if that allows.
+#[utoipa::path(patch, path = "/projects/{name}", operation_id = "change_project", params(("name" = String, Path)), request_body = ProjectChange, responses((status = OK, body = api::Project), (status = "4XX", body = Failure)))]
+pub async fn change(
+    State(app): Shared,
+    caller: Caller,
+    Path(name): Path<String>,
+    Json(change): Json<ProjectChange>,
+) -> Result<Json<api::Project>> {
+    let _changing = app.team.changing.lock().await;
+    if change.name.as_ref().is_some_and(|new| *new != name) {
+        return Err(Error::Invalid("a project's name cannot be changed; make another project".into()));
+    }
+    put(&app, &caller, find(&app, &name).await?, change).await.map(Json)
+}
+
+/// Deletes a project that has no runs, with its secrets, its tokens and the roles in it.
+#[utoipa::path(delete, path = "/projects/{name}", operation_id = "delete_project", params(("name" = String, Path)), responses((status = NO_CONTENT), (status = "4XX", body = Failure)))]
+pub async fn delete(State(app): Shared, Path(name): Path<String>) -> Result<StatusCode> {
+    let _changing = app.team.changing.lock().await;
+    find(&app, &name).await?;
+    if name == DEFAULT_PROJECT {
+        return Err(Error::Invalid("`default` cannot be deleted; give nobody a role in it".into()));
+    } else if app.store.projects().await?.contains(&name) {
+        return Err(Error::Conflict(format!(
+            "`{name}` has runs; remove them first, as `towline ps --all --project {name}` lists them"
+        )));
+    }
+    // The project goes last, so that a later one of its name inherits nothing.
+    let members: Vec<_> =
+        app.team.roster().users.values().filter(|user| user.roles.contains_key(&name)).cloned().collect();
+    for mut user in members {
+        user.roles.remove(&name);
+        app.team.put(user).await?;
+    }
+    app.team.revoke(|token| matches!(&token.holder, Holder::Service { project, .. } | Holder::Endpoint { project, .. } if *project == name)).await?;
+    app.store.remove_secrets(&Scope::Project(name.clone())).await?;
+    app.team.delete::<Project>(&name).await?;
+    budgets::review(&app).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

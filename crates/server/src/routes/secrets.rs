@@ -1,0 +1,91 @@
+//! Routes about secrets.
+
+use axum::{
+    Json,
+    extract::{Path, Query, State},
+    http::StatusCode,
+};
+use towline_api::{Failure, Secret, SecretScope, SecretValues};
+use towline_core::{
+    check::MAX_TEXT,
+    name::{check_name, check_secret_name},
+    team::Role,
+};
+use towline_store::Scope;
+
+use super::{Shared, find_target};
+use crate::{
+    App,
+    auth::Caller,
+    error::{Error, Result},
+    now,
+};
+
+/// A project's are for those with that role in it. A target's are for admins to change.
+pub fn scope(app: &App, caller: &Caller, scope: SecretScope, role: Role) -> Result<Scope> {
+    let own = (!caller.is_admin && scope.target.is_none()).then(|| caller.default_project().into());
+    match (scope.target, scope.project.or(own)) {
+        (Some(target), None) => {
+            caller.note(format!("target/{target}"));
+            if role == Role::Member {
+                caller.must_be_admin()?;
+            }
+            Ok(Scope::Target(find_target(app, caller, &target)?.settings.name))
+        }
+        (None, Some(project)) => {
+            check_name(&project)?;
+            caller.note(format!("project/{project}"));
+            caller.must_be(role, &project).map(|()| Scope::Project(project))
+        }
+        _ => Err(Error::Invalid(
+            "a secret belongs to a target or to a project; give one of `--target` and `--project`".into(),
+        )),
+    }
+}
+
+/// Lists the names of secrets. No route gives their values.
+#[utoipa::path(get, path = "/secrets", operation_id = "secrets", params(SecretScope), responses((status = OK, body = Vec<Secret>), (status = "4XX", body = Failure)))]
+pub async fn list(State(app): Shared, caller: Caller, Query(query): Query<SecretScope>) -> Result<Json<Vec<Secret>>> {
+    let names = app.store.secret_names(&scope(&app, &caller, query, Role::Viewer)?).await?;
+    Ok(Json(names.into_iter().map(|(name, updated_at)| Secret { name, updated_at }).collect()))
+}
+
+/// Sets secrets. Attempts that start afterwards get the new values.
+#[utoipa::path(put, path = "/secrets", operation_id = "set_secrets", params(SecretScope), request_body = SecretValues, responses((status = NO_CONTENT), (status = "4XX", body = Failure)))]
+pub async fn set(
+    State(app): Shared,
+    caller: Caller,
+    Query(query): Query<SecretScope>,
+    body: bytes::Bytes,
+) -> Result<StatusCode> {
+    let scope = scope(&app, &caller, query, Role::Member)?;
+    // The parser's own message could quote a value.
+    let SecretValues(values) = serde_json::from_slice(&body)
+        .map_err(|_| Error::Invalid("the body must be a JSON object of names and texts".into()))?;
+    for (name, value) in &values {
+        check_secret_name(name)?;
+        if value.is_empty() || value.len() > MAX_TEXT || value.contains('\0') {
+            return Err(Error::Invalid(format!(
+                "the value of `{name}` must be text of 1 to {MAX_TEXT} bytes; nothing was set"
+            )));
+        }
+    }
+    caller.note(format!("{scope}: {}", values.keys().cloned().collect::<Vec<_>>().join(", ")));
+    app.store.set_secrets(&scope, &values, now()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Deletes a secret.
+#[utoipa::path(delete, path = "/secrets/{name}", operation_id = "delete_secret", params(("name" = String, Path), SecretScope), responses((status = NO_CONTENT), (status = "4XX", body = Failure)))]
+pub async fn delete(
+    State(app): Shared,
+    caller: Caller,
+    Path(name): Path<String>,
+    Query(query): Query<SecretScope>,
+) -> Result<StatusCode> {
+    let scope = scope(&app, &caller, query, Role::Member)?;
+    check_secret_name(&name)?;
+    caller.note(format!("{scope}: {name}"));
+    let missing = || Error::NotFound(format!("{scope} has no secret `{name}`; `towline secrets list` shows them"));
+    app.store.remove_secret(&scope, &name).await?.then_some(StatusCode::NO_CONTENT).ok_or_else(missing)
+}

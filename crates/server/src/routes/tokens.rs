@@ -1,0 +1,186 @@
+//! Routes about tokens and registration codes.
+
+use axum::{
+    Json,
+    extract::{Path, Query, State},
+    http::StatusCode,
+};
+use towline_api::{Failure, NewToken, Owner, Scope, Token};
+use towline_core::{
+    BadValue, Period,
+    name::{check_name, member_name},
+    service::Protocol,
+    target::TargetType,
+    team::Role,
+    words::quoted,
+};
+use towline_store::Holder;
+
+use super::{Shared, projects, users};
+use crate::{
+    App,
+    auth::{self, Caller},
+    error::{Error, Result},
+    now,
+};
+
+const CODE_LIFETIME: Period = Period::seconds(3600);
+const MOST_TOKENS: usize = 10_000;
+const MOST_PERSONAL_TOKENS: usize = 100;
+
+fn lifetime(request: &NewToken) -> std::result::Result<Option<Period>, BadValue> {
+    request.expires_in.as_deref().map(str::parse).transpose()
+}
+
+pub fn shown(token: &towline_store::Token, secret: Option<String>) -> Token {
+    let (endpoint, role, project) = match &token.holder {
+        Holder::Endpoint { project, service, .. } => {
+            (Some(format!("{project}/{service}")), None, Some(project.clone()))
+        }
+        Holder::Service { project, role, .. } => (None, Some(role.to_string()), Some(project.clone())),
+        Holder::Admin(_) => (None, Some("admin".into()), None),
+        _ => (None, None, None),
+    };
+    let (name, user) = (token.name().unwrap_or_default().into(), token.user().map(Into::into));
+    Token { name, endpoint, user, role, project, secret, created_at: token.created_at, expires_at: token.expires_at }
+}
+
+/// Their own, and those for the endpoints of their projects.
+fn managed(app: &App, caller: &Caller) -> Vec<towline_store::Token> {
+    let mut tokens = app.team.tokens();
+    tokens.retain(|token| match &token.holder {
+        Holder::Personal { user, .. } => caller.is_admin || caller.account() == Some(user),
+        Holder::Endpoint { project, .. } => caller.is(Role::Member, project),
+        _ => caller.is_admin && token.name().is_some(),
+    });
+    tokens
+}
+
+/// Lists the tokens that the caller may revoke, without their secrets.
+#[utoipa::path(get, path = "/tokens", operation_id = "tokens", responses((status = OK, body = Vec<Token>), (status = "4XX", body = Failure)))]
+pub async fn list(State(app): Shared, caller: Caller) -> Json<Vec<Token>> {
+    Json(managed(&app, &caller).iter().map(|token| shown(token, None)).collect())
+}
+
+async fn for_endpoint(
+    app: &App,
+    caller: &Caller,
+    service: &str,
+    name: Option<String>,
+    scope: &Scope,
+) -> Result<Holder> {
+    let run = super::find(app, caller, service, scope.project.as_deref()).await.map_err(Error::into_invalid)?;
+    caller.must_be(Role::Member, &run.project)?;
+    if matches!(run.endpoint, Some((Protocol::Tcp, _))) {
+        return Err(Error::Invalid(format!(
+            "{} speaks plain TCP, which has no place for a token; give its program a password",
+            run.label()
+        )));
+    } else if run.serving.is_none() {
+        return Err(Error::Invalid(format!("{} is not a service; `towline ps` lists those", run.label())));
+    }
+    let name = name.unwrap_or_else(|| member_name(&run.name, fastrand::u32(1000..10_000)));
+    Ok(Holder::Endpoint { name, project: run.project, service: run.name })
+}
+
+async fn holder(app: &App, caller: &Caller, request: &NewToken, scope: Scope) -> Result<Holder> {
+    let name = request.name.clone().unwrap_or_default();
+    Ok(match (&request.endpoint, &request.role, request.user.as_deref()) {
+        (Some(service), None, None) => for_endpoint(app, caller, service, request.name.clone(), &scope).await?,
+        (None, None, user) if let Some(user) = user.or(caller.account()) => {
+            if caller.account() != Some(user) {
+                caller.must_be_admin()?;
+            }
+            Holder::Personal { name, user: users::find(app, user).map_err(Error::into_invalid)?.name }
+        }
+        (None, role, None) => {
+            caller.must_be_admin()?;
+            if app.team.roster().users.contains_key(&name) {
+                return Err(Error::Conflict(format!(
+                    "`{name}` is a user; add `--user {name}` for a token of theirs, or choose another name"
+                )));
+            }
+            match role.as_deref().filter(|role| !role.eq_ignore_ascii_case("admin")) {
+                Some(role) => {
+                    let project = scope.project.unwrap_or(caller.default_project().into());
+                    projects::must_exist(app, &project).await?;
+                    Holder::Service { name, project, role: role.parse()? }
+                }
+                None => Holder::Admin(name),
+            }
+        }
+        _ => return Err(Error::Invalid("a token is for an endpoint, a role or a user; give one of them".into())),
+    })
+}
+
+/// Makes a token. One that an admin's service token makes is like that, unless the request says otherwise.
+#[utoipa::path(post, path = "/tokens", operation_id = "create_token", params(Scope), request_body = NewToken, responses((status = CREATED, body = Token), (status = "4XX", body = Failure)))]
+pub async fn create(
+    State(app): Shared,
+    caller: Caller,
+    Query(scope): Query<Scope>,
+    Json(request): Json<NewToken>,
+) -> Result<(StatusCode, Json<Token>)> {
+    let _changing = app.team.changing.lock().await;
+    let holder = holder(&app, &caller, &request, scope).await?;
+    let draft = towline_store::Token { hash: String::new(), holder, created_at: now(), expires_at: None };
+    let (Token { name, user, role, project, .. }, all) = (shown(&draft, None), app.team.tokens());
+    check_name(&name)?;
+    caller.note([Some(name.clone()), user.clone(), role, project].into_iter().flatten().collect::<Vec<_>>().join(" "));
+    let mut alike = all.iter().filter(|token| token.user() == user.as_deref());
+    if alike.clone().count() >= if user.is_some() { MOST_PERSONAL_TOKENS } else { MOST_TOKENS } {
+        return Err(Error::Conflict("there are as many tokens as there may be; delete some".into()));
+    } else if alike.any(|token| token.name() == Some(&name)) {
+        return Err(Error::Conflict(format!("there is a token `{name}` already; delete it, or choose another name")));
+    }
+    // A token that is to expire does not get round that by making another.
+    let left = caller.token.as_ref().filter(|_| !caller.is_admin).and_then(|own| Some(own.expires_at?.since(now())));
+    let (token, secret) = auth::issue(&app, draft.holder, lifetime(&request)?.into_iter().chain(left).min()).await?;
+    Ok((StatusCode::CREATED, Json(shown(&token, Some(secret)))))
+}
+
+/// Revokes a token: that user's, or else the caller's own, or else a service's.
+#[utoipa::path(delete, path = "/tokens/{name}", operation_id = "delete_token", params(("name" = String, Path), Owner), responses((status = NO_CONTENT), (status = "4XX", body = Failure)))]
+pub async fn delete(
+    State(app): Shared,
+    caller: Caller,
+    Path(name): Path<String>,
+    Query(owner): Query<Owner>,
+) -> Result<StatusCode> {
+    let mut named = managed(&app, &caller);
+    named.retain(|token| token.name() == Some(&name));
+    let of = |user: Option<&str>| named.iter().find(|token| token.user() == user);
+    let found = if owner.user.is_some() { of(owner.user.as_deref()) } else { of(caller.account()).or(of(None)) };
+    let cure = if named.is_empty() { "`towline tokens list` shows them" } else { "say whose it is with `--user`" };
+    let found = found.ok_or_else(|| Error::NotFound(format!("there is no token {}; {cure}", quoted(&name))))?;
+    caller.note(format!("{name} {}", found.user().unwrap_or_default()).trim());
+    app.team.revoke(|token| token.hash == found.hash).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Makes a code with which one machine can join a dedicated target.
+#[utoipa::path(
+    post, path = "/targets/{target}/registration-codes", params(("target" = String, Path)), request_body = NewToken,
+    responses((status = CREATED, body = Token), (status = "4XX", body = Failure))
+)]
+pub async fn create_code(
+    State(app): Shared,
+    Path(target): Path<String>,
+    Json(request): Json<NewToken>,
+) -> Result<(StatusCode, Json<Token>)> {
+    let target = app.fleet.find(&target)?;
+    let name = target.settings.name;
+    if target.settings.kind != TargetType::Dedicated {
+        return Err(Error::Invalid(format!(
+            "`{name}` is of type {}; agents join only dedicated targets",
+            target.settings.kind
+        )));
+    } else if app.url.is_none() {
+        return Err(Error::Conflict(
+            "no agent could reach this server; restart it with `towline server start --listen 0.0.0.0:7433`".into(),
+        ));
+    }
+    let (token, secret) =
+        auth::issue(&app, Holder::Code(target.id), lifetime(&request)?.or(Some(CODE_LIFETIME))).await?;
+    Ok((StatusCode::CREATED, Json(Token { name, ..shown(&token, Some(secret)) })))
+}

@@ -1,0 +1,137 @@
+//! Routes about users, and what they have done.
+
+use axum::{
+    Json,
+    extract::{Path, Query, State},
+    http::StatusCode,
+};
+use towline_api::{self as api, AuditQuery, Failure, Me, PAGE, UserChange, VERSION};
+use towline_core::{name::check_name, team::User, words::quoted};
+use towline_store::Holder;
+
+use super::{Shared, projects};
+use crate::{
+    App,
+    auth::{self, Caller},
+    error::{Error, Result},
+    now,
+};
+
+/// The name of the token that a new user gets.
+const FIRST_TOKEN: &str = "first";
+
+fn shown(user: &User) -> api::User {
+    let roles = user.roles.iter().map(|(project, role)| (project.clone(), role.to_string())).collect();
+    api::User { name: user.name.clone(), admin: user.is_admin, roles, created_at: user.created_at, token: None }
+}
+
+pub fn find(app: &App, name: &str) -> Result<User> {
+    let missing = || Error::NotFound(format!("there is no user {}; `towline users list` shows them", quoted(name)));
+    app.team.roster().users.get(name).cloned().ok_or_else(missing)
+}
+
+async fn put(app: &App, caller: &Caller, mut user: User, change: UserChange) -> Result<api::User> {
+    user.is_admin = change.admin.unwrap_or(user.is_admin);
+    for (project, role) in change.roles {
+        if let Some(role) = role {
+            projects::must_exist(app, &project).await?;
+            user.roles.insert(project, role.parse()?);
+        } else {
+            user.roles.remove(&project);
+        }
+    }
+    let roles = user.roles.iter().map(|(project, role)| format!("{role} of {project}"));
+    let rights: Vec<String> = user.is_admin.then(|| "admin".into()).into_iter().chain(roles).collect();
+    caller.note(format!("{}: {}", user.name, rights.join(", ")));
+    let shown = shown(&user);
+    Ok(app.team.put(user).await.map(|()| shown)?)
+}
+
+/// Describes the caller.
+#[utoipa::path(get, path = "/me", operation_id = "me", responses((status = OK, body = Me), (status = "4XX", body = Failure)))]
+pub async fn me(State(app): Shared, caller: Caller) -> Json<Me> {
+    let api::User { name, admin, roles, .. } = shown(&caller);
+    Json(Me {
+        name,
+        admin,
+        roles,
+        default_project: caller.default_project().into(),
+        personal: app.url.is_none(),
+        version: VERSION.into(),
+    })
+}
+
+/// Lists the users.
+#[utoipa::path(get, path = "/users", operation_id = "users", responses((status = OK, body = Vec<api::User>), (status = "4XX", body = Failure)))]
+pub async fn list(State(app): Shared) -> Json<Vec<api::User>> {
+    Json(app.team.roster().users.values().map(shown).collect())
+}
+
+/// Makes a user, with a first token.
+#[utoipa::path(post, path = "/users", operation_id = "create_user", request_body = UserChange, responses((status = CREATED, body = api::User), (status = "4XX", body = Failure)))]
+pub async fn create(
+    State(app): Shared,
+    caller: Caller,
+    Json(new): Json<UserChange>,
+) -> Result<(StatusCode, Json<api::User>)> {
+    let (name, _changing) = (new.name.clone().unwrap_or_default(), app.team.changing.lock().await);
+    check_name(&name)?;
+    // Runs, quotas and approvals go by the name.
+    let is_service = |token: &towline_store::Token| matches!(&token.holder, Holder::Admin(own) | Holder::Service { name: own, .. } if *own == name);
+    if find(&app, &name).is_ok() {
+        return Err(Error::Conflict(format!(
+            "there is a user `{name}` already; change it with `towline users update {name}`"
+        )));
+    } else if app.team.tokens().iter().any(is_service) {
+        return Err(Error::Conflict(format!(
+            "a service token is called `{name}`; delete that, or choose another name"
+        )));
+    }
+    let user = put(&app, &caller, User { name: name.clone(), created_at: now(), ..User::default() }, new).await?;
+    let token = auth::issue(&app, Holder::Personal { name: FIRST_TOKEN.into(), user: name }, None).await?.1;
+    Ok((StatusCode::CREATED, Json(api::User { token: Some(token), ..user })))
+}
+
+/// Changes a user's rights, at once for all their tokens.
+#[utoipa::path(patch, path = "/users/{name}", operation_id = "change_user", params(("name" = String, Path)), request_body = UserChange, responses((status = OK, body = api::User), (status = "4XX", body = Failure)))]
+pub async fn change(
+    State(app): Shared,
+    caller: Caller,
+    Path(name): Path<String>,
+    Json(change): Json<UserChange>,
+) -> Result<Json<api::User>> {
+    let _changing = app.team.changing.lock().await;
+    if change.name.as_ref().is_some_and(|new| *new != name) {
+        return Err(Error::Invalid("a user's name cannot be changed; make another user".into()));
+    }
+    put(&app, &caller, find(&app, &name)?, change).await.map(Json)
+}
+
+/// Deletes a user with their tokens. Their runs stay, and go on.
+#[utoipa::path(delete, path = "/users/{name}", operation_id = "delete_user", params(("name" = String, Path)), responses((status = NO_CONTENT), (status = "4XX", body = Failure)))]
+pub async fn delete(State(app): Shared, Path(name): Path<String>) -> Result<StatusCode> {
+    let _changing = app.team.changing.lock().await;
+    find(&app, &name)?;
+    app.team.revoke(|token| token.user() == Some(&name)).await?;
+    app.team.delete::<User>(&name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Lists who did what, newest first.
+#[utoipa::path(get, path = "/audit", operation_id = "audit", params(AuditQuery), responses((status = OK, body = Vec<api::Deed>), (status = "4XX", body = Failure)))]
+pub async fn audit(State(app): Shared, Query(query): Query<AuditQuery>) -> Result<Json<Vec<api::Deed>>> {
+    query.user.as_deref().map(check_name).transpose()?;
+    let before = query.before.and_then(|before| before.try_into().ok()).unwrap_or(i64::MAX);
+    let deeds = app.store.deeds(query.user.as_deref(), before, query.limit.unwrap_or(100).min(PAGE)).await?;
+    let shown = |(sequence, towline_store::Deed { at, user, token, address, action, subject, status })| api::Deed {
+        sequence,
+        at,
+        user,
+        token,
+        address,
+        action,
+        subject,
+        status,
+    };
+    Ok(Json(deeds.into_iter().map(shown).collect()))
+}

@@ -1,0 +1,91 @@
+//! Routes about webhooks. No reply has a URL.
+
+use axum::{
+    Json,
+    extract::{Path, State},
+    http::{StatusCode, Uri},
+};
+use towline_api::{self as api, Failure, NewWebhook, PAGE, Tested};
+use towline_core::{name::check_name, team::Occasion, words::quoted};
+use towline_store::{Delivery, Scope, Webhook};
+
+use super::{Shared, connections::tested, projects};
+use crate::{
+    auth::Caller,
+    error::{Error, Result},
+    now, webhooks,
+};
+
+fn shown(webhook: &Webhook, waiting: &[Delivery]) -> api::Webhook {
+    let own = || waiting.iter().filter(|delivery| delivery.webhook == webhook.name);
+    api::Webhook {
+        name: webhook.name.clone(),
+        host: webhook.host.clone(),
+        events: webhook.events.iter().map(ToString::to_string).collect(),
+        project: webhook.project.clone(),
+        created_at: webhook.created_at,
+        pending: own().count(),
+        trouble: own().find_map(|delivery| delivery.trouble.clone()),
+    }
+}
+
+fn missing(name: &str) -> Error {
+    Error::NotFound(format!("there is no webhook {}; `towline webhooks list` shows them", quoted(name)))
+}
+
+/// Lists the webhooks.
+#[utoipa::path(get, path = "/webhooks", operation_id = "webhooks", responses((status = OK, body = Vec<api::Webhook>), (status = "4XX", body = Failure)))]
+pub async fn list(State(app): Shared) -> Result<Json<Vec<api::Webhook>>> {
+    let waiting = app.store.deliveries(PAGE).await?;
+    Ok(Json(app.team.roster().webhooks.values().map(|webhook| shown(webhook, &waiting)).collect()))
+}
+
+/// Makes a webhook.
+#[utoipa::path(post, path = "/webhooks", operation_id = "create_webhook", request_body = NewWebhook, responses((status = CREATED, body = api::Webhook), (status = "4XX", body = Failure)))]
+pub async fn create(
+    State(app): Shared,
+    caller: Caller,
+    Json(new): Json<NewWebhook>,
+) -> Result<(StatusCode, Json<api::Webhook>)> {
+    let (NewWebhook { name, url, events, project }, _changing) = (new, app.team.changing.lock().await);
+    check_name(&name)?;
+    let parsed = url.trim().parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+    let host = parsed.and_then(|url| url.host().map(String::from));
+    let host = host.ok_or_else(|| Error::Invalid("that is not a URL; write it as https://example.com/hook".into()))?;
+    caller.note(format!("{name}: {host}"));
+    let events = if events.is_empty() { Occasion::WORDS.iter().map(|word| (*word).into()).collect() } else { events };
+    let events = events.iter().map(|word| word.parse()).collect::<std::result::Result<_, _>>()?;
+    if app.team.roster().webhooks.contains_key(&name) {
+        return Err(Error::Conflict(format!("there is a webhook `{name}` already; delete it, or choose another name")));
+    } else if let Some(project) = &project {
+        projects::must_exist(&app, project).await?;
+    }
+    app.store
+        .set_secrets(&Scope::Webhook(name.clone()), &[(webhooks::URL.into(), url.trim().into())].into(), now())
+        .await?;
+    let webhook = Webhook { name, host, events, project, created_at: now() };
+    let shown = shown(&webhook, &[]);
+    app.team.put(webhook).await?;
+    Ok((StatusCode::CREATED, Json(shown)))
+}
+
+/// Posts a message to it, once.
+#[utoipa::path(post, path = "/webhooks/{name}/test", operation_id = "test_webhook", params(("name" = String, Path)), responses((status = OK, body = Tested), (status = "4XX", body = Failure)))]
+pub async fn test(State(app): Shared, Path(name): Path<String>) -> Result<Json<Tested>> {
+    check_name(&name)?;
+    let body = serde_json::json!({"text": format!("Towline: this is a test of the webhook {name}"), "event": "test"});
+    let posted = webhooks::post(&app, &name, &body).await?.ok_or_else(|| missing(&name))?;
+    Ok(Json(tested(posted.map(|()| "it took the message".into()))))
+}
+
+/// Deletes a webhook. What it has not taken yet is dropped.
+#[utoipa::path(delete, path = "/webhooks/{name}", operation_id = "delete_webhook", params(("name" = String, Path)), responses((status = NO_CONTENT), (status = "4XX", body = Failure)))]
+pub async fn delete(State(app): Shared, Path(name): Path<String>) -> Result<StatusCode> {
+    let _changing = app.team.changing.lock().await;
+    if !app.team.roster().webhooks.contains_key(&name) {
+        return Err(missing(&name));
+    }
+    app.store.remove_secrets(&Scope::Webhook(name.clone())).await?;
+    app.team.delete::<Webhook>(&name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,44 @@
+//! The audit log. Nothing here changes or deletes an entry.
+
+use serde::{Deserialize, Serialize};
+use towline_core::Time;
+
+use crate::{Result, Store};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Deed {
+    pub at: Time,
+    /// Empty for a failed login.
+    pub user: String,
+    pub token: Option<String>,
+    pub address: Option<String>,
+    pub action: String,
+    pub subject: String,
+    pub status: u16,
+}
+
+impl Store {
+    pub async fn record(&self, deed: &Deed) -> Result<()> {
+        let query = sqlx::query(
+            "INSERT INTO audit (sequence, actor, record) VALUES ((SELECT COALESCE(MAX(sequence), 0) + 1 FROM audit), $1, $2)",
+        );
+        query.bind(&deed.user).bind(serde_json::to_string(deed)?).execute(&mut *self.database.writer().await?).await?;
+        Ok(())
+    }
+
+    /// The newest first, each with its sequence number.
+    pub async fn deeds(&self, user: Option<&str>, before: i64, limit: u32) -> Result<Vec<(u64, Deed)>> {
+        let query = match user {
+            None => {
+                sqlx::query_as("SELECT sequence, record FROM audit WHERE sequence < $1 ORDER BY sequence DESC LIMIT $2")
+            }
+            Some(_) => sqlx::query_as(
+                "SELECT sequence, record FROM audit WHERE sequence < $1 AND actor = $3 ORDER BY sequence DESC LIMIT $2",
+            ),
+        };
+        let query = user.into_iter().fold(query.bind(before).bind(i64::from(limit)), sqlx::query::QueryAs::bind);
+        let rows: Vec<(i64, String)> = query.fetch_all(&self.database.readers).await?;
+        rows.iter().map(|(sequence, record)| Ok((*sequence as u64, serde_json::from_str(record)?))).collect()
+    }
+}

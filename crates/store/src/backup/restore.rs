@@ -1,0 +1,152 @@
+//! Puts a backup in place of what a database holds, wholly or not at all.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufRead, BufReader, Read},
+    path::Path,
+};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use serde_json::Value;
+use sqlx::{AnyConnection, AssertSqlSafe, Connection};
+
+use super::{Contents, END, HEADER, Header, TABLES};
+use crate::{
+    Error, Result,
+    database::{Database, FORMAT},
+    seal::{KEY_FILE, Sealer, write_key},
+};
+
+pub struct Restoring<'a> {
+    pub from: &'a Path,
+    pub home: &'a Path,
+    pub url: Option<&'a str>,
+    /// For a backup without its key. Default: the home's.
+    pub key: Option<&'a Path>,
+    /// Also if the database is in use.
+    pub replace: bool,
+}
+
+/// No server may be using the database.
+pub async fn restore(Restoring { from, home, url, key, replace }: Restoring<'_>) -> Result<Contents> {
+    let damaged = |why: &dyn std::fmt::Display| {
+        Error::Refused(format!("{} is not a whole backup, so nothing was restored: {why}", from.display()))
+    };
+    let mut archive = tar::Archive::new(BufReader::new(File::open(from).map_err(Error::file(from))?));
+    let mut entries = archive.entries().map_err(|error| damaged(&error))?;
+    let first =
+        entries.next().and_then(std::result::Result::ok).filter(|entry| *entry.path_bytes() == *HEADER.as_bytes());
+    let header: Header =
+        first.and_then(|entry| serde_json::from_reader(entry).ok()).ok_or_else(|| damaged(&"it has no header"))?;
+    header.check()?;
+
+    let database = Database::at(home, url)?;
+    let mut writer = database.writer().await?;
+    let mut transaction = writer.begin().await?;
+    database.migrate(&mut transaction, FORMAT).await?;
+    refuse_loss(&mut transaction, replace).await?;
+    for table in TABLES.iter().map(|(table, _)| *table).chain(["_sqlx_migrations"]) {
+        sqlx::raw_sql(AssertSqlSafe(format!("DROP TABLE {table}"))).execute(&mut *transaction).await?;
+    }
+    database.migrate(&mut transaction, header.format).await?;
+
+    let (key_file, staging) = (home.join(KEY_FILE), tempfile::tempdir_in(home).map_err(Error::file(home))?);
+    let mut key =
+        key.map_or(Ok(fs::read(&key_file).unwrap_or_default()), |path| fs::read(path).map_err(Error::file(path)))?;
+    let (mut contents, mut is_whole) = (Contents::default(), false);
+    for entry in entries {
+        let mut entry = entry.map_err(|error| damaged(&error))?;
+        let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+        if name == KEY_FILE {
+            key.clear();
+            contents.has_key = entry.read_to_end(&mut key).map_err(|error| damaged(&error))? > 0;
+        } else if !Sealer::is_key(&key, &header.key_proof) {
+            return Err(Error::Refused(
+                "this backup lacks its sealing key; add `--key FILE` with the file `key` of the home that it was made of".into(),
+            ));
+        } else if let Some((table, _)) = TABLES.iter().find(|(table, _)| name.strip_prefix("tables/") == Some(table)) {
+            let rows = load(&mut transaction, table, BufReader::new(entry)).await.map_err(|error| damaged(&error))?;
+            contents.runs += if *table == "runs" { rows } else { 0 };
+        } else if name.starts_with("files/") {
+            contents.files += u64::from(entry.header().entry_type().is_file());
+            entry.unpack_in(staging.path()).map_err(|error| damaged(&error))?;
+        }
+        is_whole = name == END;
+    }
+    if !is_whole {
+        return Err(damaged(&"it ends early"));
+    }
+    database.migrate(&mut transaction, FORMAT).await?;
+    merge(&staging.path().join("files"), home, true).map_err(Error::file(home))?;
+    // What the earlier key sealed may lie in another database.
+    if let Some(earlier) = fs::read(&key_file).ok().filter(|earlier| *earlier != key) {
+        let kept = home.join(format!("key-before-{}", fastrand::u32(..)));
+        write_key(&kept, &earlier).map_err(Error::file(&kept))?;
+    }
+    write_key(&key_file, &key).map_err(Error::file(&key_file))?;
+    nix::unistd::syncfs(File::open(home).map_err(Error::file(home))?)
+        .map_err(|errno| Error::file(home)(errno.into()))?;
+    transaction.commit().await?;
+    drop(writer);
+    database.close().await;
+    Ok(contents)
+}
+
+async fn refuse_loss(connection: &mut AnyConnection, replace: bool) -> Result<()> {
+    let billing = "SELECT COUNT(*) FROM machines WHERE ended_at = 9223372036854775807";
+    let kept = "SELECT (SELECT COUNT(*) FROM runs) + (SELECT COUNT(*) FROM secrets) + (SELECT COUNT(*) FROM team) \
+                + (SELECT COUNT(*) FROM targets) / 2";
+    for (count, applies, why) in [
+        (
+            billing,
+            true,
+            "the database has rented machines, which would be forgotten; run `towline instances terminate --all` first",
+        ),
+        (kept, !replace, "the database is in use; restore to an empty one, or add `--force` to lose what it holds"),
+    ] {
+        if applies && sqlx::query_scalar::<_, i64>(count).fetch_one(&mut *connection).await? > 0 {
+            return Err(Error::Refused(why.into()));
+        }
+    }
+    Ok(())
+}
+
+/// Returns the number of rows.
+async fn load(connection: &mut AnyConnection, table: &str, lines: impl BufRead) -> io::Result<u64> {
+    let mut lines = lines.lines();
+    let Some(first) = lines.next().transpose()? else { return Ok(0) };
+    let columns: Vec<String> = serde_json::from_str(&first)?;
+    if !columns.iter().all(|name| name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_')) {
+        return Err(io::Error::other(format!("the table {table} has odd columns")));
+    }
+    let places: Vec<String> = (1..=columns.len()).map(|place| format!("${place}")).collect();
+    let insert = format!("INSERT INTO {table} ({}) VALUES ({})", columns.join(","), places.join(","));
+    let mut count = 0;
+    for line in lines {
+        let mut query = sqlx::query(AssertSqlSafe(insert.clone()));
+        for value in serde_json::from_str::<Vec<Value>>(&line?)? {
+            query = match value {
+                Value::String(text) => query.bind(text),
+                Value::Number(number) => query.bind(number.as_i64()),
+                bytes => query.bind(STANDARD.decode(bytes[0].as_str().unwrap_or("!")).map_err(io::Error::other)?),
+            };
+        }
+        query.execute(&mut *connection).await.map_err(io::Error::other)?;
+        count += 1;
+    }
+    Ok(count)
+}
+
+/// Runs' files that the home has are at least as new, and stay. Those at its top belong to the database, and go.
+fn merge(from: &Path, into: &Path, is_top: bool) -> io::Result<()> {
+    for item in fs::read_dir(from).into_iter().flatten() {
+        let item = item?;
+        let (place, is_folder) = (into.join(item.file_name()), item.file_type()?.is_dir());
+        match fs::symlink_metadata(&place) {
+            Ok(there) if there.is_dir() && is_folder => merge(&item.path(), &place, false)?,
+            Ok(_) if !is_top => {}
+            _ => fs::rename(item.path(), place)?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,65 @@
+//! Users, projects and webhooks.
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use towline_core::{
+    Time,
+    team::{Occasion, Project, User},
+};
+
+use crate::{Result, Store};
+
+/// A record that is kept under its name.
+pub trait Named: Serialize + DeserializeOwned {
+    const KIND: &str;
+
+    fn name(&self) -> &str;
+}
+
+macro_rules! named {
+    ($($record:ty = $kind:literal),+) => {$(
+        impl Named for $record {
+            const KIND: &str = $kind;
+
+            fn name(&self) -> &str {
+                &self.name
+            }
+        }
+    )+};
+}
+
+named!(User = "user", Project = "project", Webhook = "webhook");
+
+/// Its URL is a secret, since for Slack that is all it takes to post.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Webhook {
+    pub name: String,
+    pub host: String,
+    pub events: Vec<Occasion>,
+    /// None for all.
+    pub project: Option<String>,
+    pub created_at: Time,
+}
+
+impl Store {
+    pub async fn all<T: Named>(&self) -> Result<Vec<T>> {
+        let query = sqlx::query_scalar("SELECT record FROM team WHERE kind = $1 ORDER BY name").bind(T::KIND);
+        let records: Vec<String> = query.fetch_all(&self.database.readers).await?;
+        records.iter().map(|record| Ok(serde_json::from_str(record)?)).collect()
+    }
+
+    pub async fn put<T: Named>(&self, record: &T) -> Result<()> {
+        let query = sqlx::query(
+            "INSERT INTO team (kind, name, record) VALUES ($1, $2, $3) ON CONFLICT (kind, name) DO UPDATE SET record = excluded.record",
+        );
+        let query = query.bind(T::KIND).bind(record.name()).bind(serde_json::to_string(record)?);
+        query.execute(&mut *self.database.writer().await?).await?;
+        Ok(())
+    }
+
+    pub async fn delete<T: Named>(&self, name: &str) -> Result<()> {
+        let query = sqlx::query("DELETE FROM team WHERE kind = $1 AND name = $2").bind(T::KIND).bind(name);
+        query.execute(&mut *self.database.writer().await?).await?;
+        Ok(())
+    }
+}

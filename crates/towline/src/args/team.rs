@@ -1,0 +1,175 @@
+//! The commands that a team is managed with. The doc comments are the help.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use towline_core::{Period, cloud::Usd, policy::ApprovalRule, team::Occasion};
+
+const WHO: &str = "Who may do what";
+
+#[derive(Args)]
+pub struct PolicyFlags {
+    /// Only these projects may use it [default: all]
+    #[arg(long, help_heading = WHO, value_name = "NAME", value_delimiter = ',')]
+    pub projects: Vec<String>,
+    /// Runs wait for someone else's approval: `always`, or if they may cost more than so many dollars
+    #[arg(long, help_heading = WHO, value_name = "WHEN", num_args = 0..=1, default_missing_value = "always")]
+    pub approval: Option<ApprovalRule>,
+    /// Who may approve, besides admins [default: the project's members]
+    #[arg(long, help_heading = WHO, value_name = "USER", value_delimiter = ',')]
+    pub approvers: Vec<String>,
+    /// The nodes' folders that members may mount: /data, or /data:ro
+    #[arg(long, help_heading = WHO, value_name = "DIR", value_delimiter = ',')]
+    pub allowed_mounts: Vec<String>,
+    /// The keys of a pod that members may set: spec.runtimeClassName
+    #[arg(long, help_heading = WHO, value_name = "KEY", value_delimiter = ',')]
+    pub allowed_patches: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Rights {
+    /// May do everything, in every project
+    #[arg(long, num_args = 0..=1, default_missing_value = "true", require_equals = true, value_name = "BOOL")]
+    pub admin: Option<bool>,
+    /// May run jobs in this project
+    #[arg(long, value_name = "PROJECT", value_delimiter = ',')]
+    pub member: Vec<String>,
+    /// May look at this project
+    #[arg(long, value_name = "PROJECT", value_delimiter = ',')]
+    pub viewer: Vec<String>,
+}
+
+#[derive(Subcommand)]
+pub enum UsersCommand {
+    /// Make a user, and print their first token
+    Create {
+        name: String,
+        #[command(flatten)]
+        rights: Rights,
+    },
+    /// List the users
+    #[command(visible_alias = "ls")]
+    List,
+    /// Change a user's rights
+    Update {
+        name: String,
+        #[command(flatten)]
+        rights: Rights,
+        /// Take their role in this project away
+        #[arg(long, value_name = "PROJECT", value_delimiter = ',')]
+        remove: Vec<String>,
+    },
+    /// Delete a user with their tokens. Their runs go on
+    Delete { name: String },
+}
+
+#[derive(Args)]
+pub struct ProjectFlags {
+    pub name: String,
+    #[arg(long, value_name = "TEXT")]
+    pub description: Option<String>,
+    /// Dollars for rented machines in each calendar month, or `none`
+    #[arg(long, value_name = "USD", value_parser = budget)]
+    pub budget: Option<f64>,
+}
+
+fn budget(text: &str) -> Result<f64, towline_core::BadValue> {
+    if text.eq_ignore_ascii_case("none") { Ok(0.0) } else { text.parse().map(|Usd(amount)| amount) }
+}
+
+#[derive(Subcommand)]
+pub enum ProjectsCommand {
+    /// Make a project
+    Create(ProjectFlags),
+    /// List the projects, with what they have spent this month
+    #[command(visible_alias = "ls")]
+    List,
+    /// Change a project
+    Update(ProjectFlags),
+    /// Delete a project that has no runs, with its secrets and tokens
+    Delete { name: String },
+}
+
+#[derive(Subcommand)]
+pub enum TokensCommand {
+    /// Print a new token: a user's own; or, made with a token like the first admin's, one with full access
+    Create {
+        #[arg(required_unless_present_any = ["flag", "endpoint"])]
+        name: Option<String>,
+        #[arg(long = "name", id = "flag", hide = true, conflicts_with = "name")]
+        flag: Option<String>,
+        /// It opens only this service, and serves as an OpenAI API key
+        #[arg(long, value_name = "SERVICE", group = "holder")]
+        endpoint: Option<String>,
+        /// It is this user's
+        #[arg(long, group = "holder")]
+        user: Option<String>,
+        /// It is a program's, with this role; a member or a viewer of `--project`
+        #[arg(long, group = "holder", value_parser = ["admin", "member", "viewer"], ignore_case = true)]
+        role: Option<String>,
+        /// [default: never]
+        #[arg(long, value_name = "TIME")]
+        expires_in: Option<Period>,
+    },
+    /// List the tokens
+    #[command(visible_alias = "ls")]
+    List,
+    /// Revoke a token
+    Delete {
+        name: String,
+        /// Whose it is
+        #[arg(long)]
+        user: Option<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum WebhooksCommand {
+    /// Make a webhook. Slack's incoming webhooks take its messages as they are
+    Create {
+        name: String,
+        /// Otherwise it is asked for, or read from stdin. It is sealed, and never shown
+        #[arg(long)]
+        url: Option<String>,
+        #[arg(
+            long,
+            value_name = "EVENT",
+            value_delimiter = ',',
+            help = "run_ended, budget or machine_stuck [default: all]"
+        )]
+        events: Vec<Occasion>,
+    },
+    /// List the webhooks
+    #[command(visible_alias = "ls")]
+    List,
+    /// Post a message to it; exits with 1 unless that is taken
+    Test { name: String },
+    /// Delete a webhook
+    Delete { name: String },
+}
+
+#[derive(Args)]
+pub struct AuditArgs {
+    #[arg(long)]
+    pub user: Option<String>,
+    /// The last so many entries
+    #[arg(short = 'n', long, default_value_t = 100)]
+    pub limit: u32,
+}
+
+#[derive(Args)]
+pub struct RestoreArgs {
+    pub file: PathBuf,
+    /// A postgres:// URL, or `sqlite`. It is remembered for later starts [default: the present one]
+    #[arg(long, value_name = "URL", env = "TOWLINE_DATABASE", hide_env_values = true)]
+    pub database: Option<String>,
+    /// Put the files into this folder, for servers that share it
+    #[arg(long, value_name = "DIR")]
+    pub shared: Option<PathBuf>,
+    /// The sealing key, if the backup was made without it
+    #[arg(long, value_name = "FILE")]
+    pub key: Option<PathBuf>,
+    /// Also if the database is in use. What it holds is lost
+    #[arg(long)]
+    pub force: bool,
+}

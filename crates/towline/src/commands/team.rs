@@ -1,0 +1,202 @@
+//! `users`, `projects`, `whoami`, `webhooks` and `audit`.
+
+use std::collections::BTreeMap;
+
+use towline_api::{AuditQuery, Deed, NewWebhook, PAGE, Project, ProjectChange, User, UserChange, Webhook};
+use towline_core::{cloud::Usd, team::Role};
+
+use super::{Exit, access::read_hidden};
+use crate::{
+    args::{AuditArgs, Global, ProjectFlags, ProjectsCommand, Rights, UsersCommand, WebhooksCommand},
+    connection::Connection,
+    output::{self, moment, plain},
+};
+
+/// `vision, speech (viewer)`
+fn roles(roles: &BTreeMap<String, String>) -> String {
+    let one = |(name, role): (&String, &String)| {
+        if role == Role::Member.as_str() { name.clone() } else { format!("{name} ({role})") }
+    };
+    roles.iter().map(one).collect::<Vec<_>>().join(", ")
+}
+
+fn rights(is_admin: bool, own: &BTreeMap<String, String>) -> String {
+    match own.len() {
+        _ if is_admin => "all, as an admin".into(),
+        0 => "none".into(),
+        _ => roles(own),
+    }
+}
+
+fn user_change(name: &str, Rights { admin, member, viewer }: Rights, remove: Vec<String>) -> UserChange {
+    let each = [(None, remove), (Some(Role::Viewer), viewer), (Some(Role::Member), member)].into_iter();
+    let roles = each.flat_map(|(role, projects)| {
+        projects.into_iter().map(move |project| (project, role.map(|role| role.to_string())))
+    });
+    UserChange { name: Some(name.into()), admin, roles: roles.collect() }
+}
+
+pub async fn users(connection: &Connection, command: UsersCommand, json: bool) -> Exit {
+    match command {
+        UsersCommand::Create { name, rights } => {
+            let new = user_change(&name, rights, Vec::new());
+            let user = connection.call_once(async |client| client.create_user(&new).await).await?;
+            output::json_or(json, &user, || output::print(user.token.as_deref().unwrap_or_default()));
+            let url = connection.remote.clone().or(connection.client.server().await?.url);
+            output::say(url.map_or("this server has no port for them yet; restart it with `--listen`".into(), |url| {
+                format!("made `{name}`, who logs in with this token and `towline login {url}`")
+            }));
+            if !user.admin && user.roles.is_empty() {
+                output::warn(format!(
+                    "`{name}` has no project; give one with `towline users update {name} --member default`"
+                ));
+            }
+        }
+        UsersCommand::Update { name, rights: new, remove } => {
+            let change = user_change(&name, new, remove);
+            let user = connection.call(async |client| client.change_user(&name, &change).await).await?;
+            output::json_or(json, &user, || {
+                output::say(format!("the projects of `{name}`: {}", rights(user.admin, &user.roles)))
+            });
+        }
+        UsersCommand::List => {
+            let users = connection.call(async |client| client.users().await).await?;
+            let row = |user: &User| vec![user.name.clone(), rights(user.admin, &user.roles), moment(user.created_at)];
+            output::json_or(json, &users, || {
+                output::table(&["NAME", "PROJECTS", "CREATED"], users.iter().map(row).collect())
+            });
+        }
+        UsersCommand::Delete { name } => {
+            connection.call_once(async |client| client.delete_user(&name).await).await?;
+            output::say(format!("deleted `{name}`, and revoked their tokens"));
+        }
+    }
+    Ok(0)
+}
+
+pub async fn whoami(connection: &Connection, json: bool) -> Exit {
+    let me = connection.call(async |client| client.me().await).await?;
+    let facts = [
+        ("name", me.name.clone()),
+        ("server", connection.remote.clone().unwrap_or("this machine's own".into())),
+        ("projects", rights(me.admin, &me.roles)),
+        ("default project", me.default_project.clone()),
+    ];
+    output::json_or(json, &me, || output::facts(facts.map(|(key, value)| (key, Some(value)))));
+    Ok(0)
+}
+
+pub async fn projects(connection: &Connection, command: ProjectsCommand, json: bool) -> Exit {
+    let change = |flags: &ProjectFlags| ProjectChange {
+        name: Some(flags.name.clone()),
+        description: flags.description.clone(),
+        budget_usd: flags.budget,
+    };
+    match command {
+        ProjectsCommand::Create(flags) => {
+            let project = connection.call_once(async |client| client.create_project(&change(&flags)).await).await?;
+            let said =
+                format!("made `{0}`; let someone in with `towline users update USER --member {0}`", project.name);
+            output::json_or(json, &project, || output::say(said));
+        }
+        ProjectsCommand::Update(flags) => {
+            let project =
+                connection.call(async |client| client.change_project(&flags.name, &change(&flags)).await).await?;
+            output::json_or(json, &project, || output::say(format!("changed `{}`", project.name)));
+        }
+        ProjectsCommand::List => {
+            let projects = connection.call(async |client| client.projects().await).await?;
+            let row = |project: &Project| {
+                let state =
+                    if project.budget_state == "ok" { String::new() } else { format!(" ({})", project.budget_state) };
+                let budget = project.budget_usd.map_or("none".into(), |amount| format!("{}{state}", Usd(amount)));
+                let description = plain(project.description.as_deref().unwrap_or_default());
+                vec![
+                    project.name.clone(),
+                    Usd(project.spent_usd).to_string(),
+                    budget,
+                    roles(&project.members),
+                    description,
+                ]
+            };
+            let header = ["NAME", "THIS MONTH", "BUDGET", "MEMBERS", "DESCRIPTION"];
+            output::json_or(json, &projects, || output::table(&header, projects.iter().map(row).collect()));
+        }
+        ProjectsCommand::Delete { name } => {
+            connection.call_once(async |client| client.delete_project(&name).await).await?;
+            output::say(format!("deleted `{name}`"));
+        }
+    }
+    Ok(0)
+}
+
+pub async fn webhooks(connection: &Connection, command: WebhooksCommand, global: &Global) -> Exit {
+    match command {
+        WebhooksCommand::Create { name, url, events } => {
+            let (url, events) =
+                (url.map_or_else(|| read_hidden("URL"), Ok)?, events.iter().map(ToString::to_string).collect());
+            let new = NewWebhook { name, url, events, project: global.project.clone() };
+            let webhook = connection.call_once(async |client| client.create_webhook(&new).await).await?;
+            output::json_or(global.json, &webhook, || {
+                output::say(format!("made `{0}`; try it with `towline webhooks test {0}`", webhook.name))
+            });
+        }
+        WebhooksCommand::List => {
+            let webhooks = connection.call(async |client| client.webhooks().await).await?;
+            let row = |webhook: &Webhook| {
+                let (project, trouble) =
+                    (webhook.project.clone().unwrap_or("all".into()), webhook.trouble.as_deref().map(plain));
+                vec![
+                    webhook.name.clone(),
+                    plain(&webhook.host),
+                    webhook.events.join(","),
+                    project,
+                    webhook.pending.to_string(),
+                    trouble.unwrap_or_default(),
+                ]
+            };
+            let header = ["NAME", "HOST", "EVENTS", "PROJECT", "PENDING", "TROUBLE"];
+            output::json_or(global.json, &webhooks, || output::table(&header, webhooks.iter().map(row).collect()));
+        }
+        WebhooksCommand::Test { name } => {
+            let tested = connection.call_once(async |client| client.test_webhook(&name).await).await?;
+            output::json_or(global.json, &tested, || {
+                output::print(format!("{}: {}", tested.state, plain(&tested.detail)))
+            });
+            return Ok((tested.state != "valid").into());
+        }
+        WebhooksCommand::Delete { name } => {
+            connection.call_once(async |client| client.delete_webhook(&name).await).await?;
+            output::say(format!("deleted `{name}`"));
+        }
+    }
+    Ok(0)
+}
+
+pub async fn audit(connection: &Connection, AuditArgs { user, limit }: AuditArgs, json: bool) -> Exit {
+    let mut deeds: Vec<Deed> = Vec::new();
+    loop {
+        let left = PAGE.min(limit.saturating_sub(deeds.len() as u32));
+        let query =
+            AuditQuery { user: user.clone(), before: deeds.last().map(|last| last.sequence), limit: Some(left) };
+        let page = connection.call(async |client| client.audit(&query).await).await?;
+        if page.is_empty() {
+            break;
+        }
+        deeds.extend(page);
+    }
+    deeds.reverse();
+    let row = |deed: &Deed| {
+        let result = match deed.status {
+            ..=399 => "done",
+            401 | 403 => "denied",
+            _ => "failed",
+        };
+        let from = deed.address.clone().unwrap_or("the socket".into());
+        vec![moment(deed.at), deed.user.clone(), from, plain(&deed.action), result.into(), plain(&deed.subject)]
+    };
+    output::json_or(json, &deeds, || {
+        output::table(&["TIME", "USER", "FROM", "ACTION", "RESULT", "SUBJECT"], deeds.iter().map(row).collect())
+    });
+    Ok(0)
+}
