@@ -13,7 +13,8 @@ import sqlite3
 import statistics
 import sys
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "dashboard-tests
 from lab import Lab, launch  # type: ignore[import-not-found]
 from playwright.sync_api import sync_playwright  # type: ignore[import-not-found]
 
-FEW_RUNS, TURNS = 100, 9
+FEW_RUNS, TURNS = 100, 7
 RUNS_GOAL = 3.0
 # "As fast", with room for the noise of a browser.
 LOG_GOAL = 1.5
@@ -45,18 +46,21 @@ window.timed = new Promise((resolve) => new MutationObserver((_, observer) => {
 }).observe(document, { childList: true, subtree: true }));
 """
 
-Times = tuple[float, float]
+# The page's time, and the sum of its API calls, in milliseconds.
+Times = list[float]
 
 
-def measure(page: Any, url: str, route: str, awaited: str) -> Times:
-    """The medians of the page's time and of the sum of its API calls, in milliseconds, after one unmeasured turn."""
-    turns = []
-    for _ in range(TURNS + 1):
+def measure(page: Any, places: list[tuple[str, str]], awaited: str) -> list[Times]:
+    """Medians for each server and route. They take turns, so that other load slows them alike."""
+
+    def visit(url: str, route: str) -> Any:
         page.goto("about:blank")
         page.goto(f"{url}/?until={awaited}#{route}")
         page.wait_for_selector(awaited, state="attached")
-        turns.append(page.evaluate("timed"))
-    return statistics.median(turn[0] for turn in turns[1:]), statistics.median(turn[1] for turn in turns[1:])
+        return page.evaluate("timed")
+
+    _warming, *turns = ([visit(*place) for place in places] for _ in range(TURNS + 1))
+    return [[statistics.median(kind) for kind in zip(*own, strict=True)] for own in zip(*turns, strict=True)]
 
 
 def copy_runs(file: Path, total: int) -> None:
@@ -75,45 +79,50 @@ def copy_runs(file: Path, total: int) -> None:
                 database.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", list(row.values()))
 
 
-def report(title: str, sizes: tuple[str, str], rows: dict[str, tuple[Times, Times]], goal: float) -> bool:
+def report(title: str, sizes: tuple[str, str], rows: dict[str, list[Times]], goal: float) -> bool:
     small, large = sizes
     print(f"| {title} | {small}, ms | {large}, ms | ratio | API with {small}, ms | API with {large}, ms | ratio |")
     print("|---|" + "---:|" * 6)
     for name, (few, many) in rows.items():
         cells = (f"{one:.0f} | {other:.0f} | {other / one:.2f}" for one, other in zip(few, many, strict=True))
         print(f"| {name} | {' | '.join(cells)} |")
-    missed = [name for name, (few, many) in rows.items() if many[0] > goal * few[0]]
+    missed = [name for name, (few, many) in rows.items() if many[0] > goal * few[0] or many[1] > goal * few[1]]
     print(f"\nMore than {goal} times as slow: {', '.join(missed) or 'none'}\n")
     return not missed
 
 
-def compare_runs(lab: Any, page: Any, total: int) -> bool:
-    runs = [lab.submit(name=f"run-{number}", run="echo done") for number in range(FEW_RUNS)]
-    for run in runs:
-        lab.finish(run)
-    routes = ["/", *(f"/runs{query}" for query in FILTERS), "/submit", *(f"/{name}" for name in OTHERS.split())]
-    pages = {f"`{route}`": (route, HEADING) for route in routes} | {"a run": (f"/runs/{runs[0]}", LOG)}
-    figures = []
-    for stored in (FEW_RUNS, total):
-        page.goto("about:blank")
-        lab.towline("server", "stop")
-        copy_runs(lab.home / "towline.db", stored)
+@contextmanager
+def server(program: str, page: Any, total: int) -> Iterator[Any]:
+    """With that many finished runs, and the page signed in to it."""
+    with tempfile.TemporaryDirectory() as folder, closing(Lab(program, Path(folder))) as lab:
         lab.start("--local")
-        figures.append({name: measure(page, lab.url, *wanted) for name, wanted in pages.items()})
-    rows = {name: (figures[0][name], figures[1][name]) for name in pages}
+        for run in [lab.submit(name=f"run-{number}", run="echo done") for number in range(FEW_RUNS)]:
+            lab.finish(run)
+        lab.towline("server", "stop")
+        copy_runs(lab.home / "towline.db", total)
+        lab.start("--local")
+        page.goto(lab.towline("dashboard", "--no-open"))
+        page.get_by_role("heading", name="Overview").wait_for()
+        page.goto("about:blank")
+        yield lab
+
+
+def compare_runs(labs: list[Any], page: Any, total: int) -> bool:
+    routes = ["/", *(f"/runs{query}" for query in FILTERS), "/submit", *(f"/{name}" for name in OTHERS.split())]
+    rows = {f"`{route}`": measure(page, [(lab.url, route) for lab in labs], HEADING) for route in routes}
+    rows["a run"] = measure(page, [(lab.url, f"/runs/{lab.api('GET', '/runs/run-0')['id']}") for lab in labs], LOG)
     return report("Page", (f"{FEW_RUNS} runs", f"{total:,} runs"), rows, RUNS_GOAL)
 
 
 def compare_logs(lab: Any, page: Any, megabytes: int) -> bool:
-    def opening(source: str, size: int) -> Times:
-        run = lab.submit(run=f"{source} | head -c {size}MB")
-        if lab.finish(run)["state"] != "succeeded":
-            raise RuntimeError(f"the run that writes {size} MB has failed")
-        times = measure(page, lab.url, f"/runs/{run}", LOG)
-        lab.api("DELETE", f"/runs/{run}")
-        return times
-
-    rows = {name: (opening(source, 1), opening(source, megabytes)) for name, source in LOGS.items()}
+    rows = {}
+    for name, source in LOGS.items():
+        runs = [lab.submit(run=f"{source} | head -c {size}MB") for size in (1, megabytes)]
+        if any(lab.finish(run)["state"] != "succeeded" for run in runs):
+            raise RuntimeError(f"a log with {name} could not be written")
+        rows[name] = measure(page, [(lab.url, f"/runs/{run}") for run in runs], LOG)
+        for run in runs:
+            lab.api("DELETE", f"/runs/{run}")
     return report("Log", ("1 MB", f"{megabytes:,} MB"), rows, LOG_GOAL)
 
 
@@ -123,20 +132,11 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=100_000)
     parser.add_argument("--log-mb", type=int, default=1000)
     options = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(Lab(options.program, Path(folder))) as lab,
-        sync_playwright() as playwright,
-        closing(launch(playwright)) as browser,
-    ):
-        lab.start("--local")
+    with sync_playwright() as playwright, closing(launch(playwright)) as browser:
         page = browser.new_page(viewport={"width": 1440, "height": 900})
-        page.goto(lab.url)
-        page.get_by_label("Token").fill(lab.token)
-        page.keyboard.press("Enter")
-        page.get_by_role("heading", name="Overview").wait_for()
         page.add_init_script(STOPWATCH)
-        met = [compare_logs(lab, page, options.log_mb), compare_runs(lab, page, options.runs)]
+        with server(options.program, page, FEW_RUNS) as few, server(options.program, page, options.runs) as many:
+            met = [compare_runs([few, many], page, options.runs), compare_logs(few, page, options.log_mb)]
     sys.exit(not all(met))
 
 

@@ -16,7 +16,8 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="session")
 def browser():
-    with sync_playwright() as playwright, closing(launch(playwright)) as browser:
+    rebinding = "--host-resolver-rules=MAP rebound.test 127.0.0.1"
+    with sync_playwright() as playwright, closing(launch(playwright, rebinding)) as browser:
         yield browser
 
 

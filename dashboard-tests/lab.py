@@ -28,13 +28,14 @@ NVIDIA_SMI = """#!/bin/sh
 for gpu in 0 1 2; do echo "$gpu, GPU-$gpu, 97, 40960, 81920"; done
 echo "3, GPU-3, 1, 512, 81920"
 """
+SSH = "#!/bin/sh\necho 'Permission denied (publickey).' >&2; exit 255"
 
 
-def launch(playwright: Playwright) -> Browser:
+def launch(playwright: Playwright, *flags: str) -> Browser:
     chromium = shutil.which("chromium")
     if not chromium:
         raise RuntimeError("there is no chromium on PATH; run testbed/browser.sh install")
-    return playwright.chromium.launch(executable_path=chromium, args=QUIET)
+    return playwright.chromium.launch(executable_path=chromium, args=[*QUIET, *flags])
 
 
 def until(what: str, find: Callable[[], Any]) -> Any:
@@ -52,8 +53,9 @@ class Lab:
         self.url = self.token = ""
         self.agents: list[subprocess.Popen[bytes]] = []
         (folder / "bin").mkdir()
-        (folder / "bin/nvidia-smi").write_text(NVIDIA_SMI)
-        (folder / "bin/nvidia-smi").chmod(0o755)
+        for name, script in {"nvidia-smi": NVIDIA_SMI, "ssh": SSH}.items():
+            (folder / "bin" / name).write_text(script)
+            (folder / "bin" / name).chmod(0o755)
         # Nothing else is inherited, so no key of the caller's can reach a cloud.
         self.environment = {
             "PATH": f"{folder}/bin:{os.environ['PATH']}",

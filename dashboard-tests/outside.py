@@ -1,4 +1,4 @@
-"""All that the tests need beyond the server, on one loopback port: RunPod, W&B, a chat, and another site."""
+"""All that the tests need beyond the server, on one loopback port: RunPod, AWS's STS, W&B, a chat, and another site."""
 
 import base64
 import json
@@ -10,6 +10,13 @@ GOOD_KEY = "the-key-that-the-stand-in-knows"
 BUSY_KEY = "the-key-that-meets-an-outage"
 CARD = {"id": "NVIDIA H100", "name": "H100", "memory": 80, "manufacturer": "NVIDIA", "availability": "HIGH"}
 CATALOGUE = {"gpus": [CARD | {"secure": True, "maxCount": {"secure": 8}, "price": {"secure": 2.5}}]}
+PRINCIPAL = "arn:aws:iam::123456789012:user/towline"
+
+
+def xml(path, text):
+    for tag in reversed(path.split("/")):
+        text = f"<{tag}>{text}</{tag}>"
+    return text
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -24,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
             key = base64.b64decode(key).decode().removeprefix("api:")
         if path == "/site":
             return self.reply(200, "<!doctype html><title>Another site</title>", "text/html")
+        if scheme == "AWS4-HMAC-SHA256":
+            return self.reply(*self.sts(body), "text/xml")
         if path == "/chat":
             self.server.messages.append(json.loads(body))
             status, reply = 200, {}
@@ -36,6 +45,14 @@ class Handler(BaseHTTPRequestHandler):
         else:
             status, reply = self.runpod(path, body)
         return self.reply(status, json.dumps(reply), "application/json")
+
+    def sts(self, body):
+        if b"Action=GetCallerIdentity" in body:
+            return 200, xml("GetCallerIdentityResponse/GetCallerIdentityResult/Arn", PRINCIPAL)
+        if self.server.trusts_principal and b"ExternalId" in body:
+            keys = xml("AccessKeyId", "lent") + xml("SecretAccessKey", "lent")
+            return 200, xml("AssumeRoleResponse/AssumeRoleResult/Credentials", keys)
+        return 403, xml("ErrorResponse/Error/Code", "AccessDenied")
 
     def runpod(self, path, body):
         """A pod never gets an address, so it boots until it is terminated."""
@@ -64,4 +81,5 @@ class Outside(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.pods, self.messages = f"http://127.0.0.1:{self.server_port}", {}, []
+        self.trusts_principal = False
         threading.Thread(target=self.serve_forever, daemon=True).start()

@@ -64,6 +64,19 @@ def test_a_long_log_opens_at_its_end_and_all_of_it_can_be_searched(lab, signed_i
     assert tab.download("Download the log")[1].count("\n") == 30001
 
 
+def test_a_log_follows_its_job_until_the_reader_scrolls_up(signed_in, submit, gate):
+    tab = signed_in("member")
+    tab.go(f"/runs/{submit(run=f'seq 1000; {gate.wait}; seq 1001 2000')}")
+    expect(tab.log.get_by_text("1000", exact=True)).to_be_attached()
+    tab.log.press("Home")
+    expect(tab.log.get_by_text("1", exact=True)).to_be_in_viewport()
+    gate.open()
+    expect(tab.log.locator(".rows")).to_have_css("height", f"{2000 * 19}px")
+    expect(tab.log.get_by_text("1", exact=True)).to_be_in_viewport()
+    tab.press("Go to the end")
+    expect(tab.log.get_by_text("2000", exact=True)).to_be_attached()
+
+
 def test_each_node_has_its_own_log(signed_in, submit):
     tab = signed_in("member")
     tab.go(f"/runs/{submit(run='echo rank $TOWLINE_NODE_RANK', resources={'nodes': 2})}")

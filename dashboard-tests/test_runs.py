@@ -1,5 +1,6 @@
 """Submitting, finding, following and ending runs."""
 
+import re
 import sys
 
 from playwright.sync_api import expect
@@ -92,7 +93,7 @@ def test_a_sweep_shows_its_members_and_a_workflow_its_graph(signed_in, submit):
     expect(tab.log).to_contain_text("trained")
 
 
-def test_a_service_is_scaled_and_stopped(signed_in, submit):
+def test_a_service_is_scaled_and_stopped_and_a_notebook_opened(signed_in, submit):
     tab = signed_in("member")
     tab.choose("Services")
     expect(tab.card("Notebooks")).to_contain_text("towline notebook")
@@ -104,3 +105,7 @@ def test_a_service_is_scaled_and_stopped(signed_in, submit):
     expect(tab.row("web")).to_contain_text("2 of 2 replicas ready")
     tab.form("Stop", "Stop")
     expect(tab.card("Services")).to_contain_text("No services")
+
+    submit(name="lab", kind="notebook", run=serving)
+    tab.press("Open")
+    expect(tab.dialog.get_by_role("link", name="Open JupyterLab")).to_have_attribute("href", re.compile("/lab.token="))

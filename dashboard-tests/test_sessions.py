@@ -93,6 +93,15 @@ def test_another_site_can_neither_use_the_session_nor_frame_the_page(lab, signed
         site.evaluate(framing, lab.url)
 
 
+def test_a_name_that_was_pointed_at_the_server_cannot_sign_in(lab, open_tab):
+    tab = open_tab(lab.url.replace("127.0.0.1", "rebound.test"))
+    tab.expected.append("status of 403")
+    tab.page.goto(tab.url)
+    tab.fill(Token=lab.token)
+    tab.press("Sign in")
+    expect(tab.page.get_by_role("alert")).to_contain_text("does not know itself as")
+
+
 def test_the_page_outlives_a_restart_of_the_server(bare, open_tab, gate):
     bare.start("--local")
     run = bare.submit(name="long", run=f"echo before; {gate.wait}; echo after")

@@ -1,6 +1,6 @@
 """What an admin sets up, and renting."""
 
-from outside import BUSY_KEY, GOOD_KEY
+from outside import BUSY_KEY, GOOD_KEY, PRINCIPAL
 from playwright.sync_api import expect
 
 
@@ -54,6 +54,35 @@ def test_a_connection_is_valid_invalid_or_unknown(signed_in, outside):
         tab.form("Connect Weights & Biases", "Save and test", {"For": "Project speech", "Key": key})
         expect(tab.dialog.locator(".badge")).to_have_text(state)
         tab.press("Done")
+
+
+def test_a_role_names_its_principal_and_is_valid_once_it_trusts_that(signed_in, outside):
+    tab = signed_in("admin")
+    tab.choose("Connections")
+    role = {"Role ARN": "arn:aws:iam::210987654321:role/renting", "Endpoint": outside.url}
+    tab.form("Connect AWS", "Save and test", role | {"Access key id": "AKIAEXAMPLE", "Key": GOOD_KEY})
+    expect(tab.dialog.get_by_label("Instructions")).to_contain_text(PRINCIPAL)
+    expect(tab.dialog.locator(".badge")).to_have_text("Invalid")
+    outside.trusts_principal = True
+    tab.press("Test again")
+    expect(tab.dialog.locator(".badge")).to_have_text("Valid")
+    tab.press("Done")
+    tab.form("Remove aws", "Remove")
+
+
+def test_only_a_targets_approvers_are_offered_the_decision(lab, open_tab, submit):
+    colleague = lab.api("POST", "/users", {"name": "colleague", "roles": {"vision": "member"}})["token"]
+    lab.api("PATCH", "/targets/rack", {"approval": "always", "approvers": ["outsider"]})
+    try:
+        submit(name="asks", run="true")
+        tab = open_tab(lab.url).sign_in(colleague)
+        tab.choose("Approvals")
+        expect(tab.card("asks")).to_contain_text("Someone else must decide")
+        lab.api("PATCH", "/targets/rack", {"approvers": ["colleague"]})
+        tab.form("Approve", "Approve")
+        expect(tab.main).to_contain_text("Nothing to approve")
+    finally:
+        lab.api("PATCH", "/targets/rack", {"approval": None, "approvers": None})
 
 
 def test_a_rental_is_priced_rejected_approved_and_terminated(lab, signed_in, outside):
@@ -113,6 +142,10 @@ def test_machines_pools_and_quotas_are_changed(lab, signed_in):
     expect(tab.row("spare")).to_contain_text("Offline")
     tab.form("Delete desk", "Delete")
     expect(tab.card("desk")).to_have_count(0)
+
+    tab.form("Add a target", "Add", {"Name": "locked", "Type": "ssh", "Hosts": "stand-in"})
+    expect(tab.card("locked")).to_contain_text("Permission denied")
+    tab.form("Delete locked", "Delete")
 
 
 def test_a_webhook_is_added_and_tested(signed_in, outside):

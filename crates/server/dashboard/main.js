@@ -35,7 +35,7 @@ async function draw() {
     if (own === visit) document.title = `${own.title || route?.title || "Not found"} · Towline`;
   } catch (error) {
     if (!(error instanceof ApiError)) console.error(error);
-    const isGone = error instanceof ApiError && [403, 404].includes(error.status);
+    const isGone = error instanceof ApiError && error.status === 404;
     if (isGone) content = deadEnd("Not found", "It has been removed, or it belongs to a project that you are not in.");
     else [content, trouble] = [shown?.visit === own && shown.content, explain(error)];
   }

@@ -45,7 +45,8 @@ export function runBadge(run) {
 }
 
 /** @param {Api.Run} run */
-export const gpusOf = (run) => (run.nodes > 1 ? `${run.nodes} × ${run.gpus}` : run.gpus || muted("–"));
+const gpusOf = ({ gpus, nodes, counts, replicas }) =>
+  gpus ? [nodes > 1 && `${nodes} × `, gpus, (counts || replicas) && muted(" each")] : muted("–");
 
 /** @param {Api.Run} run */
 export const commitOf = ({ git }) => git && [h("code", git.commit.slice(0, 12)), git.dirty && " with changes"];
@@ -94,8 +95,8 @@ export const priceOf = ({ usd_per_hour: price, most_cost_usd: most }) =>
       ]
     : [["Price", "nothing is rented"]];
 
-/** @param {Api.Run} run */
-export function decisionButtons(run) {
+/** @param {Api.Run} run @param {Api.Target[]} targets */
+export function decisionButtons(run, targets) {
   const decide = (/** @type {"Approve" | "Reject"} */ verb) => {
     const isRejection = verb === "Reject";
     const hint = `${isRejection ? "" : "Optional. "}It is shown with the run.`;
@@ -109,7 +110,10 @@ export function decisionButtons(run) {
     });
   };
   return (
-    mayDecide(run) && [button("Reject", () => decide("Reject")), button("Approve", () => decide("Approve"), "primary")]
+    mayDecide(run, targets) && [
+      button("Reject", () => decide("Reject")),
+      button("Approve", () => decide("Approve"), "primary"),
+    ]
   );
 }
 

@@ -28,8 +28,12 @@ export const projectNames = () => viewer.projects.map(({ name }) => name);
 export const mayChange = (project) => isAdmin() || viewer.me.roles[project] === "member";
 export const maySubmit = () => isAdmin() || projectNames().some(mayChange);
 
-/** @param {Api.Run} run */
-export const mayDecide = (run) => mayChange(run.project) && run.user !== viewer.me.name;
+/** @param {Api.Run} run @param {Api.Target[]} targets */
+export function mayDecide(run, targets) {
+  const { approvers = [] } = targets.find(({ name }) => name === run.approval?.target) ?? {};
+  const isApprover = isAdmin() || !approvers.length || approvers.includes(viewer.me.name);
+  return isApprover && mayChange(run.project) && run.user !== viewer.me.name;
+}
 
 /** Empty for all projects. */
 export const chosenProject = () => projectNames().find((name) => name === localStorage.getItem(FILTER_KEY)) ?? "";

@@ -12,10 +12,13 @@ const MOST_SHOWN = 20;
 /** @type {Page} */
 export async function approvals(visit) {
   const waiting = viewer.approvals.filter(isInChosenProject);
+  const targets = await get("/targets");
   const cards = await Promise.all(
     waiting
       .slice(0, MOST_SHOWN)
-      .map(async (run) => request(run, await visit.keep(run.id, run.version, () => get(path`/runs/${run.id}/file`)))),
+      .map(async (run) =>
+        request(run, targets, await visit.keep(run.id, run.version, () => get(path`/runs/${run.id}/file`))),
+      ),
   );
   const advice = isAdmin()
     ? "To have runs wait here, edit a target on the Machines page: it can ask always, or above a cost."
@@ -28,8 +31,8 @@ export async function approvals(visit) {
   ];
 }
 
-/** @param {Api.Run} run @param {string} file */
-function request(run, file) {
+/** @param {Api.Run} run @param {Api.Target[]} targets @param {string} file */
+function request(run, targets, file) {
   const terms = facts([
     ["Submitted", [when(run.submitted_at), run.user && ` by ${run.user}`]],
     ["Project", run.project],
@@ -45,7 +48,7 @@ function request(run, file) {
     h(
       "header",
       h("h2", runLink(run.id, run.name)),
-      h("div.actions", decisionButtons(run) || muted("Someone else must decide")),
+      h("div.actions", decisionButtons(run, targets) || muted("Someone else must decide")),
     ),
     h("div.request", terms, h("pre", { tabindex: 0, "aria-label": "Job file" }, file)),
   );

@@ -19,14 +19,17 @@ export async function audit(visit) {
     (entry) => entry.sequence,
     [
       ["Time", (entry) => h("time", { datetime: entry.at }, clock(entry.at)), "muted"],
-      ["Who", (entry) => twoLines(entry.user || muted("Unknown"), entry.token !== entry.user && entry.token)],
+      [
+        "Who",
+        (entry) =>
+          twoLines(entry.user || muted("Unknown"), entry.token !== entry.user && entry.token && `token ${entry.token}`),
+      ],
       ["Action", (entry) => twoLines(h("span.mono", entry.action), entry.subject), "wraps"],
       ["From", (entry) => entry.address, "extra muted"],
       [
         "Result",
         ({ status }) =>
           status < 400 ? badge("ok", "Done") : badge("failed", `${status < 500 ? "Refused" : "Failed"} ${status}`),
-        "extra",
       ],
     ],
     user

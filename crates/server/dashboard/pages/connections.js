@@ -60,9 +60,7 @@ function providerCard(provider, credentials) {
   const { name, title, variable, from_environment: isGiven } = provider;
   const connect = () => (name === WANDB ? connectWandb(title) : connectCloud(provider, credentials.length ? "" : name));
   const advice =
-    name === WANDB
-      ? "Its key is a secret of a project or of a target."
-      : "Not connected. Add a key or a role to rent from it.";
+    name === WANDB ? "Its key is a secret of a project or of a target." : "Connect an account to rent from it.";
   return h(
     "section.card",
     { key: name, "aria-label": title },

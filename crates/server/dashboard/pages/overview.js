@@ -86,7 +86,7 @@ function fleet(machines, usage) {
       { key: `${machine.target}/${machine.name}` },
       h(
         "div",
-        h("strong", machine.name),
+        h("strong", { title: machine.name }, machine.name),
         muted(gpuModels(machine)),
         machine.state !== "online" && machineBadge(machine),
       ),

@@ -21,7 +21,7 @@ export async function projects() {
     return h(
       "div.actions",
       rowButton("Edit", name, () => edit(project, quotaOf(project))),
-      discard,
+      name !== "default" && discard,
     );
   };
   const members = (/** @type {Api.Project} */ project) =>

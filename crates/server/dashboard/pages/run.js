@@ -47,15 +47,16 @@ export async function run(visit) {
   const run = await get(path`/runs/${visit.subject}`);
   [visit.title, visit.polls] = [run.name, !run.finished_at];
   const needsReason = ["queued", "provisioning", "failed"].includes(run.state) && !isPending(run);
-  const [events, why, parent, work] = await Promise.all([
+  const [events, targets, why, parent, work] = await Promise.all([
     get(path`/runs/${run.id}/events`),
+    isPending(run) ? get("/targets") : [],
     needsReason && visit.keep("why", run.finished_at ?? Date.now(), () => get(path`/runs/${run.id}/why`)),
     run.parent && visit.keep("parent", null, () => get(path`/runs/${run.parent ?? ""}`)),
     isGroup(run) ? members(visit, run) : activity(visit, run),
   ]);
   return [
     head(run, parent),
-    approval(run),
+    approval(run, targets),
     why && run.approval?.state !== "rejected" && reason(run, why),
     run.warnings.map((warning) => callout("warn", h("p", sentence(warning)))),
     h(
@@ -105,8 +106,8 @@ function head(run, parent) {
   );
 }
 
-/** @param {Api.Run} run */
-function approval(run) {
+/** @param {Api.Run} run @param {Api.Target[]} targets */
+function approval(run, targets) {
   const { approval } = run;
   if (approval?.state === "rejected") {
     return callout("bad", h("strong", `Rejected by ${approval.by}`), h("p", approval.comment));
@@ -114,24 +115,34 @@ function approval(run) {
   if (!approval || !isPending(run)) return null;
   const terms = priceOf(approval).map(([name, value]) => `${name}: ${value}.`);
   const text = `A run on ${approval.target} must be approved by someone other than its submitter. ${terms.join(" ")}`;
-  return callout("warn", h("strong", "Waiting for approval"), h("p", text), h("div.actions", decisionButtons(run)));
+  return callout(
+    "warn",
+    h("strong", "Waiting for approval"),
+    h("p", text),
+    h("div.actions", decisionButtons(run, targets)),
+  );
 }
 
 /** @param {Api.Run} run @param {Api.Why} why */
-const reason = (run, why) =>
-  callout(
+function reason(run, why) {
+  // A run is named as in `train (k7m2x9q4ab)`.
+  const linked = (/** @type {string} */ text) =>
+    text
+      .split(/(?<=\()([a-z0-9]{10})(?=\))/)
+      .map((part) => (why.blockers.includes(part) ? h("a", { href: `#/runs/${part}` }, part) : prose(part)));
+  return callout(
     run.finished_at ? "bad" : "warn",
     h("strong", run.finished_at ? "Why it failed" : "Why it waits"),
-    [why.summary, ...why.details].map((text) => h("p", prose(text))),
-    why.evidence.length > 0 && h("pre", why.evidence.join("\n")),
-    why.blockers.length > 0 &&
+    h("p", linked(why.summary)),
+    why.details.length > 0 &&
       h(
-        "p.links",
-        "It waits for",
-        why.blockers.map((id) => runLink(id)),
+        "ul",
+        why.details.map((text) => h("li", linked(text))),
       ),
+    why.evidence.length > 0 && h("pre", why.evidence.join("\n")),
     why.next && h("p", h("b", "Next: "), prose(why.next)),
   );
+}
 
 /** @param {Api.Run} run */
 function details(run) {

@@ -89,7 +89,11 @@ class JobForm {
     if (!written) return;
     const job = { project: usualProject(), ...written, ...(project && { project }), ...(target && { target }) };
     const plan = await post("/plans", { job });
-    if (edits === this.#edits) this.#review = { job, plan };
+    if (edits !== this.#edits) return;
+    this.#review = { job, plan };
+    this.#draw();
+    // The button now spends money, so a key that is still held down must not press it.
+    /** @type {HTMLElement} */ (this.element.querySelector(".plan")).focus();
   }
 
   /** @param {{ job: unknown, plan: Api.Plan }} review */
@@ -193,7 +197,9 @@ class JobForm {
 function planned(plan, project) {
   /** @type {[string, Child][]} */
   const terms = (plan.quote?.terms ?? []).map(([name, value]) => [capitalize(name), prose(value)]);
-  return [
+  return h(
+    "div.stack.plan",
+    { tabindex: -1 },
     facts([
       ["Name", plan.name],
       ["Project", project],
@@ -206,5 +212,5 @@ function planned(plan, project) {
     [...plan.notices, ...(plan.quote?.warnings ?? [])].map((text) => callout("warn", h("p", sentence(text)))),
     plan.approval && callout("busy", h("p", "It will wait until someone else approves it.")),
     plan.refusal && h("div.callout.bad", { role: "alert" }, h("p", sentence(plan.refusal))),
-  ];
+  );
 }

@@ -29,7 +29,13 @@ export async function tokens() {
   /** @type {Api.Token[]} */
   const tokens = await get("/tokens");
   const revoke = (/** @type {Api.Token} */ { name, user }) =>
-    deleteButton("Revoke", name, "Whatever uses it is refused from now on.", path`/tokens/${name}`, { user });
+    deleteButton(
+      "Revoke",
+      user && user !== viewer.me.name ? `${name} of ${user}` : name,
+      "Whatever uses it is refused from now on.",
+      path`/tokens/${name}`,
+      { user },
+    );
   const list = table(
     tokens,
     (token) => `${token.user}/${token.name}`,
