@@ -16,6 +16,7 @@ from cloud import towline_cloud
 from cluster import towline_slurm
 from kube import towline_kubernetes
 from probe import Figures, http, idle, median_ms, run, seconds, serve, succeeds, until
+from scale import towline_scale, towline_scale_postgres
 from serving import towline_serving
 from team import towline_team
 
@@ -201,6 +202,8 @@ SUBJECTS: dict[str, Callable[[], Figures]] = {
         towline_cloud,
         towline_serving,
         towline_python,
+        towline_scale,
+        towline_scale_postgres,
         submitit,
         hyperqueue,
         pueue,

@@ -425,10 +425,19 @@ pub struct Upload {
     pub missing: Vec<usize>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Collected {
+    /// Of logs, outputs and snapshots, without those that went with their whole run.
     pub freed_bytes: u64,
+    /// For each limit: of how many runs, or how many entries of the audit log.
+    #[serde(default)]
+    pub removed: BTreeMap<String, u64>,
 }
+
+/// For `runs`, `logs`, `outputs`, `snapshots`, `metrics` and `audit`: an age as in `90d`, or null for no limit. Logs and
+/// outputs may have a size instead.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Retention(pub IndexMap<String, Option<String>>);
 
 /// What a run used on one node at one moment.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]

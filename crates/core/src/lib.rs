@@ -20,6 +20,7 @@ pub mod policy;
 pub mod pool;
 pub mod quantity;
 pub mod quota;
+pub mod retention;
 pub mod run;
 pub mod runai;
 pub mod service;

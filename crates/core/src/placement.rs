@@ -4,7 +4,7 @@
 //! start anyway. Once only later runs stand in its way, the room it needs is set aside, so it waits at most
 //! for the runs that are going at that moment.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use crate::{
     RunId,
@@ -66,19 +66,86 @@ impl Room<'_> {
     }
 }
 
+/// What claims hold of each node, in sum.
+#[derive(Debug, Default)]
+pub struct Taken(HashMap<String, Share>);
+
+#[derive(Debug, Default)]
+struct Share {
+    cpus: i64,
+    memory: i64,
+    gpus: Vec<String>,
+    ports: Vec<u16>,
+    claims: usize,
+}
+
+impl Taken {
+    pub fn add(&mut self, claims: &[Claim]) {
+        for claim in claims {
+            let share = self.0.entry(claim.node.clone()).or_default();
+            (share.cpus, share.memory) = (share.cpus + claim.cpus.0 as i64, share.memory + claim.memory.0 as i64);
+            share.gpus.extend(claim.gpus.iter().cloned());
+            share.ports.extend(claim.port);
+            share.claims += 1;
+        }
+    }
+
+    pub fn remove(&mut self, claims: &[Claim]) {
+        for claim in claims {
+            let share = self.0.get_mut(&claim.node).expect("it was added");
+            (share.cpus, share.memory) = (share.cpus - claim.cpus.0 as i64, share.memory - claim.memory.0 as i64);
+            claim.gpus.iter().for_each(|gpu| remove_one(&mut share.gpus, gpu));
+            claim.port.inspect(|port| remove_one(&mut share.ports, port));
+            share.claims -= 1;
+            if share.claims == 0 {
+                self.0.remove(&claim.node);
+            }
+        }
+    }
+}
+
+fn remove_one<T: PartialEq>(all: &mut Vec<T>, one: &T) {
+    if let Some(at) = all.iter().position(|other| other == one) {
+        all.swap_remove(at);
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Rooms<'a>(BTreeMap<&'a str, Room<'a>>);
 
 impl<'a> Rooms<'a> {
     pub fn empty(nodes: impl Iterator<Item = &'a Node>) -> Self {
-        let room = |node: &'a Node| Room {
-            node,
-            cpus: node.cpus.0 as i64,
-            memory: node.memory.0 as i64,
-            gpus: node.gpus.iter().collect(),
-            taken_ports: Vec::new(),
+        Self::left(nodes, &Taken::default())
+    }
+
+    pub fn left(nodes: impl Iterator<Item = &'a Node>, taken: &Taken) -> Self {
+        let none = Share::default();
+        let room = |node: &'a Node| {
+            let share = taken.0.get(&node.id).unwrap_or(&none);
+            Room {
+                node,
+                cpus: node.cpus.0 as i64 - share.cpus,
+                memory: node.memory.0 as i64 - share.memory,
+                gpus: node.gpus.iter().filter(|gpu| !share.gpus.contains(&gpu.id)).collect(),
+                taken_ports: share.ports.clone(),
+            }
         };
         Self(nodes.map(|node| (node.id.as_str(), room(node))).collect())
+    }
+
+    /// But for the GPUs that are `promised` to others.
+    fn give_back(&mut self, claims: &[&Claim], promised: &[Claim]) {
+        for claim in claims {
+            let Some(room) = self.0.get_mut(claim.node.as_str()) else { continue };
+            let is_promised =
+                |gpu: &Gpu| promised.iter().any(|other| other.node == claim.node && other.gpus.contains(&gpu.id));
+            let is_free = |gpu: &&Gpu| room.gpus.contains(gpu) || claim.gpus.contains(&gpu.id) && !is_promised(gpu);
+            if !claim.gpus.is_empty() {
+                room.gpus = room.node.gpus.iter().filter(is_free).collect();
+            }
+            (room.cpus, room.memory) = (room.cpus + claim.cpus.0 as i64, room.memory + claim.memory.0 as i64);
+            claim.port.inspect(|port| remove_one(&mut room.taken_ports, port));
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Room<'a>> {
@@ -122,11 +189,13 @@ impl<'a> Rooms<'a> {
     }
 }
 
+/// Gives the claims of the submissions that come after that one in the queue.
+pub type HeldByLater<'a> = Box<dyn Fn(Order) -> Vec<&'a Claim> + 'a>;
+
 /// One pass over the queue. `place` must be called in queue order.
 pub struct Planner<'a> {
-    whole: Rooms<'a>,
     free: Rooms<'a>,
-    held: Vec<(Order, &'a [Claim])>,
+    held_by_later: HeldByLater<'a>,
     /// What this pass has given out or set aside.
     promised: Vec<Claim>,
     /// The submissions that room is set aside for.
@@ -135,16 +204,10 @@ pub struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    pub fn new(nodes: impl Iterator<Item = &'a Node>, held: Vec<(Order, &'a [Claim])>) -> Self {
-        let whole = Rooms::empty(nodes);
-        let mut free = whole.clone();
-        for (_, claims) in &held {
-            free.take(claims);
-        }
+    pub fn new(free: Rooms<'a>, held_by_later: HeldByLater<'a>) -> Self {
         Self {
-            whole,
             free,
-            held,
+            held_by_later,
             promised: Vec::new(),
             reserved_for: Vec::new(),
             blocked: std::collections::HashSet::new(),
@@ -169,11 +232,9 @@ impl<'a> Planner<'a> {
             return Some(claims);
         }
         self.blocked.insert(request);
-        let mut without_later = self.whole.clone();
-        without_later.take(&self.promised);
-        for (_, claims) in self.held.iter().filter(|(holder, _)| *holder <= order) {
-            without_later.take(claims);
-        }
+        let later = Some((self.held_by_later)(order)).filter(|claims| !claims.is_empty())?;
+        let mut without_later = self.free.clone();
+        without_later.give_back(&later, &self.promised);
         if let Some(claims) = without_later.find(request, Some(&self.free)) {
             self.promise(&claims);
             self.reserved_for.push(order.submission);

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{
-    BadValue, Job, Submission, Time,
+    BadValue, Job, Period, Submission, Time,
     cloud::{HOLD, Rent, Usd},
-    job::{Kind, Mount},
+    job::{Kind, Limits, Mount},
     options::Patch,
     target::Settings,
     words::{list, quoted},
@@ -34,7 +34,7 @@ impl std::str::FromStr for ApprovalRule {
         }
         text.parse().map(Self::Above).map_err(|_| {
             BadValue(format!(
-                "{} does not say what needs approval; write `always`, or dollars such as 50",
+                "{} does not say what needs approval; write `always`, or dollars such as 50; `--unset approval` turns it off",
                 quoted(text)
             ))
         })
@@ -96,8 +96,12 @@ impl Submission {
         let (job, Some(rental)) = (&self.job, &self.rental) else { return Some(Usd(0.0)) };
         let attempts = job.sweep.size() as f64 * (f64::from(job.retries) + 1.0);
         let longest = Rent::new(job, HOLD, rental.max_price, Usd(0.0)).max_duration;
+        // A job may ignore SIGTERM for as long as it has asked to.
+        let late = Period(job.limits.grace().0.saturating_sub(Limits::default().grace().0));
         let by_time = (job.kind == Kind::Training).then(|| rental.max_price.over(longest).0 * attempts);
-        by_time.into_iter().chain(job.limits.max_cost.map(|most| most.0)).min_by(f64::total_cmp).map(Usd)
+        let most = by_time.into_iter().chain(job.limits.max_cost.map(|most| most.0)).min_by(f64::total_cmp)?;
+        let replicas = f64::from(job.service.replicas.bounds().1.max(1));
+        Some(Usd(most + rental.max_price.over(late).0 * attempts * replicas))
     }
 }
 

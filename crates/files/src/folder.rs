@@ -59,6 +59,22 @@ pub fn exchange(new: &Path, old: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Likewise for a folder that a job has filled. Other nodes' outputs go to `node-N` in it, so a link of such a name
+/// is dropped: whoever reads those would follow it.
+pub fn move_outputs(from: &Path, to: &Path) -> io::Result<()> {
+    if !fs::symlink_metadata(from)?.is_dir() {
+        return Ok(());
+    }
+    for item in fs::read_dir(from)? {
+        let item = item?;
+        let rank = item.file_name().to_str().and_then(|name| name.strip_prefix("node-")?.parse::<u32>().ok());
+        if rank.is_some() && item.file_type()?.is_symlink() {
+            fs::remove_file(item.path())?;
+        }
+    }
+    move_into(from, to)
+}
+
 /// Moves a file or folder to `to`. Folders that are on both sides are merged, and all else is replaced.
 pub fn move_into(from: &Path, to: &Path) -> io::Result<()> {
     let is_folder = |path: &Path| fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_dir());

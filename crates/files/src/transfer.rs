@@ -131,7 +131,7 @@ pub fn receive_folder(stream: &mut (impl Read + Write), root: &Path, update: Upd
         if update != Update::KeepNewer && !wanted.is_empty() {
             nix::unistd::syncfs(File::open(&staging)?)?;
         }
-        if update == Update::Mirror { folder::exchange(&staging, root) } else { folder::move_into(&staging, root) }
+        if update == Update::Mirror { folder::exchange(&staging, root) } else { folder::move_outputs(&staging, root) }
     };
     let result = receive().and(crate::remove(&staging));
     tell(stream, result.map(|()| Vec::new())).map(drop)

@@ -11,6 +11,7 @@ mod fleet;
 mod listen;
 mod logs;
 mod memory;
+mod retention;
 mod routes;
 mod standby;
 mod team;
@@ -32,6 +33,7 @@ use anyhow::{Context, bail};
 pub use auth::ADMIN_TOKEN;
 pub use fleet::NodeProgram;
 pub use listen::Listen;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use standby::SteppedDown;
 use tokio::{
     net::UnixListener,
@@ -88,6 +90,7 @@ struct App {
     dashboard_url: tokio::sync::OnceCell<String>,
     undialled: Undialled,
     ties: ties::Ties,
+    retention_changed: tokio::sync::Notify,
     url: Option<String>,
     fingerprint: Option<String>,
     watches: Arc<Watches>,
@@ -114,6 +117,12 @@ fn now() -> Time {
 /// Serves until it is told to stop, and calls `ready` with its port once it answers. Running jobs go on without it.
 pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> anyhow::Result<()> {
     memory::keep_little_in_reserve();
+    // Each running task takes a file, and each agent about ten. Jobs on `local` would inherit the limit, and some programs fail under a high one.
+    if config.listen.as_ref().is_some_and(|listen| !listen.local)
+        && let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE)
+    {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+    }
     let (lock, mut ready) = (take_home(&config.home).await?, Some(ready));
     let mut say_ready = |address| ready.take().into_iter().for_each(|ready| ready(address));
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -126,6 +135,11 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
         Store::open(folder.path(), database).await?
     } else if let Some(store) = standby::try_to_lead(&folder, database, config.has_led).await? {
         store
+    } else if !Store::belongs_together(folder.path(), database).await? {
+        bail!(
+            "{} is not the folder of the server that leads this database; give both the same `--shared`",
+            folder.path().display()
+        );
     } else {
         let waiting = standby::wait(&folder, database, open_socket(home)?, describe(home, "postgresql", now(), true));
         home.set_daemon(Some(&config.daemon))?;
@@ -189,6 +203,7 @@ async fn lead(
         dashboard_url: tokio::sync::OnceCell::new(),
         undialled: Undialled::default(),
         ties: ties::Ties::default(),
+        retention_changed: tokio::sync::Notify::new(),
         url: port.as_ref().map(|port| port.url.clone()),
         fingerprint: port.as_ref().and_then(|port| port.fingerprint.clone()),
         watches,
@@ -202,6 +217,7 @@ async fn lead(
     background.spawn(endpoints::serve(app.clone()));
     background.spawn(budgets::watch(app.clone()));
     background.spawn(webhooks::serve(app.clone()));
+    background.spawn(retention::keep(app.clone()));
     let address = port.as_ref().map(|port| port.address);
     if let Some(port) = port {
         auth::write_admin_token(&app).await?;

@@ -1,4 +1,4 @@
-//! The audit log. Nothing here changes or deletes an entry.
+//! The audit log.
 
 use serde::{Deserialize, Serialize};
 use towline_core::Time;
@@ -20,11 +20,7 @@ pub struct Deed {
 
 impl Store {
     pub async fn record(&self, deed: &Deed) -> Result<()> {
-        let query = sqlx::query(
-            "INSERT INTO audit (sequence, actor, record) VALUES ((SELECT COALESCE(MAX(sequence), 0) + 1 FROM audit), $1, $2)",
-        );
-        query.bind(&deed.user).bind(serde_json::to_string(deed)?).execute(&mut *self.database.writer().await?).await?;
-        Ok(())
+        record(&mut *self.database.writer().await?, deed).await
     }
 
     /// The newest first, each with its sequence number.
@@ -41,4 +37,12 @@ impl Store {
         let rows: Vec<(i64, String)> = query.fetch_all(&self.database.readers).await?;
         rows.iter().map(|(sequence, record)| Ok((*sequence as u64, serde_json::from_str(record)?))).collect()
     }
+}
+
+pub(crate) async fn record(connection: &mut sqlx::AnyConnection, deed: &Deed) -> Result<()> {
+    let query = sqlx::query(
+        "INSERT INTO audit (sequence, actor, record) VALUES ((SELECT COALESCE(MAX(sequence), 0) + 1 FROM audit), $1, $2)",
+    );
+    query.bind(&deed.user).bind(serde_json::to_string(deed)?).execute(connection).await?;
+    Ok(())
 }

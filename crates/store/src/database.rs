@@ -210,7 +210,10 @@ async fn limit_silence(connection: &mut AnyConnection) -> Result<()> {
 }
 
 fn unreachable_database(url: &str, error: &dyn std::fmt::Display) -> Error {
-    Error::Refused(format!("cannot open the database {}: {error}", redact_url(url)))
+    // The line is one of PostgreSQL's own source.
+    let error = error.to_string();
+    let why = error.split(" at line ").next().unwrap_or_default();
+    Error::Refused(format!("cannot open the database {}: {why}", redact_url(url)))
 }
 
 /// The URL without its password and its options, which may hold one too.

@@ -69,20 +69,20 @@ impl Files {
         self.home.join("gathered").join(run.as_str())
     }
 
+    /// Each has a folder for a run.
+    pub(crate) fn result_folders(&self) -> Vec<PathBuf> {
+        let own = ["checkpoint-copies", "gathered", "parcels"].map(|name| self.home.join(name));
+        [self.local.output(""), self.local.checkpoint(""), self.local.inputs("")].into_iter().chain(own).collect()
+    }
+
+    /// Also where a job has left it read-only.
+    pub fn remove_tree(path: &Path) -> io::Result<()> {
+        towline_files::remove(path).or_else(|_| make_writable(path).and_then(|()| towline_files::remove(path)))
+    }
+
     pub fn remove(&self, run: &Run) -> io::Result<()> {
-        let folders = [
-            self.local.checkpoint(run.id.as_str()),
-            self.local.output(run.id.as_str()),
-            self.checkpoint_copies(run.id),
-            self.parcels(run.id),
-            self.gathered(run.id),
-            self.local.inputs(run.id.as_str()),
-        ];
-        for path in run.parts().flat_map(|(part, _)| self.places(part)).chain(folders) {
-            towline_files::remove(&path)
-                .or_else(|_| make_writable(&path).and_then(|()| towline_files::remove(&path)))?;
-        }
-        Ok(())
+        let folders = self.result_folders().into_iter().map(|folder| folder.join(run.id.as_str()));
+        run.parts().flat_map(|(part, _)| self.places(part)).chain(folders).try_for_each(|path| Self::remove_tree(&path))
     }
 
     /// Deletes what transfers that a crash cut short have left. Those that began since `started` are under way.

@@ -30,8 +30,14 @@ pub enum Holder {
     Code(String),
     /// An agent, by its node.
     Agent(String),
-    /// A token that opens one service's endpoint, and nothing else.
-    Endpoint { name: String, project: String, service: String },
+    /// It opens one service's endpoint and nothing else, while the user who made it, if one did, is a member there.
+    Endpoint {
+        name: String,
+        project: String,
+        service: String,
+        #[serde(default)]
+        maker: Option<String>,
+    },
 }
 
 impl Token {

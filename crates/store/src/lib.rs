@@ -9,6 +9,7 @@ mod deliveries;
 mod files;
 mod fleet;
 mod listing;
+mod retention;
 mod runs;
 mod seal;
 mod secrets;
@@ -76,6 +77,7 @@ pub struct Store {
     sealer: Sealer,
     pub files: Files,
     epoch: OnceLock<(String, u64)>,
+    samples: std::sync::Mutex<usage::Samples>,
 }
 
 impl Store {
@@ -85,8 +87,19 @@ impl Store {
         files.keep_reserve();
         let database = Database::open(home, url).await?;
         let sealer = Sealer::open(home, &database).await?;
-        let store = Self { database, sealer, files, epoch: OnceLock::new() };
+        let store = Self { database, sealer, files, epoch: OnceLock::new(), samples: std::sync::Mutex::default() };
         store.fill_columns().await.map(|()| store)
+    }
+
+    /// Whether the folder goes with the database, as far as that has a key yet. It takes no lock.
+    pub async fn belongs_together(folder: &Path, url: Option<&str>) -> Result<bool> {
+        let database = Database::at(folder, url)?;
+        let query = sqlx::query_scalar::<_, String>("SELECT value FROM settings WHERE name = $1").bind(seal::PROOF);
+        let proof = query.fetch_one(&database.readers).await.ok();
+        database.close().await;
+        Ok(proof.is_none_or(|proof| {
+            Sealer::is_key(&std::fs::read(folder.join(seal::KEY_FILE)).unwrap_or_default(), &proof)
+        }))
     }
 
     /// From now on the database lets another server in, if this one is silent for [`LEASE`].

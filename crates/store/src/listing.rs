@@ -105,6 +105,12 @@ impl Store {
         self.select(wanted.1.into_iter().fold(query, sqlx::query::QueryScalar::bind)).await
     }
 
+    /// Those of the newest runs of that name.
+    pub async fn projects_with(&self, name: &str) -> Result<Vec<String>> {
+        let query = sqlx::query_scalar("SELECT project FROM runs WHERE name = $1 ORDER BY sequence DESC LIMIT 100");
+        Ok(query.bind(name.replace('\0', "")).fetch_all(&self.database.readers).await?)
+    }
+
     /// Those that have a run. It leaps through the index from each to the next.
     pub async fn projects(&self) -> Result<Vec<String>> {
         let leaps = "WITH RECURSIVE found (project) AS (SELECT MIN(project) FROM runs WHERE parent = '' UNION ALL \

@@ -1,12 +1,9 @@
 //! Submissions and their runs.
 
-use std::{
-    collections::{HashMap, HashSet},
-    fmt::Write,
-};
+use std::{collections::HashMap, fmt::Write};
 
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
-use towline_core::{Job, Run, RunId, Submission, board::Changes, submission::Code};
+use towline_core::{Job, Run, RunId, Submission, board::Changes};
 
 use crate::{
     Delivery, Error, Filter, Result, Store, clouds::write_machine, deliveries::add_deliveries, fleet::write_node,
@@ -148,18 +145,6 @@ impl Store {
         Ok(all)
     }
 
-    /// The snapshots that any run may still need, for a retry.
-    pub async fn snapshots_in_use(&self) -> Result<HashSet<String>> {
-        let codes: Vec<String> =
-            sqlx::query_scalar("SELECT DISTINCT code FROM submissions").fetch_all(&self.database.readers).await?;
-        codes
-            .iter()
-            .filter_map(|code| {
-                serde_json::from_str::<Code>(code).map(|code| code.snapshot).map_err(Error::from).transpose()
-            })
-            .collect()
-    }
-
     pub async fn last_sequence(&self) -> Result<u64> {
         let last = sqlx::query_scalar::<_, i64>("SELECT sequence FROM runs ORDER BY sequence DESC LIMIT 1");
         Ok(last.fetch_optional(&self.database.readers).await?.unwrap_or(0) as u64)
@@ -169,8 +154,9 @@ impl Store {
         Ok(self.select(sqlx::query_scalar("SELECT record FROM runs WHERE id = $1").bind(id.as_str())).await?.pop())
     }
 
-    /// By id; else the newest of that name in the project; else by the start of an id.
-    pub async fn find(&self, reference: &str, project: &str) -> Result<Lookup> {
+    /// By id; else the newest of that name in the project; else by the start of an id. Only runs of the projects that
+    /// are seen count.
+    pub async fn find(&self, reference: &str, project: &str, is_seen: impl Fn(&str) -> bool) -> Result<Lookup> {
         if reference.is_empty() || !reference.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
             return Ok(Lookup::Missing);
         }
@@ -179,7 +165,8 @@ impl Store {
             Ok(id) => Vec::from_iter(self.run(id).await?),
             Err(_) => Vec::new(),
         };
-        if found.is_empty() {
+        found.retain(|run| is_seen(&run.project));
+        if found.is_empty() && is_seen(project) {
             let named = "SELECT record FROM runs WHERE name = $1 AND project = $2 ORDER BY sequence DESC LIMIT 1";
             found = self.select(sqlx::query_scalar(named).bind(&reference).bind(project)).await?;
         }
@@ -189,6 +176,7 @@ impl Store {
             let begun = "SELECT record FROM runs WHERE id >= $1 AND id LIKE $2 ORDER BY id LIMIT 6";
             found = self.select(sqlx::query_scalar(begun).bind(&reference).bind(format!("{reference}%"))).await?;
         }
+        found.retain(|run| is_seen(&run.project));
         Ok(match found.len() {
             0 => Lookup::Missing,
             1 if !is_guess => Lookup::Found(Box::new(found.remove(0))),

@@ -1,26 +1,102 @@
-//! The history of what runs have used.
+//! What runs use. The latest sample of each part is in memory, and the history thins out as a run gets older.
 
-use sqlx::Connection;
+use std::{
+    collections::HashMap,
+    fmt::Write,
+    sync::{Arc, Mutex, MutexGuard},
+    time::{Duration, Instant},
+};
+
+use sqlx::AssertSqlSafe;
 use towline_core::{RunId, run::Part};
 use towline_protocol::service::Sample;
 
 use crate::{Result, Store};
 
+/// A sample is kept if this share of its part's age has passed since the last, or else so many milliseconds. That is
+/// a prime number of samples, so that no stride of `samples` passes over them all.
+const KEPT_EVERY: (i64, i64) = (60, 61 * 5000);
+/// A part that has sent none for this long has ended.
+const FORGOTTEN_AFTER: Duration = Duration::from_mins(2);
+/// The samples of all nodes are written together, a few at a time, so that no other write waits long.
+const GATHERED_FOR: Duration = Duration::from_millis(100);
+const MOST_ROWS: usize = 64;
+/// Those of a few seconds of a large fleet. While the database is slower than that, the history has gaps.
+const MOST_UNWRITTEN: usize = 20_000;
+
+struct Latest {
+    sample: Sample,
+    heard: Instant,
+    first_at: i64,
+    kept_at: i64,
+}
+
+#[derive(Default)]
+pub struct Samples {
+    latest: HashMap<Part, Latest>,
+    pruned: Option<Instant>,
+    unwritten: Vec<(RunId, i64, String)>,
+    is_being_written: bool,
+}
+
+fn locked(samples: &Mutex<Samples>) -> MutexGuard<'_, Samples> {
+    samples.lock().expect("no holder panics")
+}
+
 impl Store {
-    pub async fn add_samples(&self, samples: &[(Part, Sample)]) -> Result<()> {
-        let mut writer = self.database.writer().await?;
-        let mut transaction = writer.begin().await?;
-        for (part, sample) in samples {
-            let query = sqlx::query("INSERT INTO usage (run, at, record) VALUES ($1, $2, $3)").bind(part.run.as_str());
-            query.bind(sample.at).bind(serde_json::to_string(sample)?).execute(&mut *transaction).await?;
+    pub fn add_sample(self: &Arc<Self>, part: Part, sample: Sample) {
+        let (mut samples, at) = (locked(&self.samples), sample.at);
+        if samples.pruned.is_none_or(|pruned| pruned.elapsed() > FORGOTTEN_AFTER) {
+            samples.latest.retain(|_, latest| latest.heard.elapsed() < FORGOTTEN_AFTER);
+            samples.pruned = Some(Instant::now());
         }
-        Ok(transaction.commit().await?)
+        let (first_at, mut kept_at) =
+            samples.latest.get(&part).map_or((at, 0), |latest| (latest.first_at, latest.kept_at));
+        let is_due = at.abs_diff(kept_at) >= (at.saturating_sub(first_at) / KEPT_EVERY.0).clamp(0, KEPT_EVERY.1) as u64;
+        if is_due && samples.unwritten.len() < MOST_UNWRITTEN {
+            kept_at = at;
+            samples.unwritten.push((part.run, at, serde_json::to_string(&sample).expect("a sample is plain data")));
+            if !std::mem::replace(&mut samples.is_being_written, true) {
+                tokio::spawn(self.clone().write_samples());
+            }
+        }
+        samples.latest.insert(part, Latest { sample, heard: Instant::now(), first_at, kept_at });
     }
 
-    /// The newest first.
-    pub async fn latest_samples(&self, run: RunId, most: u32) -> Result<Vec<Sample>> {
-        let query = sqlx::query_scalar("SELECT record FROM usage WHERE run = $1 ORDER BY at DESC LIMIT $2");
-        parse(&query.bind(run.as_str()).bind(i64::from(most)).fetch_all(&self.database.readers).await?)
+    async fn write_samples(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(GATHERED_FOR).await;
+            let unwritten = {
+                let mut samples = locked(&self.samples);
+                samples.is_being_written = !samples.unwritten.is_empty();
+                std::mem::take(&mut samples.unwritten)
+            };
+            if unwritten.is_empty() {
+                return;
+            }
+            let mut rest = unwritten.as_slice();
+            while !rest.is_empty() {
+                let (group, after) = rest.split_at(MOST_ROWS.min(1 << rest.len().ilog2()));
+                // A gap in a chart harms no run.
+                rest = if self.write_group(group).await.is_ok() { after } else { &[] };
+            }
+        }
+    }
+
+    async fn write_group(&self, rows: &[(RunId, i64, String)]) -> Result<()> {
+        let mut sql = String::from("INSERT INTO usage (run, at, record) VALUES ");
+        for first in (1..rows.len() * 3).step_by(3) {
+            let _ = write!(sql, "{}(${first},${},${})", if first == 1 { "" } else { "," }, first + 1, first + 2);
+        }
+        let query = rows.iter().fold(sqlx::query(AssertSqlSafe(sql)), |query, (run, at, record)| {
+            query.bind(run.as_str()).bind(at).bind(record)
+        });
+        query.execute(&mut *self.database.writer().await?).await?;
+        Ok(())
+    }
+
+    pub fn latest_sample(&self, part: Part) -> Option<Sample> {
+        locked(&self.samples).latest.get(&part).map(|latest| latest.sample.clone())
     }
 
     /// The oldest first. Of a longer history it gives about `most`, spread over all of it.
@@ -28,10 +104,7 @@ impl Store {
         let count = sqlx::query_scalar::<_, i64>("SELECT COUNT(*) FROM usage WHERE run = $1").bind(run.as_str());
         let stride = count.fetch_one(&self.database.readers).await? / i64::from(most) + 1;
         let query = sqlx::query_scalar("SELECT record FROM usage WHERE run = $1 AND (at / 5000) % $2 = 0 ORDER BY at");
-        parse(&query.bind(run.as_str()).bind(stride).fetch_all(&self.database.readers).await?)
+        let records: Vec<String> = query.bind(run.as_str()).bind(stride).fetch_all(&self.database.readers).await?;
+        records.iter().map(|record| Ok(serde_json::from_str(record)?)).collect()
     }
-}
-
-fn parse(records: &[String]) -> Result<Vec<Sample>> {
-    records.iter().map(|record| Ok(serde_json::from_str(record)?)).collect()
 }

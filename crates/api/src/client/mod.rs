@@ -36,7 +36,8 @@ pub enum ClientError {
 
 impl From<reqwest::Error> for ClientError {
     fn from(error: reqwest::Error) -> Self {
-        let root = root_cause(&error);
+        let root = Some(root_cause(&error)).filter(|root| !root.contains("InvalidContentType"));
+        let root = root.unwrap_or("it does not speak TLS; write its address with http://".into());
         if error.is_connect() { Self::Unreachable(root) } else { Self::Cut(root) }
     }
 }

@@ -29,6 +29,12 @@ impl Client {
         send(self.request(Method::PUT, &["snapshots", id]).body(Body::wrap_stream(files))).await.map(drop)
     }
 
+    /// Without changes it only reads them.
+    pub async fn retention(&self, changes: &crate::Retention) -> Result<crate::Retention> {
+        let change = || self.request(Method::PATCH, &["retention"]).json(changes);
+        json(if changes.0.is_empty() { self.request(Method::GET, &["retention"]) } else { change() }).await
+    }
+
     pub async fn collect_garbage(&self) -> Result<Collected> {
         json(self.request(Method::POST, &["gc"])).await
     }

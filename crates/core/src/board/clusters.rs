@@ -29,12 +29,12 @@ impl Board {
     }
 
     /// How many of its waiting runs may go now. A batch system that has all of a sweep keeps to `max_parallel` itself.
-    pub(super) fn handable(&self, entry: &Entry, cluster: &Node) -> usize {
+    pub(super) fn handable(entry: &Entry, cluster: &Node) -> usize {
         let room = if entry.lanes.len() > HANDED / 2 { 0 } else { HANDED - entry.lanes.len() };
         room.min(if entry.request.targets.len() == 1 && cluster.keeps_max_parallel {
             entry.waiting.len()
         } else {
-            self.startable(entry).min(entry.waiting.len())
+            Self::startable(entry).min(entry.waiting.len())
         })
     }
 

@@ -1,11 +1,11 @@
 //! Giving free room to waiting runs.
 
-use super::{Board, Entry, Launch, Verb};
+use super::{Board, Entry, Lane, Launch, Verb};
 use crate::{
     RunId, State, Time,
     job::Priority,
     node::Claim,
-    placement::{Order, Planner},
+    placement::{Order, Planner, Rooms},
     run::{Attempt, Part},
 };
 
@@ -25,7 +25,8 @@ impl Board {
             let entry = &self.entries[&order.submission];
             let (top, may_preempt) = (&self.runs[&order.submission], self.may_preempt(entry));
             if let Some(cluster) = self.cluster_for(entry) {
-                for (_, run) in entry.waiting.iter().take(self.handable(entry, cluster).min(ledger.admit(top, entry))) {
+                for (_, run) in entry.waiting.iter().take(Self::handable(entry, cluster).min(ledger.admit(top, entry)))
+                {
                     match (!self.is_bound_to(*run, cluster)).then(|| planner.place_now(&entry.request)).flatten() {
                         Some(claims) => placed.push((order.submission, claims)),
                         None if self.has_rented_room(entry, *run, now) => continue,
@@ -40,7 +41,7 @@ impl Board {
                 }
                 break;
             }
-            let (startable, allowed) = (self.startable(entry), ledger.admit(top, entry));
+            let (startable, allowed) = (Self::startable(entry), ledger.admit(top, entry));
             if allowed == 0 {
                 first_blocked.get_or_insert(*order);
             }
@@ -58,6 +59,7 @@ impl Board {
                 placed.push((order.submission, claims));
             }
         }
+        drop(planner);
         for (run, cluster) in handed {
             self.hand_over(run, &cluster, now);
         }
@@ -72,21 +74,22 @@ impl Board {
     }
 
     pub(super) fn planner(&self) -> Planner<'_> {
-        let held = self.lanes.values().map(|lane| (lane.order, lane.claims.as_slice())).collect();
-        Planner::new(
-            self.nodes().filter(|node| self.takes_work(node) && !self.rentals.machines.contains_key(&node.id)),
-            held,
-        )
+        let nodes = self.nodes().filter(|node| self.takes_work(node) && !self.rentals.machines.contains_key(&node.id));
+        let held_by_later = |order: Order| {
+            let later = self.lanes.values().filter(|lane| lane.order > order);
+            later.flat_map(|lane| &lane.claims).collect()
+        };
+        Planner::new(Rooms::left(nodes, &self.taken), Box::new(held_by_later))
     }
 
     /// How many more of its runs could go at once, counting those that wait in a lane.
-    pub(super) fn startable(&self, entry: &Entry) -> usize {
+    pub(super) fn startable(entry: &Entry) -> usize {
         let allowed = entry.submission.job.max_parallel.map_or(usize::MAX, |most| most as usize);
-        self.queued(entry).min(allowed.saturating_sub(entry.lanes.len()))
+        Self::queued(entry).min(allowed.saturating_sub(entry.lanes.len()))
     }
 
-    pub(super) fn queued(&self, entry: &Entry) -> usize {
-        entry.waiting.len() + entry.lanes.iter().map(|lane| self.lanes[lane].runs.len() - 1).sum::<usize>()
+    pub(super) fn queued(entry: &Entry) -> usize {
+        entry.waiting.len() + entry.ahead
     }
 
     fn open_lane(&mut self, submission: RunId, claims: Vec<Claim>, now: Time) {
@@ -108,12 +111,15 @@ impl Board {
     fn tend_lanes(&mut self, first_blocked: Option<Order>, now: Time) {
         let mut supplied = Vec::new();
         let mut in_the_way = Vec::new();
-        for (&number, lane) in self.lanes.iter().filter(|(_, lane)| !lane.closed) {
+        let is_quick = |lane: &Lane| self.quick.contains(&lane.order.submission);
+        for (&number, lane) in
+            self.lanes.iter().filter(|(_, lane)| !lane.closed && (lane.runs.len() > 1 || is_quick(lane)))
+        {
             let drained = self.nodes.get(&lane.claims[0].node).is_some_and(|node| node.drained);
             if drained || first_blocked.is_some_and(|blocked| blocked < lane.order) {
                 in_the_way.push(number);
             } else if let [claim] = lane.claims.as_slice()
-                && self.entries[&lane.order.submission].quick
+                && is_quick(lane)
                 && self.nodes.get(&claim.node).is_some_and(|node| node.online && !node.is_cluster)
                 && self
                     .rentals

@@ -80,7 +80,7 @@ impl Board {
             explanation
         } else if run.state() == crate::State::Queued
             && run.live_attempt().is_none_or(|attempt| attempt.ticket.is_none())
-            || run.members.is_some() && self.queued(entry) > 0
+            || run.members.is_some() && Self::queued(entry) > 0
         {
             self.explain_queue(run, entry, now)
         } else {
@@ -166,9 +166,9 @@ impl Board {
         for order in self.queue.range(..entry.order) {
             let earlier = &self.entries[&order.submission];
             if earlier.request.targets.iter().any(|target| entry.request.targets.contains(target)) {
-                before += self.queued(earlier);
+                before += Self::queued(earlier);
             }
-            (0..self.startable(earlier)).all(|_| planner.place(*order, &earlier.request).is_some());
+            (0..Self::startable(earlier)).all(|_| planner.place(*order, &earlier.request).is_some());
         }
         let place = format!(
             "It is number {} in the queue, submitted {} ago.",
@@ -213,7 +213,7 @@ impl Board {
 
     fn explain_obstacle(&self, entry: &Entry, reserved_for: &[RunId], now: Time) -> Explanation {
         let request = &entry.request;
-        if let Some(most) = entry.submission.job.max_parallel.filter(|_| self.startable(entry) == 0) {
+        if let Some(most) = entry.submission.job.max_parallel.filter(|_| Self::startable(entry) == 0) {
             return Explanation::new(
                 Cause::MaxParallel,
                 format!("Its sweep has {} going, which is its max_parallel.", count(most, "run")),

@@ -33,7 +33,7 @@ use crate::{
     Run, RunId, State, Submission, Time,
     network::Reach,
     node::{Claim, Node},
-    placement::{Order, Request, Rooms},
+    placement::{Order, Request, Rooms, Taken},
     run::Part,
     sweep::Params,
 };
@@ -99,8 +99,8 @@ struct Entry {
     /// Its runs that have no attempt going, oldest first.
     waiting: BTreeSet<(u64, RunId)>,
     lanes: BTreeSet<u64>,
-    /// Its last member ended so fast that a round trip to the server for each would show.
-    quick: bool,
+    /// Its runs that wait in those lanes.
+    ahead: usize,
 }
 
 /// Claims that are held for as long as any run is in the lane.
@@ -137,6 +137,10 @@ pub struct Board {
     queue: BTreeSet<Order>,
     lanes: BTreeMap<u64, Lane>,
     last_lane: u64,
+    /// The sum of the lanes' claims, so that no turn has to add them up.
+    taken: Taken,
+    /// The submissions whose last member ended so fast that a round trip to the server for each would show.
+    quick: BTreeSet<RunId>,
     nodes: BTreeMap<String, Node>,
     changed_nodes: BTreeSet<String>,
     /// Tasks that a node holds though the board has no use for them, until they have ended.
@@ -175,7 +179,7 @@ impl Board {
                 self.dependents.entry(*dependency).or_default().insert(top.id);
             }
             let entry =
-                Entry { submission, order, request, waiting: BTreeSet::new(), lanes: BTreeSet::new(), quick: false };
+                Entry { submission, order, request, waiting: BTreeSet::new(), lanes: BTreeSet::new(), ahead: 0 };
             self.entries.entry(top.id).or_insert(entry);
         }
         for run in runs {
@@ -231,11 +235,7 @@ impl Board {
 
     /// What no run holds, on each node.
     pub fn free_rooms(&self) -> Rooms<'_> {
-        let mut rooms = Rooms::empty(self.nodes());
-        for lane in self.lanes.values() {
-            rooms.take(&lane.claims);
-        }
-        rooms
+        Rooms::left(self.nodes(), &self.taken)
     }
 
     /// The run at the front of each lane, with each claim that it holds.
@@ -249,6 +249,7 @@ impl Board {
         for id in std::mem::take(&mut self.changed) {
             if self.runs[&id].outcome.is_some() {
                 self.entries.remove(&id).inspect(|entry| self.rentals.forget(entry.order));
+                self.quick.remove(&id);
                 runs.extend(self.runs.remove(&id).inspect(|run| self.services.remove(run)));
             } else {
                 runs.push(self.runs[&id].clone());
@@ -325,8 +326,11 @@ impl Board {
             let lane = self.lanes.get_mut(&number).expect("an indexed run's lane exists");
             lane.runs.retain(|other| *other != id);
             if lane.runs.is_empty() {
+                self.taken.remove(&lane.claims);
                 self.lanes.remove(&number);
                 entry.lanes.remove(&number);
+            } else {
+                entry.ahead -= 1;
             }
         }
         if let Some(attempt) = run.live_attempt().filter(|_| before.lane != after.lane) {
@@ -337,6 +341,11 @@ impl Board {
                 runs: Vec::new(),
                 closed: false,
             });
+            if lane.runs.is_empty() {
+                self.taken.add(&lane.claims);
+            } else {
+                entry.ahead += 1;
+            }
             lane.runs.insert(if attempt.is_waiting_ahead() { lane.runs.len() } else { 0 }, id);
             entry.lanes.insert(attempt.lane);
             self.last_lane = self.last_lane.max(attempt.lane);

@@ -200,8 +200,12 @@ impl Board {
         }
         let (failed, mut others_go_on) = (!end.is_success(), true);
         if let Some(started_at) = self.live_rank(part).and_then(|rank| rank.started_at) {
-            let entry = self.entries.get_mut(&self.runs[&part.run].submission()).expect("a live run has an entry");
-            entry.quick = end.at.since(started_at) < QUICK;
+            let submission = self.runs[&part.run].submission();
+            if end.at.since(started_at) < QUICK {
+                self.quick.insert(submission);
+            } else {
+                self.quick.remove(&submission);
+            }
         }
         self.update(part.run, now, |run, submission| {
             let attempt = run.live_attempt_mut().expect("the rank is live");

@@ -103,7 +103,7 @@ impl Agent {
         let keep_logs_in = self.target.is_local().then(|| self.store.files.logs.to_string_lossy().into_owned());
         let stream = self.transport.open(Service::Agent { keep_logs_in, epoch: self.store.epoch() }).await?;
         let (from, to) = stream.socket()?.into_split();
-        let mut from = BufReader::with_capacity(64 << 10, from);
+        let mut from = BufReader::with_capacity(16 << 10, from);
         let hello = tokio::time::timeout(HELLO_PATIENCE, hear_hello(&mut from)).await??;
         let (outgoing, orders) = mpsc::unbounded_channel();
         let link = Link {

@@ -124,7 +124,7 @@ impl Agent {
         for (from, to) in [(saved.output(run), output_place(self, part).1), (saved.checkpoint(run), checkpoint)] {
             if is_inside(&from) {
                 fs::create_dir_all(to.parent().unwrap_or(&to))?;
-                folder::move_into(&from, &to)?;
+                folder::move_outputs(&from, &to)?;
             }
         }
         remove(&saved.0).and(remove(archive)).map(|()| Some(translate::end(exit)))

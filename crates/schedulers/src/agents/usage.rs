@@ -35,17 +35,13 @@ pub async fn record(agent: &Agent, running: &Running) {
 
 async fn copy_samples(agent: &Agent, running: &Running) -> io::Result<()> {
     let stream = agent.transport.open(Service::Watch).await?;
-    let (mut from, mut samples) = (BufReader::new(stream.socket()?), Vec::new());
+    let mut from = BufReader::new(stream.socket()?);
     loop {
         let mut line = Vec::new();
         (&mut from).take(1 << 20).read_until(b'\n', &mut line).await?;
         let sample: Sample = serde_json::from_slice(&line)?;
-        let part = sample.key.parse().ok().filter(|part| running.borrow().contains_key(part));
-        samples.extend(part.map(|part| (part, sample)));
-        if from.buffer().is_empty() && !samples.is_empty() {
-            // On a task of its own, since a transaction must not be dropped half-way.
-            let (store, samples) = (agent.store.clone(), std::mem::take(&mut samples));
-            tokio::spawn(async move { store.add_samples(&samples).await }).await?.map_err(io::Error::other)?;
+        if let Some(part) = sample.key.parse().ok().filter(|part| running.borrow().contains_key(part)) {
+            agent.store.add_sample(part, sample);
         }
     }
 }

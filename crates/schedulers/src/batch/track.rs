@@ -289,9 +289,7 @@ impl<'a> Tracker<'a> {
             }
             if let Some(sample) = rank.sample.clone().filter(|sample| sample.at > told.sampled_at) {
                 told.sampled_at = sample.at;
-                // On a task of its own, since a transaction must not be dropped half-way.
-                let store = self.session.agent.store.clone();
-                tokio::spawn(async move { store.add_samples(&[(part, sample)]).await });
+                self.session.agent.store.add_sample(part, sample);
             }
             self.copy_spool(*number, rank.length).await?;
         }

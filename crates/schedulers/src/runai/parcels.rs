@@ -170,7 +170,7 @@ async fn collect_one(agent: &Arc<Agent>, part: Part, what: &'static str) -> io::
         if what == "checkpoint" {
             towline_files::remove(&to)?;
         }
-        folder::move_into(&draft, &to)
+        folder::move_outputs(&draft, &to)
     };
     tokio::task::spawn_blocking(unpack).await?
 }

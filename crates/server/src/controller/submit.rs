@@ -31,6 +31,7 @@ pub struct Handing {
     /// A workflow's, by name, each after those that it needs.
     pub stages: Vec<(String, Checked)>,
     pub user: String,
+    pub is_admin: bool,
     pub tie: Option<Tie>,
     /// For its endpoint, unless it has one.
     pub port: Option<u16>,
@@ -50,8 +51,15 @@ pub fn objection(board: &Board, submission: &Submission, user: &str) -> Option<S
 
 impl Controller {
     pub(super) async fn submit(&mut self, handing: Handing) -> Result<(RunId, Effect)> {
-        let Handing { own: Checked { submission, git, after, missing_secret }, stages, user, tie, port, is_applied } =
-            handing;
+        let Handing {
+            own: Checked { submission, git, after, missing_secret },
+            stages,
+            user,
+            is_admin,
+            tie,
+            port,
+            is_applied,
+        } = handing;
         let (id, job) = (submission.id, &submission.job);
         let is_named = is_applied || job.kind.has_endpoint();
         if is_named || self.board.run(id).is_some() {
@@ -84,6 +92,12 @@ impl Controller {
         match namesake {
             Some((run, before)) if run.outcome.is_none() => {
                 refuse_change(&run, &before, &submission)?;
+                if let Some(owner) = run.summary.user.as_ref().filter(|owner| **owner != user && !is_admin) {
+                    return Err(Error::Conflict(format!(
+                        "{} belongs to {owner}; cancel it, or apply yours under another `--name`",
+                        run.label()
+                    )));
+                }
                 if run.approval.is_some() || self.board.approval_for(&submission).is_some() {
                     return Err(Error::Conflict(format!(
                         "{} needs approval, so it cannot change while it lives; apply the file under another `--name`, or cancel it first",
@@ -93,11 +107,18 @@ impl Controller {
                 self.board.apply(Submission { id: run.id, ..Submission::clone(&submission) }, false, now());
                 return Ok((run.id, "changed"));
             }
-            Some((run, _))
+            Some((run, before))
                 if job.kind == Kind::Notebook
                     && run.summary.kind == Kind::Notebook
                     && run.summary.user.as_ref() == Some(&user) =>
             {
+                // Whoever has read its file may be about to approve it.
+                if before.job != *job && run.approval.as_ref().is_some_and(|approval| approval.decision.is_none()) {
+                    return Err(Error::Conflict(format!(
+                        "{} has asked for approval with other settings; use another `--name`",
+                        run.label()
+                    )));
+                }
                 let id = run.id;
                 self.board.resume(Submission { id, ..Submission::clone(&submission) }, Run { endpoint, ..run }, now());
                 return Ok((id, "resumed"));
@@ -131,7 +152,7 @@ impl Controller {
         let is_it = |run: &&Run| run.name == name && run.project == job.project() && run.parent.is_none();
         let run = match self.board.unfinished().filter(is_it).max_by_key(|run| (run.serving.is_some(), run.sequence)) {
             Some(run) => run.clone(),
-            None => match self.store.find(&name, job.project()).await? {
+            None => match self.store.find(&name, job.project(), |project| project == job.project()).await? {
                 Lookup::Found(run) if is_it(&&*run) => *run,
                 _ => return Ok(None),
             },
@@ -157,7 +178,15 @@ impl Controller {
     pub(super) async fn retry(&mut self, id: RunId) -> Result<()> {
         let gone = || Error::NotFound(format!("run {id} was removed"));
         let run = self.store.run(id).await?.ok_or_else(gone)?;
-        if let Some(service) = run.parent.filter(|_| run.replica.is_some()) {
+        let needs_approval = |own: &Arc<Submission>| self.board.approval_for(own).is_some();
+        if self.board.submission(run.submission()).is_some_and(needs_approval)
+            && (run.is_group() || run.sweep().is_some())
+        {
+            return Err(Error::Conflict(format!(
+                "{} needs approval, which it can ask for again only when all of it has ended",
+                run.label()
+            )));
+        } else if let Some(service) = run.parent.filter(|_| run.replica.is_some()) {
             return Err(Error::Conflict(format!(
                 "{} is a replica, which its service replaces; `towline retry {service}` restarts them all",
                 run.label()

@@ -39,7 +39,11 @@ pub fn admit(app: &App, served: &Served, headers: &mut HeaderMap) -> Result<(), 
         .token(&hash)
         .ok_or_else(|| refused(StatusCode::UNAUTHORIZED, "the token is wrong, revoked or expired"))?;
     let opens = match &token.holder {
-        Holder::Endpoint { project, service, .. } => (project, service) == (&served.project, &served.name),
+        Holder::Endpoint { project, service, maker, .. } => {
+            let is_member =
+                |user: &String| app.team.roster().users.get(user).is_some_and(|user| user.is(Role::Member, project));
+            (project, service) == (&served.project, &served.name) && maker.iter().all(is_member)
+        }
         _ => app.team.caller(&token).is_some_and(|caller| caller.is(Role::Member, &served.project)),
     };
     opens.then_some(()).ok_or_else(|| refused(StatusCode::FORBIDDEN, "the token is not for this endpoint"))

@@ -149,6 +149,11 @@ impl Streamer {
                         attempt: attempt.number,
                         rank: self.rank,
                     })?;
+                    let had_output =
+                        attempt.ranks[self.rank as usize].end.as_ref().is_some_and(|end| end.log_bytes > 0);
+                    if spool.is_none() && had_output {
+                        self.put(Kind::Note, format!("the log of {} is no longer kept", run.name).as_bytes());
+                    }
                     let live = self.follow && attempt.outcome.is_none();
                     open = spool.map(|spool| Open {
                         watch: live.then(|| self.app.files.watch(&spool)),

@@ -105,7 +105,7 @@ pub async fn control(
     upgrade: WebSocketUpgrade,
 ) -> Result<Response> {
     let (node, _) = holder(caller)?;
-    Ok(upgrade.max_message_size(1024).on_upgrade(async move |socket| {
+    Ok(upgrade.read_buffer_size(1024).max_message_size(1024).on_upgrade(async move |socket| {
         let _changing = app.fleet.changing.lock().await;
         let id = node.clone();
         let target = app.controller.look(move |board| Some(board.node(&id)?.target.clone())).await;

@@ -2,10 +2,12 @@
 
 use axum::{
     Json,
-    extract::{Query, State},
+    extract::{Path, Query, State},
 };
 use towline_api::{self as api, Failure, Review, Scope};
 use towline_core::{Run, policy::Decision, words::list as listed};
+
+use towline_store::Filter;
 
 use super::{Named, RunPath, Shared, reread};
 use crate::{
@@ -54,6 +56,31 @@ fn check_approver(app: &App, caller: &Caller, run: &Run) -> Result<()> {
     }
 }
 
+/// A name means its newest run, which need not be the one that the caller has read.
+async fn refuse_doubt(app: &App, run: &Run, reference: &str) -> Result<()> {
+    let projects = Some(vec![run.project.clone()]);
+    let alike = Filter {
+        projects,
+        search: Some(run.name.clone()),
+        finished_too: true,
+        newest_first: true,
+        limit: 100,
+        ..Filter::default()
+    };
+    let may_have_been_read = |other: &Run| {
+        other.id != run.id
+            && other.name == run.name
+            && other.outcome.as_ref().is_none_or(|outcome| outcome.state == towline_core::State::Cancelled)
+    };
+    if !run.id.as_str().starts_with(reference) && app.store.list(&alike).await?.iter().any(may_have_been_read) {
+        return Err(Error::Conflict(format!(
+            "several runs are called `{}`; give the id that `towline approvals` shows",
+            run.name
+        )));
+    }
+    Ok(())
+}
+
 async fn decide(app: &App, caller: &Caller, run: &Run, is_approved: bool, review: Review) -> Result<Json<api::Run>> {
     let comment = review.comment.map(|text| text.trim().replace(char::is_control, " ")).filter(|text| !text.is_empty());
     if comment.as_ref().map_or(!is_approved, |text| text.len() > LONGEST_COMMENT) {
@@ -83,8 +110,10 @@ pub async fn approve(
     State(app): Shared,
     caller: Caller,
     Named(run): Named,
+    Path(reference): Path<String>,
     Json(review): Json<Review>,
 ) -> Result<Json<api::Run>> {
+    refuse_doubt(&app, &run, &reference).await?;
     decide(&app, &caller, &run, true, review).await
 }
 
@@ -94,7 +123,9 @@ pub async fn reject(
     State(app): Shared,
     caller: Caller,
     Named(run): Named,
+    Path(reference): Path<String>,
     Json(review): Json<Review>,
 ) -> Result<Json<api::Run>> {
+    refuse_doubt(&app, &run, &reference).await?;
     decide(&app, &caller, &run, false, review).await
 }

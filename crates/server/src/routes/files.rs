@@ -5,7 +5,6 @@ use std::{
     io::{self, BufRead, Read},
     path::PathBuf,
     sync::Arc,
-    time::Duration,
 };
 
 use axum::{
@@ -17,7 +16,7 @@ use axum::{
 };
 use futures_util::TryStreamExt;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
-use towline_api::{Collected, Failure, Folder, OutputPath, Scope, Upload};
+use towline_api::{Failure, Folder, OutputPath, Scope, Upload};
 use towline_core::{Run, check::check_below, words::quoted};
 use towline_files::{Entry, MAX_MANIFEST, Manifest, transfer::pick};
 use towline_protocol::folder::NodeFolder;
@@ -31,8 +30,6 @@ use crate::{
 };
 
 const CHUNK: usize = 256 << 10;
-/// A snapshot this new may be about to be submitted.
-const TOO_NEW_TO_COLLECT: Duration = Duration::from_hours(1);
 
 fn refused(error: io::Error) -> Error {
     let is_callers =
@@ -86,15 +83,6 @@ pub async fn finish(State(app): Shared, Path(id): Path<String>, body: Body) -> R
     };
     blocking(move || finish().map_err(refused)).await?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-/// Deletes the snapshots of runs that have been removed.
-#[utoipa::path(post, path = "/gc", responses((status = OK, body = Collected)))]
-pub async fn collect_garbage(State(app): Shared) -> Result<Json<Collected>> {
-    let keep = app.store.snapshots_in_use().await?;
-    Ok(Json(Collected {
-        freed_bytes: blocking(move || Ok(app.store.files.snapshots.sweep(TOO_NEW_TO_COLLECT, &keep)?)).await?,
-    }))
 }
 
 /// The bucket that the run's outputs went to, if they did.
@@ -155,13 +143,15 @@ pub async fn put_result(
 ) -> Result<StatusCode> {
     check_below(&path)?;
     let target = super::find_target(&app, &caller, &target)?.settings;
+    // It gives no more than a job there would, so it takes what that takes.
     if !caller.is_admin
-        && !caller
-            .roles
-            .keys()
-            .any(|project| target.is_open_to(project) && caller.is(towline_core::team::Role::Member, project))
+        && (target.approval.is_some()
+            || !caller
+                .roles
+                .keys()
+                .any(|project| target.is_open_to(project) && caller.is(towline_core::team::Role::Member, project)))
     {
-        return Err(Error::Forbidden(format!("`{}` may not run jobs on `{}`", caller.name, target.name)));
+        return Err(Error::Forbidden(format!("`{}` may not write to `{}` without a job", caller.name, target.name)));
     }
     let size = body.size_hint().exact().ok_or_else(|| Error::Invalid("the request needs a Content-Length".into()))?;
     let lacking = || Error::Invalid(format!("`{}` has no `output_path`", target.name));

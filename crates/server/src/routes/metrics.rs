@@ -82,7 +82,7 @@ pub async fn metrics(State(app): Shared, caller: Caller) -> Result<impl IntoResp
         (
             "webhook_messages_pending",
             "Messages that a webhook has not taken, up to 1000.",
-            one(app.store.deliveries(PAGE).await?.len()),
+            if caller.is_admin { one(app.store.deliveries(PAGE).await?.len()) } else { Series::new() },
         ),
     ];
     let mut text = String::new();

@@ -14,6 +14,7 @@ mod parcels;
 mod pools;
 mod projects;
 mod quotas;
+mod retention;
 mod runs;
 mod secrets;
 mod services;
@@ -92,7 +93,8 @@ fn documented() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(files::output))
         .routes(routes!(files::begin))
         .routes(routes!(files::finish))
-        .routes(routes!(files::collect_garbage))
+        .routes(routes!(retention::collect_garbage))
+        .routes(routes!(retention::show, retention::change))
         .routes(routes!(targets::list, targets::create))
         .routes(routes!(targets::show, targets::put, targets::update, targets::delete))
         .routes(routes!(targets::test))
@@ -249,21 +251,17 @@ async fn reread(app: &App, id: towline_core::RunId) -> Result<Run> {
 /// A run that the caller cannot see is not there.
 async fn find(app: &App, caller: &Caller, reference: &str, project: Option<&str>) -> Result<Run> {
     let project = project.unwrap_or(caller.default_project());
-    match app.store.find(reference, project).await? {
-        Lookup::Found(run) if caller.sees(&run.project) => return Ok(*run),
-        Lookup::Ambiguous(runs) if runs.iter().any(|run| caller.sees(&run.project)) => {
-            let seen = list(runs.iter().filter(|run| caller.sees(&run.project)).map(Run::label), "or");
-            return Err(Error::Invalid(format!("{} could be {seen}; give more of the id", quoted(reference))));
+    match app.store.find(reference, project, |project| caller.sees(project)).await? {
+        Lookup::Found(run) => return Ok(*run),
+        Lookup::Ambiguous(runs) => {
+            let labels = list(runs.iter().map(Run::label), "or");
+            return Err(Error::Invalid(format!("{} could be {labels}; give more of the id", quoted(reference))));
         }
-        _ => {}
+        Lookup::Missing => {}
     }
     let place = if project == DEFAULT_PROJECT { String::new() } else { format!(" in project {}", quoted(project)) };
-    let (name, caller) = (reference.to_owned(), caller.clone());
-    let elsewhere = app.controller.look(move |board| {
-        board.unfinished().find(|run| run.name == name && caller.sees(&run.project)).map(|run| run.project.clone())
-    });
-    let cure =
-        elsewhere.await?.map_or("`towline ps --all` lists them".into(), |other| format!("add `--project {other}`"));
+    let elsewhere = app.store.projects_with(reference).await?.into_iter().find(|other| caller.sees(other));
+    let cure = elsewhere.map_or("`towline ps --all` lists them".into(), |other| format!("add `--project {other}`"));
     Err(Error::NotFound(format!("there is no run {}{place}; {cure}", quoted(reference))))
 }
 

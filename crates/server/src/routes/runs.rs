@@ -1,6 +1,6 @@
 //! Routes about runs that exist.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use axum::{
     Json,
@@ -20,7 +20,7 @@ use crate::{
     auth::Caller,
     clouds::credentials::{self, Environment},
     controller::Change,
-    error::{Error, Result, blocking},
+    error::{Error, Result},
     view,
 };
 
@@ -213,6 +213,12 @@ async fn queue_again(app: &App, caller: &Caller, run: &Run, keys: &Environment) 
     again.retain(|run| run.state() != towline_core::State::Succeeded);
     let mut grants = Vec::new();
     for run in again {
+        if run.summary.snapshot.as_ref().is_some_and(|id| !app.store.files.snapshots.has(id)) {
+            return Err(Error::Conflict(format!(
+                "the code of {} is no longer kept; submit it again with `towline run`",
+                run.label()
+            )));
+        }
         let job = app.store.job(run.id).await?.unwrap_or_default();
         let targets: Vec<_> = job.target.iter().filter_map(|name| app.fleet.find(name).ok()).collect();
         if !job.target.is_empty() && targets.is_empty() {
@@ -222,6 +228,13 @@ async fn queue_again(app: &App, caller: &Caller, run: &Run, keys: &Environment) 
             )));
         }
         targets.iter().try_for_each(|target| check_rights(caller, &job, &target.settings))?;
+        // Or they could approve their own request.
+        if targets.iter().any(|target| target.settings.approval.is_some()) && caller.must_own(&run).is_err() {
+            return Err(Error::Forbidden(format!(
+                "only its submitter may ask for approval of {} again; submit your own",
+                run.label()
+            )));
+        }
         for target in targets.iter().filter(|target| target.settings.is_cloud()) {
             grants.extend(credentials::grant(app, &target.settings, keys).await);
         }
@@ -246,38 +259,8 @@ pub async fn remove(State(app): Shared, Named(run): Named) -> Result<Json<api::R
         };
         return Err(Error::Conflict(format!("{} is {what}; remove the whole with `towline rm {whole}`", run.label())));
     }
-    let mut runs = app.store.members(run.id).await?;
-    for sweep in runs.iter().filter(|stage| stage.members.is_some()).map(|stage| stage.id).collect::<Vec<_>>() {
-        runs.extend(app.store.members(sweep).await?);
-    }
-    runs.push(run.clone());
-    app.controller.change(Change::Remove(run.id)).await?;
-    let mut on_nodes: BTreeMap<&str, Vec<RunId>> = BTreeMap::new();
-    // A rented machine's files go with it.
-    let own = runs.iter().flat_map(|run| {
-        run.attempts.iter().filter(|attempt| attempt.rent.is_none()).flat_map(|attempt| attempt.parts(run.id))
-    });
-    for (part, rank) in own {
-        on_nodes.entry(&rank.claim.node).or_default().push(part.run);
-    }
-    // A sweep's inputs are under its own id.
-    for ids in on_nodes.values_mut() {
-        ids.extend(run.stages());
-    }
     let mut removed = shown(&app, &run);
-    let forgotten = futures_util::future::join_all(on_nodes.iter().map(|(node, runs)| forget(&app, node, runs))).await;
-    removed.warnings = forgotten.into_iter().flatten().collect();
-    let files = app.store.files.clone();
-    let left =
-        blocking(move || Ok(runs.iter().map(|run| files.remove(run)).fold(Ok(()), std::io::Result::and))).await?;
+    removed.warnings = crate::retention::remove_run(&app, &run).await?;
     crate::memory::give_back();
-    removed.warnings.extend(left.err().map(|error| format!("some of its files are left: {error}")));
     Ok(Json(removed))
-}
-
-/// Says so if the node may still have files of the runs.
-async fn forget(app: &App, node: &str, runs: &[RunId]) -> Option<String> {
-    let agent = app.fleet.agent(node).filter(|_| app.controller.online.borrow().contains(node));
-    let forgotten = async { agent?.forget(runs).await.ok() };
-    forgotten.await.is_none().then(|| format!("{node} cannot be reached, so its checkpoints there are left"))
 }

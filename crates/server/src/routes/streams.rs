@@ -128,31 +128,19 @@ fn shown(run: &Run, sample: Sample) -> Option<Usage> {
 /// Gives the latest sample from each node of each running job. A job has none in its first second.
 #[utoipa::path(get, path = "/usage", params(Scope), responses((status = OK, body = Vec<Usage>)))]
 pub async fn latest(State(app): Shared, caller: Caller, Query(scope): Query<Scope>) -> Result<Json<Vec<Usage>>> {
-    let look = app.controller.look(|board| {
+    let store = app.store.clone();
+    let look = app.controller.look(move |board| {
         let mut seen = HashSet::new();
-        board
-            .holders()
-            .filter(|(run, _)| run.started_at().is_some() && seen.insert(run.id))
-            .map(|(run, _)| run.clone())
-            .collect::<Vec<_>>()
+        let is_asked = |run: &Run| {
+            caller.sees(&run.project) && scope.project.as_ref().is_none_or(|project| *project == run.project)
+        };
+        let runs = board.holders().map(|(run, _)| run).filter(|run| is_asked(run) && seen.insert(run.id));
+        let parts = runs.flat_map(|run| {
+            run.live_attempt().into_iter().flat_map(|attempt| attempt.parts(run.id)).map(move |(part, _)| (run, part))
+        });
+        parts.filter_map(|(run, part)| shown(run, store.latest_sample(part)?)).collect()
     });
-    let mut all = Vec::new();
-    for run in look
-        .await?
-        .iter()
-        .filter(|run| caller.sees(&run.project) && scope.project.as_ref().is_none_or(|project| *project == run.project))
-    {
-        let samples = app.store.latest_samples(run.id, run.summary.nodes * 3).await?;
-        let mut latest: Vec<Usage> = samples
-            .into_iter()
-            .filter_map(|sample| shown(run, sample))
-            .filter(|usage| usage.attempt == run.attempt_number())
-            .collect();
-        latest.sort_by_key(|usage| usage.rank);
-        latest.dedup_by_key(|usage| usage.rank);
-        all.extend(latest);
-    }
-    Ok(Json(all))
+    look.await.map(Json)
 }
 
 /// Gives what a run has used, oldest first. A long history is thinned to about 1,000 samples.

@@ -54,7 +54,8 @@ pub async fn submit(
     let reserved = job.kind.has_endpoint().then(|| app.endpoints.reserve(&app, job)).transpose()?;
     let ids: Vec<_> = stages.iter().map(|(_, stage)| stage).chain([&own]).map(|each| each.submission.id).collect();
     let (user, port) = (caller.name.clone(), reserved.as_ref().map(|held| held.port));
-    let handing = Handing { own, stages, user, tie: tie.clone(), port, is_applied: request.apply };
+    let handing =
+        Handing { own, stages, user, is_admin: caller.is_admin, tie: tie.clone(), port, is_applied: request.apply };
     let (answer, answered) = tokio::sync::oneshot::channel();
     // In a task of its own, since a tie must hold even if its caller is gone before the reply.
     let tying = app.clone();

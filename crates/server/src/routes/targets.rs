@@ -250,7 +250,11 @@ pub async fn update(
     Path(target): Path<String>,
     Json(changes): Json<TargetSettings>,
 ) -> Result<Json<api::Target>> {
-    caller.note(format!("{target}: {}", changes.0.keys().cloned().collect::<Vec<_>>().join(", ")));
+    // Other values may hold keys.
+    let is_policy = |key: &str| key == "projects" || key.starts_with("approv") || key.starts_with("allow");
+    let changed_keys =
+        changes.0.iter().map(|(key, value)| if is_policy(key) { format!("{key} {value}") } else { key.clone() });
+    caller.note(format!("{target}: {}", changed_keys.collect::<Vec<_>>().join(", ")));
     let changing = app.fleet.changing.lock().await;
     let implied = app.fleet.find_or_imply(&target)?;
     let before = app.fleet.find(&implied.name).unwrap_or_else(|_| fleet::new_target(implied));

@@ -80,7 +80,7 @@ async fn for_endpoint(
         return Err(Error::Invalid(format!("{} is not a service; `towline ps` lists those", run.label())));
     }
     let name = name.unwrap_or_else(|| member_name(&run.name, fastrand::u32(1000..10_000)));
-    Ok(Holder::Endpoint { name, project: run.project, service: run.name })
+    Ok(Holder::Endpoint { name, project: run.project, service: run.name, maker: caller.account().map(Into::into) })
 }
 
 async fn holder(app: &App, caller: &Caller, request: &NewToken, scope: Scope) -> Result<Holder> {
@@ -122,6 +122,7 @@ pub async fn create(
     Json(request): Json<NewToken>,
 ) -> Result<(StatusCode, Json<Token>)> {
     let _changing = app.team.changing.lock().await;
+    caller.note(request.name.clone().unwrap_or_default());
     let holder = holder(&app, &caller, &request, scope).await?;
     let draft = towline_store::Token { hash: String::new(), holder, created_at: now(), expires_at: None };
     let (Token { name, user, role, project, .. }, all) = (shown(&draft, None), app.team.tokens());

@@ -75,6 +75,7 @@ pub async fn create(
     Json(new): Json<UserChange>,
 ) -> Result<(StatusCode, Json<api::User>)> {
     let (name, _changing) = (new.name.clone().unwrap_or_default(), app.team.changing.lock().await);
+    caller.note(&name);
     check_name(&name)?;
     // Runs, quotas and approvals go by the name.
     let is_service = |token: &towline_store::Token| matches!(&token.holder, Holder::Admin(own) | Holder::Service { name: own, .. } if *own == name);
@@ -112,7 +113,12 @@ pub async fn change(
 pub async fn delete(State(app): Shared, Path(name): Path<String>) -> Result<StatusCode> {
     let _changing = app.team.changing.lock().await;
     find(&app, &name)?;
-    app.team.revoke(|token| token.user() == Some(&name)).await?;
+    app.team
+        .revoke(|token| {
+            token.user() == Some(&name)
+                || matches!(&token.holder, Holder::Endpoint { maker: Some(maker), .. } if *maker == name)
+        })
+        .await?;
     app.team.delete::<User>(&name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

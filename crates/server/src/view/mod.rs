@@ -161,10 +161,13 @@ pub fn warnings(run: &Run) -> Vec<String> {
 }
 
 pub fn nodes(board: &Board) -> Vec<api::Node> {
-    let rooms = board.free_rooms();
+    let (rooms, mut by_node) = (board.free_rooms(), HashMap::<&str, Vec<_>>::new());
+    for (run, claim) in board.holders() {
+        by_node.entry(&claim.node).or_default().push((run, claim));
+    }
     let describe = |room: &towline_core::placement::Room<'_>| {
         let node = room.node;
-        let holders: Vec<_> = board.holders().filter(|(_, claim)| claim.node == node.id).collect();
+        let holders = by_node.get(node.id.as_str()).map_or(&[][..], Vec::as_slice);
         let gpu = |gpu: &towline_core::gpu::Gpu| api::Gpu {
             id: gpu.id.clone(),
             model: gpu.model.clone(),

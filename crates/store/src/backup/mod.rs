@@ -112,12 +112,11 @@ impl Header {
 /// What is copied, and where it goes below a home. Running jobs' spools come before the logs that they turn into.
 fn places(home: &Path, with_key: bool) -> Result<Vec<(PathBuf, PathBuf)>> {
     let files = Files::open(home)?;
-    let folders = [files.logs.clone(), files.local.output(""), files.local.checkpoint(""), files.snapshots.0.clone()];
-    let others = ["checkpoint-copies", "gathered", "parcels"].into_iter();
-    let others = others.chain(PRIVATE.into_iter().filter(|_| with_key)).map(|name| home.join(name));
+    let folders = [files.logs.clone(), files.snapshots.0.clone()].into_iter().chain(files.result_folders());
+    let others = PRIVATE.into_iter().filter(|_| with_key).map(|name| home.join(name));
     let below = |path: &PathBuf| path.strip_prefix(home).expect("it is in the home").to_owned();
     let spools = (files.local.spools(), below(&files.logs));
-    Ok([spools].into_iter().chain(folders.into_iter().chain(others).map(|path| (path.clone(), below(&path)))).collect())
+    Ok([spools].into_iter().chain(folders.chain(others).map(|path| (path.clone(), below(&path)))).collect())
 }
 
 /// The first line has the columns' names. Returns the number of rows.

@@ -41,7 +41,13 @@ pub async fn restore(Restoring { from, home, url, key, replace }: Restoring<'_>)
     header.check()?;
 
     let database = Database::at(home, url)?;
-    let mut writer = database.writer().await?;
+    let in_use = |error| match error {
+        Error::Taken(url) => {
+            Error::Refused(format!("a server is using {url}; stop every server of that database first"))
+        }
+        other => other,
+    };
+    let mut writer = database.writer().await.map_err(in_use)?;
     let mut transaction = writer.begin().await?;
     database.migrate(&mut transaction, FORMAT).await?;
     refuse_loss(&mut transaction, replace).await?;
@@ -62,7 +68,7 @@ pub async fn restore(Restoring { from, home, url, key, replace }: Restoring<'_>)
             contents.has_key = entry.read_to_end(&mut key).map_err(|error| damaged(&error))? > 0;
         } else if !Sealer::is_key(&key, &header.key_proof) {
             return Err(Error::Refused(
-                "this backup lacks its sealing key; add `--key FILE` with the file `key` of the home that it was made of".into(),
+                "this backup lacks its sealing key, and that is not the one at hand; `--key` takes the file `key` of the home that it was made of".into(),
             ));
         } else if let Some((table, _)) = TABLES.iter().find(|(table, _)| name.strip_prefix("tables/") == Some(table)) {
             let rows = load(&mut transaction, table, BufReader::new(entry)).await.map_err(|error| damaged(&error))?;
@@ -77,7 +83,13 @@ pub async fn restore(Restoring { from, home, url, key, replace }: Restoring<'_>)
         return Err(damaged(&"it ends early"));
     }
     database.migrate(&mut transaction, FORMAT).await?;
-    merge(&staging.path().join("files"), home, true).map_err(Error::file(home))?;
+    let (at, subject) = (std::time::SystemTime::now().into(), from.display().to_string());
+    crate::audit::record(
+        &mut transaction,
+        &crate::Deed { at, action: "restore".into(), subject, status: 200, ..crate::Deed::default() },
+    )
+    .await?;
+    merge(&staging.path().join("files"), home, 0).map_err(Error::file(home))?;
     // What the earlier key sealed may lie in another database.
     if let Some(earlier) = fs::read(&key_file).ok().filter(|earlier| *earlier != key) {
         let kept = home.join(format!("key-before-{}", fastrand::u32(..)));
@@ -137,15 +149,18 @@ async fn load(connection: &mut AnyConnection, table: &str, lines: impl BufRead) 
     Ok(count)
 }
 
-/// Runs' files that the home has are at least as new, and stay. Those at its top belong to the database, and go.
-fn merge(from: &Path, into: &Path, is_top: bool) -> io::Result<()> {
-    for item in fs::read_dir(from).into_iter().flatten() {
-        let item = item?;
+/// Runs' files that the home has are at least as new, and stay. Those at its top belong to the database, and are
+/// replaced last.
+fn merge(from: &Path, into: &Path, depth: usize) -> io::Result<()> {
+    let mut items = fs::read_dir(from).into_iter().flatten().collect::<io::Result<Vec<_>>>()?;
+    items.sort_by_cached_key(|item| !item.path().is_dir());
+    for item in items {
         let (place, is_folder) = (into.join(item.file_name()), item.file_type()?.is_dir());
-        match fs::symlink_metadata(&place) {
-            Ok(there) if there.is_dir() && is_folder => merge(&item.path(), &place, false)?,
-            Ok(_) if !is_top => {}
-            _ => fs::rename(item.path(), place)?,
+        // An admin may have linked Towline's own folders to another disk. Any deeper link is a job's.
+        match if depth < 2 { fs::metadata(&place) } else { fs::symlink_metadata(&place) } {
+            Ok(there) if there.is_dir() && is_folder => merge(&item.path(), &place, depth + 1)?,
+            Ok(_) if depth > 0 => {}
+            _ => towline_files::folder::move_into(&item.path(), &place)?,
         }
     }
     Ok(())

@@ -259,7 +259,9 @@ pub enum Command {
         #[arg(long)]
         port: Option<u16>,
     },
-    /// Delete shipped code that no run needs any more
+    /// Show or set how much is kept of finished runs: an age such as 90d, or `forever`
+    Retention(RetentionArgs),
+    /// Delete what is past those limits, and shipped code that no run needs any more
     Gc,
     /// Check the files of jobs, targets and scenarios; needs no server
     Validate {

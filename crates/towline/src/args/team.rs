@@ -158,6 +158,28 @@ pub struct AuditArgs {
 }
 
 #[derive(Args)]
+pub struct RetentionArgs {
+    /// Whole runs, as `towline rm` deletes them
+    #[arg(long, value_name = "AGE")]
+    pub runs: Option<String>,
+    /// Or a size for all together, such as 200GB
+    #[arg(long, value_name = "LIMIT")]
+    pub logs: Option<String>,
+    /// With checkpoints. Or a size for all together
+    #[arg(long, value_name = "LIMIT")]
+    pub outputs: Option<String>,
+    /// Shipped code, without which a run cannot be retried
+    #[arg(long, value_name = "AGE")]
+    pub snapshots: Option<String>,
+    /// The history of GPU, CPU and memory use
+    #[arg(long, value_name = "AGE")]
+    pub metrics: Option<String>,
+    /// The audit log
+    #[arg(long, value_name = "AGE")]
+    pub audit: Option<String>,
+}
+
+#[derive(Args)]
 pub struct RestoreArgs {
     pub file: PathBuf,
     /// A postgres:// URL, or `sqlite`. It is remembered for later starts [default: the present one]

@@ -53,6 +53,15 @@ pub fn logout() -> Exit {
     Ok(0)
 }
 
+fn reach(token: &towline_api::Token) -> String {
+    match (&token.endpoint, &token.user, token.project.as_ref().zip(token.role.as_ref())) {
+        (Some(endpoint), ..) => endpoint.clone(),
+        (_, Some(user), _) => format!("what {user} may"),
+        (.., Some((project, role))) => format!("{project}, as a {role}"),
+        _ => "everything".into(),
+    }
+}
+
 pub async fn tokens(connection: &Connection, command: TokensCommand, json: bool) -> Exit {
     match command {
         TokensCommand::Create { name, flag, endpoint, user, role, expires_in } => {
@@ -65,18 +74,21 @@ pub async fn tokens(connection: &Connection, command: TokensCommand, json: bool)
             };
             let token = connection.call_once(async |client| client.create_token(&request).await).await?;
             output::json_or(json, &token, || output::print(token.secret.as_deref().unwrap_or_default()));
+            if request.role.is_none() && token.role.is_some() {
+                output::warn(format!(
+                    "`{}` has an admin's rights in every project; for fewer, make one with `--role` or `--user`",
+                    token.name
+                ));
+            } else {
+                output::say(format!("`{}` opens {}", token.name, reach(&token)));
+            }
         }
         TokensCommand::List => {
             let tokens = connection.call(async |client| client.tokens().await).await?;
             let rows = tokens.iter().map(|token| {
                 vec![
                     token.name.clone(),
-                    match (&token.endpoint, &token.user, token.project.as_ref().zip(token.role.as_ref())) {
-                        (Some(endpoint), ..) => endpoint.clone(),
-                        (_, Some(user), _) => format!("what {user} may"),
-                        (.., Some((project, role))) => format!("{project}, as a {role}"),
-                        _ => "everything".into(),
-                    },
+                    reach(token),
                     moment(token.created_at),
                     token.expires_at.map_or("never".into(), moment),
                 ]

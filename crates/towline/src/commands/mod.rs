@@ -21,6 +21,7 @@ mod logs;
 mod nodes;
 mod offers;
 mod ps;
+mod retention;
 mod run;
 mod scenario;
 mod server;
@@ -129,7 +130,8 @@ async fn with_server(command: Command, global: &Global) -> Exit {
         Command::Cost { by, since } => cost::cost(&connect().await?, &by, since, global).await,
         Command::Reconcile => instances::reconcile(&connect().await?, json).await,
         Command::Credentials(command) => credentials::credentials(&connect().await?, command, json).await,
-        Command::Gc => transfers::gc(&connect().await?, json).await,
+        Command::Retention(args) => retention::retention(&connect().await?, args, json).await,
+        Command::Gc => retention::gc(&connect().await?, json).await,
         Command::Agent(args) => agent::agent(args).await,
         Command::Login(args) => access::login(args).await,
         Command::Doctor => Ok(doctor::doctor(global).await),

@@ -189,8 +189,27 @@ pub fn settings_of(target: &Target) -> anyhow::Result<Settings> {
     serde_json::from_value(settings.into()).context("the server is newer than this program; upgrade it")
 }
 
+/// They may be yet to be made.
+async fn warn_of_strangers(connection: &Connection, settings: &towline_core::target::Settings) {
+    if settings.projects.is_empty() && settings.approvers.is_empty() {
+        return;
+    }
+    let (Ok(projects), Ok(users)) = (connection.client.projects().await, connection.client.users().await) else {
+        return;
+    };
+    for name in settings.projects.iter().filter(|name| projects.iter().all(|project| project.name != **name)) {
+        output::warn(format!("there is no project `{name}` yet"));
+    }
+    for name in settings.approvers.iter().filter(|name| users.iter().all(|user| user.name != **name)) {
+        output::warn(format!("there is no user `{name}` yet"));
+    }
+}
+
 /// Waits for a target's hosts, so that one that cannot be reached is named at once.
 pub async fn reach_hosts(connection: &Connection, mut target: Target, json: bool) -> anyhow::Result<()> {
+    if let Ok(settings) = settings_of(&target) {
+        Box::pin(warn_of_strangers(connection, &settings)).await;
+    }
     if target.kind == TargetType::Ssh.as_str() || settings_of(&target).is_ok_and(|settings| settings.is_cluster()) {
         let nodes = connection.call(async |client| client.test_target(&target.id).await).await?;
         output::say(format!(

@@ -193,10 +193,21 @@ pub async fn audit(connection: &Connection, AuditArgs { user, limit }: AuditArgs
             _ => "failed",
         };
         let from = deed.address.clone().unwrap_or("the socket".into());
-        vec![moment(deed.at), deed.user.clone(), from, plain(&deed.action), result.into(), plain(&deed.subject)]
+        vec![
+            moment(deed.at),
+            deed.user.clone(),
+            deed.token.clone().unwrap_or_default(),
+            from,
+            plain(&deed.action),
+            result.into(),
+            plain(&deed.subject),
+        ]
     };
     output::json_or(json, &deeds, || {
-        output::table(&["TIME", "USER", "FROM", "ACTION", "RESULT", "SUBJECT"], deeds.iter().map(row).collect())
+        output::table(
+            &["TIME", "USER", "TOKEN", "FROM", "ACTION", "RESULT", "SUBJECT"],
+            deeds.iter().map(row).collect(),
+        )
     });
     Ok(0)
 }

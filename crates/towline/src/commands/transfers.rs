@@ -155,11 +155,3 @@ pub fn files(workdir: &Path, json: bool) -> Exit {
     ));
     Ok(0)
 }
-
-pub async fn gc(connection: &Connection, json: bool) -> Exit {
-    let collected = connection.call(async |client| client.collect_garbage().await).await?;
-    output::json_or(json, &collected, || {
-        output::say(format!("freed {} of code that no run needs", Bytes(collected.freed_bytes).rounded()))
-    });
-    Ok(0)
-}

@@ -273,7 +273,12 @@ impl Board {
         let entry = self.entries.get_mut(&id).expect("it has its own submission");
         entry.request.port = None;
         for lane in entry.lanes.clone() {
-            self.lanes.entry(lane).and_modify(|lane| lane.claims.iter_mut().for_each(|claim| claim.port = None));
+            let claims = &mut self.lanes.get_mut(&lane).expect("an entry's lanes exist").claims;
+            self.taken.remove(claims);
+            for claim in claims.iter_mut() {
+                claim.port = None;
+            }
+            self.taken.add(claims);
         }
         if self.runs[&id].live_attempt().is_some_and(|attempt| attempt.ranks[0].claim.port.is_some()) {
             self.update(id, now, |run, _| {

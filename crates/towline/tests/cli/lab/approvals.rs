@@ -28,6 +28,7 @@ fn a_run_waits_until_someone_else_approves_or_rejects_it() {
     has(&lab.colleague.fails("approve asked", 1), &["does not wait"]);
 
     lab.admin().ok("targets update box --approvers someone");
+    has(&lab.colleague.fails("retry asked", 1), &["only its submitter"]);
     assert_eq!(lab.member.json("retry asked")["reason"], "approval");
     has(&lab.colleague.fails("approve asked", 1), &["only an admin or someone"]);
     lab.admin().ok(&format!("approve {run} -m fine"));
@@ -43,6 +44,8 @@ fn a_workflow_is_approved_whole_and_a_service_stays_what_was_approved() {
     assert_eq!(lab.colleague.json("approvals").as_array().unwrap().len(), 2);
     lab.colleague.ok("approve flow");
     lab.member.ok("wait flow");
+    lab.member.shell("$TOWLINE run -d --name swap -- true; $TOWLINE cancel swap; $TOWLINE run -d --name swap -- false");
+    has(&lab.colleague.fails("approve swap", 1), &["give the id"]);
 
     serving::describe(&lab.member, &json!({"service": {"replicas": 1}}));
     lab.member.ok("apply -f web.json");
@@ -50,6 +53,7 @@ fn a_workflow_is_approved_whole_and_a_service_stays_what_was_approved() {
     lab.colleague.ok("approve web");
     until("a replica", || (lab.member.status("web")["ready"] == true).then_some(()));
     has(&lab.member.fails("scale web 2", 1), &["approval is for 1 at most"]);
+    has(&lab.member.fails("retry web", 1), &["needs approval"]);
     has(&lab.member.fails("apply -f web.json --env CHANGED=1", 1), &["cannot change while it lives"]);
     lab.member.ok("apply -f web.json --name other");
     lab.colleague.ok("reject other -m no");
@@ -62,6 +66,8 @@ fn above_a_cost_nothing_is_rented_before_approval() {
     let dear = sky.user.submit("--yes --gpus 1 --max-price 2 --max-duration 20h --retries 1", "true");
     assert_eq!(sky.user.status(&dear)["approval"]["most_cost_usd"], 80.0);
     has(&sky.user.ok(&format!("why {dear}")), &["up to $2.00 an hour, and $80.00 in all"]);
+    let lingering = sky.user.submit("--yes --gpus 1 --max-cost 1 --grace 100h", "true");
+    assert_eq!(sky.user.status(&lingering)["reason"], "approval");
     sky.user.ok("run --yes --gpus 1 --max-cost 50 -- true");
     assert_eq!((sky.settles().len(), sky.user.status(&dear)["reason"].clone()), (1, json!("approval")));
 }

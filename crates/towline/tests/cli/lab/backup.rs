@@ -28,7 +28,7 @@ fn a_backup_of_a_busy_server_opens_whole_in_another_home() {
     has(&user.towline(&format!("server backup {file}")).err(), &["the key that opens every secret"]);
     user.ok("cancel busy");
     assert_eq!(user.shell("stat -c %a backup.tar; grep -c sealed-value backup.tar || :"), "600\n0");
-    other.ok("server start");
+    other.shell("mkdir -p disk $TOWLINE_HOME/node; ln -s $PWD/disk $TOWLINE_HOME/node/outputs; $TOWLINE server start");
     other.ok(&format!("server restore {file}"));
     other.ok("cancel busy");
     assert_eq!(other.finished("busy")["counts"]["total"], 5000);

@@ -103,6 +103,8 @@ fn the_second_takes_over_when_the_first_is_killed() {
     let Some(pair) = Pair::new() else { return };
     has(&pair.second.fails("ps", 1), &["standby"]);
     has(&Sandbox::new().fails(&format!("server start --database {}", pair.database), 1), &["another Towline server"]);
+    let astray = format!("server start --listen 0 --database {} --shared elsewhere", pair.database);
+    has(&Sandbox::new().fails(&astray, 1), &["give both the same `--shared`"]);
     pair.begin();
     slay(pair.server(0).server("pid"));
     pair.leads(1);

@@ -4,6 +4,7 @@ mod approvals;
 mod backup;
 mod failover;
 mod notices;
+mod retention;
 mod roles;
 mod routes;
 

@@ -106,6 +106,10 @@ fn an_endpoint_opens_to_its_project_s_members() {
     let tokens = [token(&lab.colleague), own.trim(), token(&lab.viewer), token(&lab.outsider)];
     assert_eq!(tokens.map(|token| http(&url, "GET /", &bearer(token), &Value::Null).status), [200, 200, 403, 403]);
     lab.viewer.fails("tokens create --endpoint web", 1);
+    serving::describe(&lab.colleague, &json!({}));
+    has(&lab.colleague.fails("apply -f web.json", 1), &["belongs to member"]);
+    lab.admin().ok("users update colleague --remove vision");
+    assert_eq!(http(&url, "GET /", &bearer(own.trim()), &Value::Null).status, 403);
 }
 
 #[test]
@@ -132,4 +136,11 @@ fn an_agent_runs_jobs_as_an_account_that_cannot_read_its_credential() {
     team.machines[0].agent = None;
     team.machines[0].start("");
     assert_eq!(team.laptop.ok("run"), "nobody shipped up\n");
+}
+
+#[test]
+fn a_job_leaves_no_link_where_the_server_looks_for_another_node_s_outputs() {
+    let team = Team::with_machines(1, "");
+    team.laptop.ok("run --name links -- 'cd $TOWLINE_OUTPUT_DIR; ln -s ../../.. node-1; ln -s elsewhere own'");
+    assert_eq!(team.server.shell("ls $TOWLINE_HOME/node/outputs/*/"), "own");
 }

@@ -1,0 +1,110 @@
+"""One server with 1,000 simulated agents, 10,000 runs going and 100,000 queued, and with a tenth of that."""
+
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from probe import Figures, field, run, seconds, until
+
+SLOTS, SWEEP, RATE, TURNS = 10, 1000, 100, 300
+COMMANDS = {
+    "ps": ["ps"],
+    "status": ["status", "probe"],
+    "submit": ["run", "-d", "--name", "probe", "--priority", "low", "--", "true"],
+}
+
+
+def latencies(name: str) -> Figures:
+    """Each submission is cancelled, so that the list stays as long as it was."""
+    times: dict[str, list[float]] = {command: [] for command in COMMANDS}
+    for _ in range(TURNS):
+        for command in reversed(COMMANDS):
+            times[command].append(seconds(lambda: run("towline", *COMMANDS[command])) * 1000)  # noqa: B023
+        run("towline", "cancel", "probe")
+    figures = {f"{name}_{command}_ms": statistics.median(own) for command, own in times.items()}
+    return figures | {f"{name}_{command}_p99_ms": statistics.quantiles(own, n=100)[98] for command, own in times.items()}
+
+
+def counts() -> dict[str, int]:
+    found: dict[str, int] = json.loads((Path.home() / "agents.json").read_text())
+    return found
+
+
+def fleet(agents: int, *flags: str) -> Figures:
+    home, port = Path.home() / f"server-{agents}", 7000 + agents
+    os.environ.update(TOWLINE_HOME=str(home), TOWLINE_TARGET="fleet")
+    run("towline", "server", "start", "--listen", f"127.0.0.1:{port}", *flags)
+    status = Path("/proc", str(json.loads(run("towline", "server", "status", "--json"))["pid"]), "status")
+    run("towline", "targets", "create", "--name", "fleet")
+    idle = latencies("idle")
+    arguments = [str(port), (home / "admin-token").read_text().strip(), str(agents), str(SLOTS)]
+    script = Path(__file__).with_name("simulated_agents.py")
+    with subprocess.Popen([sys.executable, script, *arguments], stdin=subprocess.PIPE, cwd=Path.home()) as simulated:
+        until(lambda: json.loads(run("towline", "targets", "show", "fleet", "--json"))["online_nodes"] == agents, 0.5)
+        began = time.monotonic()
+        for _ in range(agents * SLOTS * 11 // SWEEP):
+            run("towline", "run", "-d", "--sweep", f"N=1..{SWEEP}", "--", "true")
+        until(lambda: counts()["started"] == agents * SLOTS)
+        filled = time.monotonic() - began
+        time.sleep(6)
+        assert simulated.stdin
+        simulated.stdin.write(f"{RATE}\n".encode())
+        simulated.stdin.flush()
+        began, busy = time.monotonic(), latencies("busy")
+        time.sleep(max(0.0, began + 30 - time.monotonic()))
+        done, took = counts(), time.monotonic() - began
+        if done["doubled"]:
+            raise RuntimeError("a task was started twice")
+        figures = {"fill_s": filled, "peak_mib": field(status, "VmHWM:") / 1024}
+        figures["replaced_per_s"] = (done["started"] - agents * SLOTS) / took
+        simulated.kill()
+    run("towline", "server", "stop")
+    (Path.home() / "agents.json").unlink()
+    return idle | busy | figures
+
+
+def both_sizes(name: str, small: list[str], large: list[str]) -> Figures:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    Path("empty").mkdir()
+    os.chdir("empty")
+    tenth, whole = fleet(100, *small), fleet(1000, *large)
+    os.chdir(Path.home())
+    whole |= {f"tenth_{key}": tenth[key] for key in ("fill_s", "peak_mib")}
+    return {f"{name}_{key}": value for key, value in whole.items()}
+
+
+def towline_scale() -> Figures:
+    return both_sizes("sqlite", [], [])
+
+
+def towline_scale_postgres() -> Figures:
+    """A PostgreSQL of its own, which syncs as one in use would."""
+    programs, data = max(Path("/usr/lib/postgresql").glob("*/bin")), Path.home() / "postgres"
+    Path.home().chmod(0o711)
+    run("install", "-d", "-o", "postgres", str(data))
+    own = ["setpriv", "--reuid", "postgres", "--regid", "postgres", "--clear-groups"]
+    run(*own, str(programs / "initdb"), "-D", str(data), "-A", "trust", "-U", "towline")
+    run(*own, str(programs / "pg_ctl"), "-D", str(data), "-l", f"{data}/log", "-o", f"-k {data}", "-w", "start")
+    url = "postgres://towline@127.0.0.1"
+    run("psql", f"{url}/postgres", "-c", "CREATE DATABASE small", "-c", "CREATE DATABASE large")
+    return both_sizes("postgres", ["--database", f"{url}/small"], ["--database", f"{url}/large"])
+
+
+def goals(ours: Figures) -> list[tuple[str, str, float]]:
+    """Each with its name, its figure's key, and the most that this may be."""
+    bounds = []
+    for key, name in [("sqlite", "at scale on SQLite"), ("postgres", "at scale on PostgreSQL")]:
+        if f"{key}_fill_s" not in ours:
+            continue
+        bounds.append((f"{name}, peak memory, MiB", f"{key}_peak_mib", min(500, ours[f"{key}_tenth_peak_mib"] * 12)))
+        bounds.append((f"{name}, filling, s: 12 times a tenth", f"{key}_fill_s", ours[f"{key}_tenth_fill_s"] * 12))
+        for command in COMMANDS:
+            idle = ours[f"{key}_idle_{command}_ms"]
+            bounds.append((f"{name}, {command}, ms: 3 times idle", f"{key}_busy_{command}_ms", idle * 3))
+            bounds.append((f"{name}, {command} at 99%, ms: 10 times idle", f"{key}_busy_{command}_p99_ms", idle * 10))
+    return bounds

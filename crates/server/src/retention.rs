@@ -1,0 +1,137 @@
+//! Deleting finished runs, and what they have left: on request, and by the retention limits.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use towline_api::{Collected, PAGE};
+use towline_core::{
+    Period, Run, RunId, Time,
+    job::Kind,
+    retention::{Kept, Limit},
+};
+use towline_store::{Files, Filter};
+
+use crate::{
+    App,
+    controller::Change,
+    error::{Error, Result, blocking},
+    now,
+};
+
+/// A snapshot this new may be about to be submitted.
+const TOO_NEW_TO_COLLECT: Duration = Duration::from_hours(1);
+/// The first time too, so that a limit that was mistyped can still be mended.
+const EVERY: Duration = Duration::from_hours(1);
+
+fn ago(age: Period) -> Time {
+    Time(now().0.saturating_sub_unsigned(age.0))
+}
+
+/// A notebook's files are its user's work, so no limit takes them.
+fn has_ended(run: &Run, before: Time) -> bool {
+    run.summary.kind != Kind::Notebook && run.outcome.as_ref().is_some_and(|outcome| outcome.at < before)
+}
+
+/// Runs until the server stops, and sleeps for good while there is no limit.
+pub async fn keep(app: Arc<App>) {
+    loop {
+        let is_limited = !app.store.retention().await.is_ok_and(|retention| retention.0.is_empty());
+        let pause = if is_limited { EVERY } else { Duration::MAX };
+        if tokio::time::timeout(pause, app.retention_changed.notified()).await.is_err() {
+            match collect(&app).await {
+                Ok(collected) => tracing::info!("retention: {collected:?}"),
+                Err(error) => tracing::warn!("the retention limits could not be applied: {error}"),
+            }
+        }
+    }
+}
+
+pub async fn collect(app: &App) -> Result<Collected> {
+    let (retention, mut collected) = (app.store.retention().await?, Collected::default());
+    for (&kept, &limit) in &retention.0 {
+        let count = match (kept, limit) {
+            (Kept::Runs, Limit::Age(age)) => remove_runs(app, ago(age)).await?,
+            (Kept::Metrics, Limit::Age(age)) => app.store.remove_samples(ago(age)).await?,
+            (Kept::Audit, Limit::Age(age)) => app.store.remove_deeds(ago(age)).await?,
+            (Kept::Logs | Kept::Outputs, _) => remove_piles(app, kept, limit, &mut collected.freed_bytes).await?,
+            _ => continue,
+        };
+        collected.removed.insert(kept.to_string(), count);
+    }
+    let in_use = app.store.snapshots_in_use(retention.age(Kept::Snapshots).map_or(Time(0), ago)).await?;
+    let snapshots = app.store.files.snapshots.clone();
+    collected.freed_bytes += blocking(move || Ok(snapshots.sweep(TOO_NEW_TO_COLLECT, &in_use)?)).await?;
+    crate::memory::give_back();
+    Ok(collected)
+}
+
+async fn remove_runs(app: &App, before: Time) -> Result<u64> {
+    let (mut filter, mut count) = (Filter { finished_too: true, limit: PAGE, ..Filter::default() }, 0);
+    loop {
+        let page = app.store.list(&filter).await?;
+        for run in page.iter().filter(|run| has_ended(run, before)) {
+            match remove_run(app, run).await {
+                // It has just been retried.
+                Err(Error::Conflict(_)) => {}
+                removed => count += removed.map(|_| 1)?,
+            }
+        }
+        match page.last().filter(|last| last.submitted_at < before) {
+            Some(last) => filter.after = last.sequence,
+            None => return Ok(count),
+        }
+    }
+}
+
+/// Returns of how many runs.
+async fn remove_piles(app: &App, kept: Kept, limit: Limit, freed: &mut u64) -> Result<u64> {
+    let files = app.store.files.clone();
+    let piles = blocking(move || Ok(files.piles(kept))).await?;
+    let (before, mut excess) = match limit {
+        Limit::Age(age) => (ago(age), u64::MAX),
+        Limit::Size(most) => (now(), piles.iter().map(|(_, pile)| pile.bytes).sum::<u64>().saturating_sub(most.0)),
+    };
+    let mut count = 0;
+    for (run, pile) in piles.into_iter().take_while(|(_, pile)| pile.written < before) {
+        if excess > 0 && app.store.whole_of(run).await?.is_some_and(|whole| has_ended(&whole, before)) {
+            blocking(move || Ok(pile.paths.iter().try_for_each(|path| Files::remove_tree(path))?)).await?;
+            (count, *freed, excess) = (count + 1, *freed + pile.bytes, excess.saturating_sub(pile.bytes));
+        }
+    }
+    Ok(count)
+}
+
+/// With its members. Returns what had to be left.
+pub async fn remove_run(app: &App, run: &Run) -> Result<Vec<String>> {
+    let mut runs = app.store.members(run.id).await?;
+    for sweep in runs.iter().filter(|stage| stage.members.is_some()).map(|stage| stage.id).collect::<Vec<_>>() {
+        runs.extend(app.store.members(sweep).await?);
+    }
+    runs.push(run.clone());
+    app.controller.change(Change::Remove(run.id)).await?;
+    let mut on_nodes: BTreeMap<&str, Vec<RunId>> = BTreeMap::new();
+    // A rented machine's files go with it.
+    let own = runs.iter().flat_map(|run| {
+        run.attempts.iter().filter(|attempt| attempt.rent.is_none()).flat_map(|attempt| attempt.parts(run.id))
+    });
+    for (part, rank) in own {
+        on_nodes.entry(&rank.claim.node).or_default().push(part.run);
+    }
+    // A sweep's inputs are under its own id.
+    for ids in on_nodes.values_mut() {
+        ids.extend(run.stages());
+    }
+    let forgotten = futures_util::future::join_all(on_nodes.iter().map(|(node, runs)| forget(app, node, runs))).await;
+    let mut warnings: Vec<String> = forgotten.into_iter().flatten().collect();
+    let files = app.store.files.clone();
+    let left =
+        blocking(move || Ok(runs.iter().map(|run| files.remove(run)).fold(Ok(()), std::io::Result::and))).await?;
+    warnings.extend(left.err().map(|error| format!("some of its files are left: {error}")));
+    Ok(warnings)
+}
+
+/// Says so if the node may still have files of the runs.
+async fn forget(app: &App, node: &str, runs: &[RunId]) -> Option<String> {
+    let agent = app.fleet.agent(node).filter(|_| app.controller.online.borrow().contains(node));
+    let forgotten = async { agent?.forget(runs).await.ok() };
+    forgotten.await.is_none().then(|| format!("{node} cannot be reached, so its checkpoints there are left"))
+}
