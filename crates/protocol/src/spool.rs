@@ -12,6 +12,8 @@ use crate::message::Exit;
 
 const BLOCK: u64 = 256 * 1024;
 const HEADER: usize = 13;
+/// Of each text in a record that would not fit in a block. JSON may spell a byte as six.
+const LONGEST_TEXT: usize = 8 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -34,6 +36,22 @@ pub enum Record {
     },
     /// Always last.
     Exit(Exit),
+}
+
+impl Record {
+    fn shortened(mut self) -> Self {
+        let texts = match &mut self {
+            Self::Started(_) => Vec::new(),
+            Self::Step { name: text } | Self::Note { text } => vec![text],
+            Self::Exit(Exit { detail, step, warning, image, .. }) => {
+                [detail, step, warning, image].into_iter().flatten().collect()
+            }
+        };
+        for text in texts {
+            text.truncate(text.floor_char_boundary(LONGEST_TEXT));
+        }
+        self
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -86,7 +104,11 @@ impl Writer {
     }
 
     pub fn record(&mut self, record: &Record) {
-        let json = serde_json::to_vec(record).expect("records are plain data");
+        let encode = |record: &Record| serde_json::to_vec(record).expect("records are plain data");
+        let mut json = encode(record);
+        if HEADER + json.len() > BLOCK as usize {
+            json = encode(&record.clone().shortened());
+        }
         self.make_room(json.len());
         self.frame(Kind::Record, &json);
     }
@@ -325,6 +347,18 @@ mod tests {
                 assert!(output_from(&file, position) == expected.concat(), "seed {seed}, {wanted} lines");
             }
         }
+    }
+
+    #[test]
+    fn a_record_larger_than_a_block_is_shortened() {
+        let (file, text) = (tempfile::tempfile().unwrap(), "\u{1b}".repeat(BLOCK as usize));
+        let mut writer = Writer::new(file.try_clone().unwrap());
+        writer.record(&Record::Note { text: text.clone() });
+        writer.output(Kind::Stdout, b"after");
+        writer.record(&Record::Exit(Exit { code: Some(3), detail: Some(text), ..Exit::default() }));
+        writer.flush().unwrap();
+        assert_eq!(output_from(&file, Position::default()), b"after");
+        assert_eq!(Reader(&file).exit().unwrap().unwrap().code, Some(3));
     }
 
     #[test]
