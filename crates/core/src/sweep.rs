@@ -105,7 +105,7 @@ impl FromStr for Range {
     fn from_str(text: &str) -> Result<Self, BadValue> {
         let read = || {
             let (first, last) = text.split_once("..").map(|(first, last)| (first.trim(), last.trim()))?;
-            let width = if first.starts_with('0') { first.len().min(20) } else { 0 };
+            let width = if first.starts_with('0') { first.len().min(20) } else { 1 };
             Some(Self { first: first.parse().ok()?, last: last.parse().ok()?, width })
         };
         read().filter(|range| range.first <= range.last).ok_or_else(|| {
@@ -139,6 +139,7 @@ mod tests {
     fn only_numbers_make_a_range() {
         assert_eq!(Axis::from_scalar("../data").unwrap().size(), 1);
         assert_eq!(Axis::from_scalar("-2..2").unwrap().size(), 5);
+        assert_eq!(Axis::from_scalar("-0..2"), Axis::from_scalar("0..2"));
         for bad in ["5..1", "0.1..0.5", "1..", "1..ten", "1..99999999999999999999"] {
             assert!(Axis::from_scalar(bad).is_err(), "{bad}");
         }

@@ -18,7 +18,12 @@ crate::schema_as!(Usd, {"type": ["number", "string"], "examples": [25, "$2.50"]}
 
 impl Usd {
     pub fn times(self, number: u32) -> Self {
-        Self(self.0 * f64::from(number))
+        Self::to_millionths(self.0 * f64::from(number))
+    }
+
+    /// So that three times 0.1 is within a limit of 0.3, and a limit has few enough digits to come back from JSON.
+    fn to_millionths(amount: f64) -> Self {
+        Self((amount * 1e6).round() / 1e6)
     }
 
     /// What this price comes to. It is negative if `to` is the earlier.
@@ -41,7 +46,7 @@ impl FromStr for Usd {
 
     fn from_str(text: &str) -> Result<Self, BadValue> {
         let amount = text.trim().trim_start_matches('$').parse().ok().filter(|amount| (1e-6..=1e9).contains(amount));
-        amount.map(Self).ok_or_else(|| {
+        amount.map(Self::to_millionths).ok_or_else(|| {
             BadValue(format!("{} is not an amount of dollars above zero; write it as 25 or 2.50", quoted(text)))
         })
     }
