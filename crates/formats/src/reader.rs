@@ -7,7 +7,7 @@ use towline_core::{
     BadValue,
     options::Patch,
     target::Settings,
-    words::{list, nearest, quoted},
+    words::{list, nearest, place_among, quoted},
 };
 
 use crate::{
@@ -108,6 +108,11 @@ impl Reader {
         })
     }
 
+    /// The word as `known` spells it.
+    pub fn one_of(&mut self, node: &Node, noun: &str, known: &[&'static str]) -> Option<&'static str> {
+        self.parsed_with(node, |text| place_among(text, noun, known)).map(|at| known[at])
+    }
+
     pub fn texts(&mut self, node: &Node) -> Vec<String> {
         node.items().iter().filter_map(|item| self.text(item)).collect()
     }
@@ -171,6 +176,20 @@ impl Reader {
 
     pub fn warn(&mut self, span: &Span, sentence: &str) {
         self.warnings.push(Diagnostic::from_sentence(sentence, Some(span.clone())));
+    }
+
+    /// Blanks after a `\` do not show, and make a shell end the command there.
+    pub fn warn_of_broken_lines(&mut self, node: &Node) {
+        let is_broken = |line: &str| !line.ends_with('\\') && line.trim_end_matches([' ', '\t']).ends_with('\\');
+        match &node.value {
+            Value::Text(text) if text.lines().rev().skip(1).any(is_broken) => self.warn(
+                &node.span,
+                "a line here has blanks after its `\\`, so a shell does not join it to the next; take them out",
+            ),
+            Value::List(items) => items.iter().for_each(|item| self.warn_of_broken_lines(item)),
+            Value::Map(entries) => entries.iter().for_each(|entry| self.warn_of_broken_lines(&entry.value)),
+            Value::Text(_) | Value::Null => {}
+        }
     }
 
     /// Its relative paths pass, since the caller makes them whole.

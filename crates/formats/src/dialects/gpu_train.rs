@@ -164,12 +164,10 @@ fn switch(reader: &mut Reader, node: &Node, key: &str) -> Option<bool> {
 }
 
 fn reference(reader: &mut Reader, node: &Node, key: &str) -> Option<String> {
-    let is_one = |text: &&str| {
-        text.split_once("://")
-            .is_some_and(|(scheme, rest)| ["env", "file", "store", "literal"].contains(&scheme) && !rest.is_empty())
-    };
     value(reader, node, key, "begin with env://, file://, store:// or literal://", |text| {
-        Some(text).filter(is_one).map(Into::into)
+        let (scheme, rest) = text.split_once("://").filter(|(_, rest)| !rest.is_empty())?;
+        let scheme = scheme.to_ascii_lowercase();
+        ["env", "file", "store", "literal"].contains(&scheme.as_str()).then(|| format!("{scheme}://{rest}"))
     })
 }
 
@@ -287,10 +285,12 @@ fn account(entry: &Node, mut target: TargetFile, reader: &mut Reader) -> TargetF
 fn key_path(text: &str, node: &Node, reader: &mut Reader) -> Option<String> {
     let path = match text.split_once("://") {
         None => Some(text.into()),
-        Some(("file", path)) => Some(path.into()),
-        Some(("env", name)) => std::env::var(name).ok(),
-        Some(("store", path)) => stored_key(path),
-        Some(_) => None,
+        Some((scheme, rest)) => match scheme.to_ascii_lowercase().as_str() {
+            "file" => Some(rest.into()),
+            "env" => std::env::var(rest).ok(),
+            "store" => stored_key(rest),
+            _ => None,
+        },
     };
     let path = path.filter(|path| !path.contains("PRIVATE KEY"));
     if path.is_none() {

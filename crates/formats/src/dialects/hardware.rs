@@ -1,6 +1,6 @@
 //! What SkyPilot's and dstack's files share: how they name GPUs, clouds and load.
 
-use towline_core::{BadValue, Bytes, words::quoted};
+use towline_core::{BadValue, Bytes, cloud::Usd, words::quoted};
 
 use crate::{reader::Reader, tree::Node};
 
@@ -60,6 +60,17 @@ pub fn logs_in_to_peers(script: &str) -> bool {
 
 pub const NO_SSH: &str =
     "Towline does not set up SSH between nodes, which this script seems to use; see to it on the target";
+
+/// The most that all nodes may cost, from the most for each.
+pub fn max_price(node: &Node, nodes: u32, reader: &mut Reader) -> Option<Usd> {
+    reader.parsed_with(node, |text| {
+        let all = text.parse::<Usd>()?.times(nodes.max(1));
+        all.0
+            .to_string()
+            .parse()
+            .map_err(|_| BadValue(format!("{} is too high for {nodes} nodes; lower it", quoted(text))))
+    })
+}
 
 /// Requests a second, as requests in flight that take a second each.
 pub fn in_flight(node: &Node, key: &str, reader: &mut Reader) -> u32 {

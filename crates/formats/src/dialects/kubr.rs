@@ -4,7 +4,7 @@ use towline_core::{
     BadValue, Cpus, Job,
     job::{ImagePull, InfiniBand, Mount, Runtime},
     kubernetes::{InitContainer, Scheduler, SecretKey},
-    words::{place_among, quoted},
+    words::quoted,
 };
 
 use super::pod;
@@ -61,11 +61,11 @@ pub fn read(document: &Node, reader: &mut Reader) -> Document {
             "resources" => resources(node, reader, &mut job),
             "init_container" => job.kubernetes.init_containers.push(init_container(node, reader)),
             "type" => {
-                if one_of(node, reader, "type of job", &["torchrun", "basic"]) == Some("basic") {
+                if reader.one_of(node, "type of job", &["torchrun", "basic"]) == Some("basic") {
                     job.runtime = Runtime::Shell;
                 }
             }
-            "backend" => drop(one_of(node, reader, "back end", &["Volcano"])),
+            "backend" => drop(reader.one_of(node, "back end", &["Volcano"])),
             _ => {
                 let section = if key == "code" { &CODE } else { &DATA };
                 for (_, volumes) in reader.known_fields(node, section, "data: {volumes: []}") {
@@ -86,10 +86,6 @@ pub fn read(document: &Node, reader: &mut Reader) -> Document {
         job.retries = job.retries.max(std::mem::take(&mut job.worker_retries));
     }
     pod::draft(job, document, PLACES, reader)
-}
-
-fn one_of(node: &Node, reader: &mut Reader, what: &str, words: &[&'static str]) -> Option<&'static str> {
-    reader.parsed_with(node, |text| place_among(text, what, words)).map(|at| words[at])
 }
 
 fn experiment(node: &Node, reader: &mut Reader, job: &mut Job) {
@@ -197,7 +193,7 @@ fn mount(node: &Node, reader: &mut Reader) -> Option<Mount> {
     reader.known_fields(node, &VOLUME, "{name: sets, type: hostPath, mount_path: \"/mnt/sets:/data\"}");
     reader.require(node, &["mount_path"], "this volume");
     if let Some(kind) = node.get("type") {
-        one_of(kind, reader, "type of volume", &["hostPath"]);
+        reader.one_of(kind, "type of volume", &["hostPath"]);
     }
     reader.parsed_with(node.get("mount_path")?, |text| {
         let (from, path) = text.split_once(':').map_or((None, text), |(from, path)| (Some(from.into()), path));

@@ -124,13 +124,19 @@ impl Test {
             "nsys" => {
                 self.nsys.entry("enable".into()).or_insert("true".into());
                 for (key, node) in reader.fields(node, &NSYS, "nsys = { trace = \"cuda\" }") {
-                    self.nsys.insert(key.into(), reader.texts(node).join(" "));
+                    let value = match key {
+                        "enable" => reader.yes_or_no(node).unwrap_or_default().to_string(),
+                        _ => reader.texts(node).join(" "),
+                    };
+                    self.nsys.insert(key.into(), value);
                 }
             }
-            "agent" if node.as_text() != Some("grid_search") => drop(reader.error::<()>(
-                &node.span,
-                "only the agent `grid_search` is built in; leave `agent` out to try every combination",
-            )),
+            "agent" if node.as_text().is_none_or(|agent| !agent.eq_ignore_ascii_case("grid_search")) => {
+                reader.error::<()>(
+                    &node.span,
+                    "only the agent `grid_search` is built in; leave `agent` out to try every combination",
+                );
+            }
             "env_params" => drop(reader.error::<()>(
                 &node.span,
                 "`env_params` samples at random, which Towline does not; leave it out to try every combination",
@@ -215,8 +221,11 @@ fn flatten(prefix: &str, table: &Node, reader: &mut Reader, into: &mut IndexMap<
 }
 
 fn mount(text: &str) -> Mount {
-    let (paths, read_only) =
-        text.strip_suffix(":ro").map_or((text.trim_end_matches(":rw"), false), |paths| (paths, true));
+    let (paths, read_only) = match text.rsplit_once(':') {
+        Some((paths, mode)) if mode.eq_ignore_ascii_case("ro") => (paths, true),
+        Some((paths, mode)) if mode.eq_ignore_ascii_case("rw") => (paths, false),
+        _ => (text, false),
+    };
     let (from, path) = paths.split_once(':').map_or((None, paths), |(from, path)| (Some(from.into()), path));
     Mount { path: path.into(), from, read_only, ..Mount::default() }
 }

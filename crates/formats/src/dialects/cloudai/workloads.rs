@@ -72,7 +72,7 @@ impl Workload {
                 .map(String::from)
                 .ok_or_else(|| BadValue(format!("{} needs `{key}`; add it to `cmd_args`", test.workload)))
         };
-        if test.argument("use_deepep_matrix") == Some("true") {
+        if test.argument("use_deepep_matrix").is_some_and(|text| text.eq_ignore_ascii_case("true")) {
             return Err(BadValue("`use_deepep_matrix` needs the results of the workload DeepEP, which Towline does not run; mount the matrix, and write the command as a SlurmContainer test".into()));
         }
         let (mut workload, separator) = match test.workload.as_str() {

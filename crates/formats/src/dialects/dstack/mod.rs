@@ -92,7 +92,8 @@ const RETRIES: u32 = 3;
 
 pub fn recognises(document: &Node) -> bool {
     let types = ["task", "service", "dev-environment", "fleet", "volume", "gateway"];
-    document.get("kind").is_none() && types.contains(&kind(document).as_str())
+    let has = |key| document.get(key).is_some();
+    !has("kind") && (types.contains(&kind(document).as_str()) || !kind(document).is_empty() && has("commands"))
 }
 
 fn kind(document: &Node) -> String {
@@ -162,7 +163,7 @@ fn is_off(node: &Node) -> bool {
 }
 
 fn duration(node: &Node, reader: &mut Reader) -> Option<Period> {
-    let parse = |text: &str| match text.trim().strip_suffix('w').and_then(|weeks| weeks.parse::<u32>().ok()) {
+    let parse = |text: &str| match text.trim().strip_suffix(['w', 'W']).and_then(|weeks| weeks.parse::<u32>().ok()) {
         Some(weeks) => format!("{}d", u64::from(weeks) * 7).parse(),
         None => text.parse(),
     };
@@ -199,10 +200,7 @@ fn placement(key: &str, node: &Node, job: &mut Job, reader: &mut Reader) {
         "spot_policy" if word == "auto" => {
             reader.warn(&node.span, "`auto` rents on demand; add `--spot` for spot machines")
         }
-        "max_price" => {
-            job.limits.max_price =
-                reader.parsed(node).map(|each: towline_core::cloud::Usd| each.times(job.resources.nodes))
-        }
+        "max_price" => job.limits.max_price = hardware::max_price(node, job.resources.nodes, reader),
         "max_duration" => job.limits.max_duration = duration(node, reader),
         "stop_duration" => job.limits.grace = duration(node, reader),
         "priority" => {
@@ -214,7 +212,9 @@ fn placement(key: &str, node: &Node, job: &mut Job, reader: &mut Reader) {
             } else {
                 None
             };
-            let on_errors = events.is_none_or(|(_, events)| reader.texts(events).iter().any(|event| event == "error"));
+            let event = |node| reader.one_of(node, "retry event", &["no-capacity", "interruption", "error"]);
+            let events = events.map(|(_, events)| events.items().iter().filter_map(event).collect::<Vec<_>>());
+            let on_errors = events.is_none_or(|events| events.contains(&"error"));
             job.retries =
                 if on_errors && (node.is_map() || reader.yes_or_no(node) == Some(true)) { RETRIES } else { 0 };
         }

@@ -32,7 +32,8 @@ pub fn range<T: FromStr>(text: &str) -> Result<(Option<T>, Option<T>), BadValue>
 
 pub fn read_range<T: FromStr>(node: &Node, key: &str, reader: &mut Reader) -> Option<(Option<T>, Option<T>)> {
     let text = range_text(node, key, reader)?;
-    range(text.trim_start_matches("x86:")).map_or_else(|error| reader.error(&node.span, &error.0), Some)
+    let amount = text.split_once(':').filter(|(arch, _)| arch.eq_ignore_ascii_case("x86"));
+    range(amount.map_or(&text, |(_, amount)| amount)).map_or_else(|error| reader.error(&node.span, &error.0), Some)
 }
 
 pub fn read(node: &Node, job: &mut Job, reader: &mut Reader) {

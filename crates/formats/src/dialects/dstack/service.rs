@@ -56,7 +56,9 @@ pub fn read(document: &Node, fields: &[(&str, &Node)], job: &mut Job, reader: &m
             }
             "probes" => probes(node, service, reader),
             "auth" => service.auth = reader.yes_or_no(node).filter(|auth| !auth),
-            "model" if node.get("format").and_then(Node::as_text) == Some("tgi") => {
+            "model"
+                if node.get("format").and_then(Node::as_text).is_some_and(|name| name.eq_ignore_ascii_case("tgi")) =>
+            {
                 reader.warn(
                     &node.span,
                     "requests are passed on as they are, so the server itself must speak OpenAI's API",

@@ -95,16 +95,15 @@ fn one(key: &str, node: &Node, job: &mut Job, reader: &mut Reader) {
         "memory" => wanted.memory = reader.parsed_with(node, |text| memory(text, wanted.cpus)),
         "instance_type" => reader.text(node).into_iter().for_each(|name| add(&mut wanted.instance_types, name)),
         "use_spot" => wanted.spot = reader.yes_or_no(node).unwrap_or_default(),
-        "max_hourly_cost" => {
-            job.limits.max_price = reader.parsed(node).map(|each: towline_core::cloud::Usd| each.times(wanted.nodes))
-        }
+        "max_hourly_cost" => job.limits.max_price = hardware::max_price(node, wanted.nodes, reader),
         "disk_size" => wanted.disk = reader.parsed(node),
         "network_tier" => {
-            wanted.ib = reader.text(node).filter(|tier| tier.eq_ignore_ascii_case("best")).map(|_| InfiniBand::Auto)
+            wanted.ib =
+                (reader.one_of(node, "network tier", &["standard", "best"]) == Some("best")).then_some(InfiniBand::Auto)
         }
-        "image_id" => match node.as_text().and_then(|text| text.strip_prefix("docker:")) {
-            Some(image) => job.image = Some(image.into()),
-            None => reader.lacks(
+        "image_id" => match node.as_text().and_then(|text| text.split_once(':')) {
+            Some((scheme, image)) if scheme.eq_ignore_ascii_case("docker") => job.image = Some(image.into()),
+            _ => reader.lacks(
                 node,
                 key,
                 "it names a machine's image, which is a target's `--machine-image`, and here takes only `docker:NAME`",
@@ -140,7 +139,8 @@ fn add(list: &mut Vec<String>, item: String) {
 
 /// An AWS zone stands for its region.
 fn region(name: &str) -> String {
-    let trimmed = name.strip_suffix(|last: char| last.is_ascii_lowercase());
+    let lower = name.to_lowercase();
+    let trimmed = lower.strip_suffix(|last: char| last.is_ascii_lowercase());
     trimmed
         .filter(|rest| rest.rsplit_once('-').is_some_and(|(_, number)| number.parse::<u8>().is_ok()))
         .unwrap_or(name)
@@ -168,8 +168,12 @@ fn infra(text: &str, node: &Node, job: &mut Job, reader: &mut Reader) {
 }
 
 fn memory(text: &str, cpus: Option<Cpus>) -> Result<Bytes, BadValue> {
-    match text.trim().strip_suffix('x') {
-        Some(each) => Ok(Bytes((each.parse::<Bytes>()?.0 as f64 * cpus.map_or(1.0, Cpus::as_f64)) as u64)),
+    match text.trim().strip_suffix(['x', 'X']) {
+        Some(each) => {
+            let all = (each.parse::<Bytes>()?.0 as f64 * cpus.map_or(1.0, Cpus::as_f64)) as u64;
+            let too_much = |_| BadValue(format!("{} is too much memory for so many CPUs; lower it", quoted(text)));
+            i64::try_from(all).map(|_| Bytes(all)).map_err(too_much)
+        }
         None => text.trim().trim_end_matches('+').parse(),
     }
 }

@@ -65,7 +65,8 @@ pub fn read(
             "replica_policy" => service.replicas = policy(node, reader),
             "ports" => service.port = reader.port(node),
             "tls" => reader.lacks(node, key, "an endpoint has its server's certificate"),
-            "load_balancing_policy" if node.as_text().is_some_and(|policy| policy.contains("least_load")) => {}
+            "load_balancing_policy"
+                if node.as_text().is_some_and(|policy| policy.to_lowercase().contains("least_load")) => {}
             _ => reader
                 .warn(&node.span, &format!("`{key}` has no effect; a request goes to the replica with the least load")),
         }

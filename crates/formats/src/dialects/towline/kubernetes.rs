@@ -32,6 +32,8 @@ pub static RUNAI: Section = Section {
 };
 static TOLERATION: Section =
     Section::plain("a toleration", &["key", "operator", "value", "effect", "tolerationSeconds"]);
+/// Kubernetes takes them only in this letter case. Any others are for it to judge.
+const TOLERATION_WORDS: [&str; 5] = ["Exists", "Equal", "NoSchedule", "PreferNoSchedule", "NoExecute"];
 static SECRET: Section = Section::plain("a Secret's key", &["name", "key"]);
 static INIT: Section =
     Section { synonyms: &[("command", "run")], ..Section::plain("an init container", &["image", "run"]) };
@@ -84,10 +86,15 @@ pub fn runai(node: &Node, reader: &mut Reader) -> RunAi {
 fn toleration(reader: &mut Reader, node: &Node) -> Patch {
     let fields = reader.fields(node, &TOLERATION, "{key: nvidia.com/gpu, operator: Exists}");
     let field = |(key, node): (&str, &Node)| {
-        Some((
-            key.into(),
-            if key == "tolerationSeconds" { reader.count(node)?.into() } else { reader.text(node)?.into() },
-        ))
+        let value = match key {
+            "tolerationSeconds" => reader.count(node)?.into(),
+            "operator" | "effect" => {
+                let text = reader.text(node)?;
+                TOLERATION_WORDS.into_iter().find(|word| word.eq_ignore_ascii_case(&text)).unwrap_or(&text).into()
+            }
+            _ => reader.text(node)?.into(),
+        };
+        Some((key.into(), value))
     };
     fields.into_iter().filter_map(field).collect()
 }
