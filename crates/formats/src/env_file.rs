@@ -5,6 +5,8 @@ use towline_core::name::check_variable;
 
 use crate::{Diagnostic, Invalid, Source};
 
+const BLANKS: [char; 2] = [' ', '\t'];
+
 /// A name alone takes the caller's value. `export` before a name and quotes around a value are dropped.
 ///
 /// Such files hold keys, so an error gives the line's number and never its text.
@@ -17,7 +19,7 @@ pub fn read(source: &Source) -> Result<IndexMap<String, Option<String>>, Invalid
         let wrong = |cause: &str, cure: &str| {
             source.invalid(vec![Diagnostic::new(format!("{}:{number}: {cause}", source.name()), None).help(cure)])
         };
-        let line = line.strip_prefix("export ").unwrap_or(line);
+        let line = line.strip_prefix("export").filter(|rest| rest.starts_with(BLANKS)).unwrap_or(line);
         let (name, value) = line.split_once('=').map_or((line, None), |(name, value)| (name, Some(value)));
         check_variable(name.trim()).map_err(|_| {
             wrong("this line does not start with a variable's name", "write one NAME=value on each line")
@@ -33,10 +35,11 @@ pub fn read(source: &Source) -> Result<IndexMap<String, Option<String>>, Invalid
     Ok(variables)
 }
 
-/// Drops the quotes, or else a comment that follows the value after a space.
+/// Drops the quotes, or else a comment that follows the value after a blank.
 fn unquote(value: &str) -> Option<String> {
     let Some(quote) = value.trim_start().chars().next().filter(|first| ['"', '\''].contains(first)) else {
-        return value.split(" #").next().map(|bare| bare.trim().to_owned());
+        let comment = value.match_indices('#').map(|(at, _)| at).find(|at| value[..*at].ends_with(BLANKS));
+        return Some(value[..comment.unwrap_or(value.len())].trim().to_owned());
     };
     let inside = &value.trim_start()[1..];
     let closes = |(at, _): &(usize, &str)| matches!(inside[at + 1..].trim_start().chars().next(), None | Some('#'));

@@ -5,6 +5,8 @@ mod dialects;
 pub mod env_file;
 mod reader;
 mod source;
+#[cfg(test)]
+mod tests;
 mod toml_tree;
 mod tree;
 
@@ -100,6 +102,9 @@ pub fn read_for(source: &Source, dialect: Option<Dialect>, caller: Caller) -> Re
     let dialect = dialect.or_else(|| Dialect::of_whole_file(source.name(), &documents));
     for part in documents.chunks(if dialect.is_some_and(Dialect::reads_whole_files) { documents.len() } else { 1 }) {
         let mut read = dialect.unwrap_or_else(|| Dialect::recognise(&part[0])).read(part, &mut reader);
+        for document in part {
+            reader.warn_of_broken_lines(document);
+        }
         let warnings = source.invalid(std::mem::take(&mut reader.warnings)).brief();
         match read.first_mut() {
             Some(Document::Job(draft)) => draft.warnings.extend(warnings.lines().map(Into::into)),

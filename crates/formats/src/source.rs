@@ -41,10 +41,15 @@ impl Source {
             );
         }
         let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-        let source = Self { name, text: text.replace("\r\n", "\n").replace('\r', "\n") };
+        // A tool that adds a mark may not look for one first.
+        let mut source =
+            Self { name, text: text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n") };
         match source.text.match_indices(|c| c == '\0' || malformed && c == char::REPLACEMENT_CHARACTER).next() {
             Some((at, found)) => {
-                let diagnostic = Diagnostic::new("this is not UTF-8 text", Some(at..at + found.len()));
+                let end = at + found.len();
+                let diagnostic = Diagnostic::new("this is not UTF-8 text", Some(at..end));
+                // A key in the rest could not be found and masked.
+                source.text.truncate(end);
                 Err(source
                     .invalid(vec![diagnostic.help("save the file as UTF-8, or as UTF-16 with a byte order mark")]))
             }
@@ -75,7 +80,7 @@ impl Source {
     /// Errors show their lines, which must not show a key that is written there.
     fn masked(&self) -> Self {
         let (mut text, mut done) = (self.text.clone(), 0);
-        for (at, scheme) in self.text.match_indices("literal://") {
+        for (at, scheme) in self.text.to_ascii_lowercase().match_indices("literal://") {
             if at < done {
                 continue;
             }

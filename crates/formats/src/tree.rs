@@ -94,19 +94,32 @@ pub fn parse(text: &str) -> Result<Vec<Node>, Diagnostic> {
 
 fn syntax_error(text: &str, error: &ScanError) -> Diagnostic {
     let at = text.floor_char_boundary(error.marker().byte_offset().unwrap_or(0));
-    let line = text[text[..at].rfind('\n').map_or(0, |end| end + 1)..].lines().next().unwrap_or_default();
+    let start = text[..at].rfind('\n').map_or(0, |end| end + 1);
+    let line = text[start..].lines().next().unwrap_or_default();
     let info = error.info();
     if info.contains("nesting") || info.contains("recursion") {
         return too_deep(at..at + 1);
     }
     let help = if line.trim_start_matches(' ').starts_with('\t') {
         "indent with spaces; YAML does not allow tabs there"
+    } else if follows_tab_alone(&text[..start]) {
+        "take the tabs out of the blank line above, since they end the text that it is in"
+    } else if line.starts_with("```") {
+        "take out the ``` lines, which are Markdown's"
+    } else if text[..at].lines().rev().take(2).chain([line]).any(|near| near.contains('\u{a0}')) {
+        "there is a no-break space here or just before, as in text from a web page; type a plain one"
     } else if info.contains("mapping values") {
         "check the indentation, and put quotes around a value that holds `: `"
     } else {
         "check the indentation, brackets and quotes here and on the line before"
     };
     Diagnostic::new(format!("not valid YAML: {info}"), Some(at..at + 1)).help(help)
+}
+
+/// Whether one of the blank lines and comments at its end begins with a tab.
+fn follows_tab_alone(before: &str) -> bool {
+    let says_nothing = |line: &&str| matches!(line.trim_start().chars().next(), None | Some('#'));
+    before.lines().rev().take_while(says_nothing).any(|line| line.trim_start_matches(' ').starts_with('\t'))
 }
 
 pub fn too_deep(span: Span) -> Diagnostic {
@@ -236,7 +249,7 @@ impl Builder<'_> {
                     );
                 }
             };
-            if &*name == "<<" {
+            if &*name == "<<" && !key.is_quoted {
                 for source in
                     if let Value::List(sources) = &value.value { sources } else { std::slice::from_ref(value) }
                 {
