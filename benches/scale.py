@@ -15,7 +15,7 @@ SLOTS, SWEEP, RATE, TURNS = 10, 1000, 100, 300
 COMMANDS = {
     "ps": ["ps"],
     "status": ["status", "probe"],
-    "submit": ["run", "-d", "--name", "probe", "--priority", "low", "--", "true"],
+    "submit": ["run", "-d", "--name", "probe", "--start-in", "empty", "--", "true"],
 }
 
 
@@ -27,7 +27,9 @@ def latencies(name: str) -> Figures:
             times[command].append(seconds(lambda: run("towline", *COMMANDS[command])) * 1000)  # noqa: B023
         run("towline", "cancel", "probe")
     figures = {f"{name}_{command}_ms": statistics.median(own) for command, own in times.items()}
-    return figures | {f"{name}_{command}_p99_ms": statistics.quantiles(own, n=100)[98] for command, own in times.items()}
+    return figures | {
+        f"{name}_{command}_p99_ms": statistics.quantiles(own, n=100)[98] for command, own in times.items()
+    }
 
 
 def counts() -> dict[str, int]:
@@ -48,7 +50,7 @@ def fleet(agents: int, *flags: str) -> Figures:
         until(lambda: json.loads(run("towline", "targets", "show", "fleet", "--json"))["online_nodes"] == agents, 0.5)
         began = time.monotonic()
         for _ in range(agents * SLOTS * 11 // SWEEP):
-            run("towline", "run", "-d", "--sweep", f"N=1..{SWEEP}", "--", "true")
+            run("towline", "run", "-d", "--start-in", "empty", "--sweep", f"N=1..{SWEEP}", "--", "true")
         until(lambda: counts()["started"] == agents * SLOTS)
         filled = time.monotonic() - began
         time.sleep(6)

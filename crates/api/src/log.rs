@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 const HEADER: usize = 25;
+/// Ends the note in place of a log that a retention limit has taken.
+pub const NOT_KEPT: &str = "is no longer kept";
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]

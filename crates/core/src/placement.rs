@@ -174,17 +174,22 @@ impl<'a> Rooms<'a> {
         // A cluster takes every run, so the targets after it get none.
         let is_cluster = |target: &String| self.0.get(target.as_str()).is_some_and(|room| room.node.is_cluster);
         request.targets.iter().take_while(|target| !is_cluster(target)).find_map(|target| {
-            let mut choices: Vec<((i64, i64), Claim)> = (self.iter())
-                .filter(|room| room.node.serves(target))
-                .filter_map(|room| {
-                    let now = present.and_then(|rooms| rooms.0.get(room.node.id.as_str()));
-                    let rank =
-                        now.map_or((room.gpus.len() as i64, room.cpus), |now| (-(now.gpus.len() as i64), -now.cpus));
-                    Some((rank, room.claim(request, now)?))
-                })
-                .collect();
-            choices.sort_by_key(|(rank, _)| *rank);
-            (choices.len() >= wanted).then(|| choices.into_iter().take(wanted).map(|(_, claim)| claim).collect())
+            // The best so far, in order. Making a claim on every node would be most of the work on a large fleet.
+            let mut choices: Vec<((i64, i64), Claim)> = Vec::new();
+            for room in self.iter() {
+                let now = present.and_then(|rooms| rooms.0.get(room.node.id.as_str()));
+                let rank = now.map_or((room.gpus.len() as i64, room.cpus), |now| (-(now.gpus.len() as i64), -now.cpus));
+                let place = choices.partition_point(|(other, _)| *other <= rank);
+                if place < wanted
+                    && room.cpus > 0
+                    && room.node.serves(target)
+                    && let Some(claim) = room.claim(request, now)
+                {
+                    choices.insert(place, (rank, claim));
+                    choices.truncate(wanted);
+                }
+            }
+            (choices.len() == wanted).then(|| choices.into_iter().map(|(_, claim)| claim).collect())
         })
     }
 }

@@ -23,13 +23,15 @@ CREATE TABLE deliveries (
 CREATE INDEX deliveries_by_due ON deliveries (due);
 
 -- The store fills these in for earlier runs. Members of sweeps stay out of the indexes, so that they cost no more.
+-- `parent` comes first all the same, or SQLite would take `runs_by_parent`.
 ALTER TABLE runs ADD COLUMN state TEXT NOT NULL DEFAULT '';
 ALTER TABLE runs ADD COLUMN kind TEXT NOT NULL DEFAULT '';
 ALTER TABLE runs ADD COLUMN owner TEXT NOT NULL DEFAULT '';
 ALTER TABLE runs ADD COLUMN target TEXT NOT NULL DEFAULT '';
-CREATE INDEX runs_by_project ON runs (project, sequence) WHERE parent = '';
-CREATE INDEX runs_by_state ON runs (state, sequence) WHERE parent = '';
-CREATE INDEX runs_by_kind ON runs (kind, sequence) WHERE parent = '';
-CREATE INDEX runs_by_owner ON runs (owner, sequence) WHERE parent = '';
-CREATE INDEX runs_by_target ON runs (target, sequence) WHERE parent = '';
-CREATE INDEX runs_to_search ON runs (sequence, name, id, project) WHERE parent = '';
+CREATE INDEX runs_by_project ON runs (parent, project, sequence) WHERE parent = '';
+CREATE INDEX runs_by_state ON runs (parent, state, sequence) WHERE parent = '';
+CREATE INDEX runs_by_kind ON runs (parent, kind, sequence) WHERE parent = '';
+CREATE INDEX runs_by_owner ON runs (parent, owner, sequence) WHERE parent = '';
+CREATE INDEX runs_by_target ON runs (parent, target, sequence) WHERE parent = '';
+-- Only a search repeats its last condition, so no other query takes it.
+CREATE INDEX runs_to_search ON runs (parent, sequence, name, id, project) WHERE parent = '' AND name <> '';

@@ -1,4 +1,5 @@
-//! Pages of runs. Each filter has an index, so a page costs the same however many runs are stored.
+//! Pages of runs. Each filter has an index, so a page costs the same however many runs are stored. Only a search
+//! may have to read every name.
 
 use std::fmt::Write;
 
@@ -90,7 +91,7 @@ impl Store {
         }
         if let Some(text) = search {
             let (part, start) = (wanted.parameter(&format!("%{text}%")), wanted.parameter(&format!("{text}%")));
-            wanted.add(&format!("(name LIKE {part} OR id LIKE {start})"));
+            wanted.add(&format!("name <> '' AND (name LIKE {part} OR id LIKE {start})"));
         }
         let order = if filter.newest_first { "sequence DESC" } else { "sequence" };
         // The inner query reads only an index.

@@ -90,6 +90,7 @@ impl Store {
     pub async fn remove_samples(&self, before: Time) -> Result<u64> {
         let old = "SELECT run FROM usage WHERE run NOT IN (SELECT id FROM runs WHERE finished = 0) GROUP BY run HAVING MAX(at) < $1";
         let runs: Vec<String> = sqlx::query_scalar(old).bind(before.0).fetch_all(&self.database.readers).await?;
+        self.forget_samples(&runs);
         for run in &runs {
             sqlx::query("DELETE FROM usage WHERE run = $1")
                 .bind(run)

@@ -95,6 +95,11 @@ impl Store {
         Ok(())
     }
 
+    pub(crate) fn forget_samples(&self, runs: &[String]) {
+        let runs: std::collections::HashSet<&str> = runs.iter().map(String::as_str).collect();
+        locked(&self.samples).latest.retain(|part, _| !runs.contains(part.run.as_str()));
+    }
+
     pub fn latest_sample(&self, part: Part) -> Option<Sample> {
         locked(&self.samples).latest.get(&part).map(|latest| latest.sample.clone())
     }
@@ -105,6 +110,12 @@ impl Store {
         let stride = count.fetch_one(&self.database.readers).await? / i64::from(most) + 1;
         let query = sqlx::query_scalar("SELECT record FROM usage WHERE run = $1 AND (at / 5000) % $2 = 0 ORDER BY at");
         let records: Vec<String> = query.bind(run.as_str()).bind(stride).fetch_all(&self.database.readers).await?;
-        records.iter().map(|record| Ok(serde_json::from_str(record)?)).collect()
+        let mut samples =
+            records.iter().map(|record| serde_json::from_str(record)).collect::<serde_json::Result<Vec<Sample>>>()?;
+        let known = locked(&self.samples);
+        let latest = known.latest.iter().filter(|(part, latest)| part.run == run && !samples.contains(&latest.sample));
+        samples.extend(latest.map(|(_, latest)| latest.sample.clone()).collect::<Vec<_>>());
+        samples.sort_by_key(|sample| sample.at);
+        Ok(samples)
     }
 }

@@ -13,6 +13,7 @@ mod quotas;
 mod rent;
 mod reports;
 mod requests;
+mod runs;
 mod services;
 #[cfg(test)]
 mod tests;
@@ -131,7 +132,7 @@ impl Standing {
 #[derive(Debug, Default)]
 pub struct Board {
     /// Unfinished runs, and those that finished since the changes were last taken.
-    runs: HashMap<RunId, Run>,
+    runs: runs::Runs,
     entries: HashMap<RunId, Entry>,
     /// The entries that wait for nothing but room.
     queue: BTreeSet<Order>,
@@ -185,7 +186,7 @@ impl Board {
         for run in runs {
             let id = run.id;
             self.last_sequence = self.last_sequence.max(run.sequence);
-            self.runs.insert(id, run);
+            self.runs.insert(run);
             self.reindex(id, Standing::default());
         }
     }
@@ -268,11 +269,7 @@ impl Board {
 
     /// Lets go of the room that many runs took, and says whether so few are left.
     pub fn shrink_if_small(&mut self) -> bool {
-        let is_small = self.runs.len() < 64;
-        if is_small {
-            self.runs.shrink_to_fit();
-        }
-        is_small
+        self.runs.shrink_if_small()
     }
 
     /// The only way that a run changes, so that the indexes and its sweep always follow.

@@ -152,7 +152,7 @@ impl Streamer {
                     let had_output =
                         attempt.ranks[self.rank as usize].end.as_ref().is_some_and(|end| end.log_bytes > 0);
                     if spool.is_none() && had_output {
-                        self.put(Kind::Note, format!("the log of {} is no longer kept", run.name).as_bytes());
+                        self.put(Kind::Note, format!("the log of {} {}", run.name, log::NOT_KEPT).as_bytes());
                     }
                     let live = self.follow && attempt.outcome.is_none();
                     open = spool.map(|spool| Open {

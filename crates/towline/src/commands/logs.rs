@@ -103,7 +103,7 @@ struct Bytes;
 
 impl Viewer for Bytes {
     async fn note(&mut self, text: &str) {
-        if std::io::stderr().is_terminal() {
+        if std::io::stderr().is_terminal() || text.ends_with(towline_api::log::NOT_KEPT) {
             output::say(text);
         }
     }
