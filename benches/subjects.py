@@ -14,6 +14,7 @@ from typing import Any
 
 from cloud import towline_cloud
 from cluster import towline_slurm
+from flood import towline_flood
 from kube import towline_kubernetes
 from probe import Figures, http, idle, median_ms, run, seconds, serve, succeeds, until
 from scale import towline_scale, towline_scale_postgres
@@ -197,6 +198,7 @@ SUBJECTS: dict[str, Callable[[], Figures]] = {
     for subject in (
         towline,
         towline_team,
+        towline_flood,
         towline_slurm,
         towline_kubernetes,
         towline_cloud,

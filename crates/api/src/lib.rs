@@ -15,7 +15,7 @@ mod system;
 mod team;
 pub mod tls;
 
-pub use client::{Client, ClientError, LogStream, Socket, post_json, root_cause};
+pub use client::{Client, ClientError, LogStream, Socket, post_json};
 pub use clouds::*;
 pub use fleet::*;
 pub use home::{Daemon, Home};

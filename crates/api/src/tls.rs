@@ -1,7 +1,8 @@
 //! Trust in a server: by the fingerprint that every token carries, or else by the system's authorities.
 
-use std::{fmt::Write, sync::Arc};
+use std::sync::Arc;
 
+pub use hex::encode as hex;
 use rustls::{
     ClientConfig, DigitallySignedStruct, Error, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -14,13 +15,6 @@ pub const PIN_SEPARATOR: char = '.';
 
 pub fn sha256(bytes: &[u8]) -> String {
     hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref())
-}
-
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::new(), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    })
 }
 
 /// The first half of the certificate's SHA-256.

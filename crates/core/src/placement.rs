@@ -4,7 +4,7 @@
 //! start anyway. Once only later runs stand in its way, the room it needs is set aside, so it waits at most
 //! for the runs that are going at that moment.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::{
     RunId,
@@ -205,7 +205,9 @@ pub struct Planner<'a> {
     promised: Vec<Claim>,
     /// The submissions that room is set aside for.
     pub reserved_for: Vec<RunId>,
-    blocked: std::collections::HashSet<&'a Request>,
+    blocked: HashSet<&'a Request>,
+    /// What was placed last on a single node, and where.
+    last: Option<(&'a Request, String)>,
 }
 
 impl<'a> Planner<'a> {
@@ -215,7 +217,8 @@ impl<'a> Planner<'a> {
             held_by_later,
             promised: Vec::new(),
             reserved_for: Vec::new(),
-            blocked: std::collections::HashSet::new(),
+            blocked: HashSet::new(),
+            last: None,
         }
     }
 
@@ -225,8 +228,14 @@ impl<'a> Planner<'a> {
     }
 
     /// Sets nothing aside if there is no room.
-    pub fn place_now(&mut self, request: &Request) -> Option<Vec<Claim>> {
-        self.free.find(request, None).inspect(|claims| self.promise(claims))
+    pub fn place_now(&mut self, request: &'a Request) -> Option<Vec<Claim>> {
+        // The fullest node has only become fuller, so a sweep needs one search for each node and not for each member.
+        let same = self.last.take().filter(|(last, _)| *last == request);
+        let again = same.and_then(|(_, node)| self.free.0[node.as_str()].claim(request, None));
+        let claims = again.map(|claim| vec![claim]).or_else(|| self.free.find(request, None))?;
+        self.promise(&claims);
+        self.last = (claims.len() == 1).then(|| (request, claims[0].node.clone()));
+        Some(claims)
     }
 
     pub fn place(&mut self, order: Order, request: &'a Request) -> Option<Vec<Claim>> {

@@ -209,6 +209,15 @@ impl Settings {
         matches!(self.kind, TargetType::Kubernetes | TargetType::RunAi)
     }
 
+    /// Towline can open a stream to where its jobs run.
+    pub fn has_streams(&self) -> bool {
+        self.kind != TargetType::RunAi
+    }
+
+    pub fn carries_files(&self) -> bool {
+        self.has_streams() || self.server_url.is_some() || self.artifact_store.is_some()
+    }
+
     /// The files of the server's machine that it names.
     pub fn files(&mut self) -> impl Iterator<Item = &mut String> {
         [&mut self.ssh_config, &mut self.ssh_key, &mut self.kubeconfig, &mut self.ca_file].into_iter().flatten()

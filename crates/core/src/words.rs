@@ -1,6 +1,8 @@
 //! Small pieces of English that messages share.
 
-use std::fmt::Display;
+use std::{error::Error, fmt::Display};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 
 use crate::BadValue;
 
@@ -33,6 +35,17 @@ pub fn quoted(text: &str) -> String {
         }
     }
     shown + if text.chars().nth(LONGEST).is_some() { "…`" } else { "`" }
+}
+
+/// The first cause, which is the one that says what happened.
+pub fn root_cause(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string().trim_start_matches("unexpected error: ").into(), root_cause)
+}
+
+/// For a part of a URL.
+pub fn encoded(text: impl AsRef<[u8]>) -> String {
+    const SPECIAL: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+    percent_encode(text.as_ref(), SPECIAL).to_string()
 }
 
 /// The known word that `typed` most likely stands for, if any is close.

@@ -16,10 +16,16 @@ pub mod spool;
 pub mod task;
 pub mod terminal;
 
+use std::sync::{Mutex, MutexGuard};
+
 /// Raised only for a change that the other side cannot ignore.
 pub const VERSION: u32 = 1;
 
 /// Milliseconds since 1970, as every time in this crate is.
 pub fn now() -> i64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64
+}
+
+pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("no holder panics")
 }

@@ -5,7 +5,11 @@ use std::{sync::Mutex, time::Duration};
 use reqwest::{Client, Method, RequestBuilder, redirect::Policy};
 use serde_json::Value;
 use tokio::time::{Instant, sleep, sleep_until};
-use towline_core::cloud::{Fault, FaultKind};
+use towline_core::{
+    cloud::{Fault, FaultKind},
+    words::root_cause,
+};
+use towline_protocol::locked;
 
 use crate::Result;
 
@@ -127,7 +131,7 @@ impl Api {
                 return Err(if is_settled { fault } else { Fault { kind: FaultKind::Unknown, ..fault } });
             }
             if throttled.is_some() {
-                self.pace.lock().expect("no holder panics").until = Some(Instant::now() + PACED_FOR);
+                locked(&self.pace).until = Some(Instant::now() + PACED_FOR);
             }
             let backed_off = (FIRST_PAUSE * (1 << (tried - 1))).mul_f64(1.0 + fastrand::f64() / 4.0);
             sleep(throttled.flatten().unwrap_or(backed_off).min(LONGEST_PAUSE)).await;
@@ -136,8 +140,7 @@ impl Api {
 
     async fn take_turn(&self, call: Call) {
         let turn = {
-            let (mut pace, now, kind) =
-                (self.pace.lock().expect("no holder panics"), Instant::now(), usize::from(call == Call::Once));
+            let (mut pace, now, kind) = (locked(&self.pace), Instant::now(), usize::from(call == Call::Once));
             let turn = pace.next[kind].filter(|_| pace.until > Some(now)).map_or(now, |next| next.max(now));
             pace.next[kind] = Some(turn + self.gaps[kind]);
             turn
@@ -155,10 +158,6 @@ impl Api {
         let text = response.text().await.map_err(failed)?;
         Ok(Reply { status, json: serde_json::from_str(&text).unwrap_or_default(), text, headers })
     }
-}
-
-pub fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 /// Gathers a listing. `page` takes the cursor, and gives items and the next cursor.

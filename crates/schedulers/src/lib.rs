@@ -9,10 +9,7 @@ pub mod way;
 
 use std::{
     collections::HashSet,
-    sync::{
-        Mutex, MutexGuard,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::atomic::{AtomicU64, Ordering},
 };
 
 use towline_core::{
@@ -69,8 +66,4 @@ pub type Observations = tokio::sync::mpsc::UnboundedSender<Observation>;
 fn new_connection() -> ConnectionId {
     static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
     CONNECTIONS.fetch_add(1, Ordering::Relaxed)
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("no holder panics")
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     process::Command,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -17,6 +17,7 @@ use towline_core::{
     target::{Settings, Target, TargetType},
     words::{list, nearest, quoted},
 };
+use towline_protocol::locked;
 use towline_schedulers::{
     Observations,
     agents::{Agent, Neighbours, Nowhere, Transport, local::Local, ssh::Ssh},
@@ -55,10 +56,6 @@ pub struct Fleet {
     neighbours: Arc<Neighbours>,
     /// Why each node's last connection ended.
     pub troubles: watch::Sender<HashMap<String, String>>,
-}
-
-pub fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("no holder panics")
 }
 
 impl Fleet {

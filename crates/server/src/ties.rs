@@ -9,8 +9,9 @@ use std::{
 
 use tokio::sync::Notify;
 use towline_core::{RunId, board::Board, cloud::Phase, submission::Tie};
+use towline_protocol::locked;
 
-use crate::{App, controller::Change, error::Result, fleet::locked};
+use crate::{App, controller::Change, error::Result};
 
 const LOOK_AGAIN: Duration = Duration::from_millis(200);
 

@@ -7,6 +7,7 @@ use std::{
 
 use tokio::sync::watch;
 use towline_core::{Run, RunId};
+use towline_protocol::locked;
 use towline_store::Store;
 
 use crate::error::{Error, Result};
@@ -25,7 +26,7 @@ impl Watches {
 
     /// The runs must be committed.
     pub fn publish(&self, runs: Vec<Run>) {
-        let watched = self.runs.lock().expect("no holder panics");
+        let watched = locked(&self.runs);
         for run in runs {
             if let Some(sender) = watched.get(&run.id) {
                 sender.send_replace(Some(Arc::new(run)));
@@ -35,7 +36,7 @@ impl Watches {
 
     /// It listens before it reads, so no change falls between the two.
     pub async fn watch(self: &Arc<Self>, id: RunId, store: &Store) -> Result<Watch> {
-        let receiver = self.runs.lock().expect("no holder panics").entry(id).or_default().subscribe();
+        let receiver = locked(&self.runs).entry(id).or_default().subscribe();
         let subscription = Subscription { watches: self.clone(), id, receiver: Some(receiver) };
         let run = store.run(id).await?.ok_or_else(|| Error::NotFound(format!("run {id} was removed")))?;
         Ok(Watch { run: Arc::new(run), subscription })
@@ -65,7 +66,7 @@ struct Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let mut watched = self.watches.runs.lock().expect("no holder panics");
+        let mut watched = locked(&self.watches.runs);
         self.receiver = None;
         if watched.get(&self.id).is_some_and(watch::Sender::is_closed) {
             watched.remove(&self.id);

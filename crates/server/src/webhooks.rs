@@ -8,6 +8,7 @@ use towline_core::{
     board::Changes,
     cloud::{Machine, Phase},
     team::Occasion,
+    words::root_cause,
 };
 use towline_store::{Delivery, Scope};
 
@@ -113,7 +114,7 @@ async fn deliver(app: &App, mut delivery: Delivery) -> Result<()> {
     let is_void = machine.is_some_and(|machine| machine.phase == Phase::Ended);
     let posted = if is_void { None } else { post(app, &delivery.webhook, &delivery.body).await? };
     if let Some(Err(error)) = posted {
-        let why = towline_api::root_cause(&error);
+        let why = root_cause(&error);
         if now().since(delivery.made) < GIVE_UP_AFTER {
             delivery.due = now() + Period(BACK_OFF.0.0 << delivery.tries.min(16)).min(BACK_OFF.1);
             (delivery.tries, delivery.trouble) = (delivery.tries + 1, Some(why));

@@ -3,7 +3,6 @@
 //! All writes take turns on one connection, so no writer ever meets a locked database.
 
 use std::{
-    fmt::Write,
     path::Path,
     sync::{
         OnceLock,
@@ -19,6 +18,7 @@ use sqlx::{
     migrate::{MigrateError, Migration, MigrationType, Migrator},
 };
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
+use towline_core::words::encoded;
 
 use crate::{Error, Result};
 
@@ -224,15 +224,7 @@ pub fn redact_url(url: &str) -> String {
 }
 
 fn sqlite_url(file: &Path) -> String {
-    let mut url = String::from("sqlite://");
-    for &byte in file.as_os_str().as_encoded_bytes() {
-        if byte.is_ascii_alphanumeric() || b"/._-".contains(&byte) {
-            url.push(byte.into());
-        } else {
-            let _ = write!(url, "%{byte:02X}");
-        }
-    }
-    url + "?mode=rwc"
+    format!("sqlite://{}?mode=rwc", encoded(file.as_os_str().as_encoded_bytes()).replace("%2F", "/"))
 }
 
 fn is_shared_disk(folder: &Path) -> bool {

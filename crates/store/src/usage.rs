@@ -3,13 +3,13 @@
 use std::{
     collections::HashMap,
     fmt::Write,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use sqlx::AssertSqlSafe;
 use towline_core::{RunId, run::Part};
-use towline_protocol::service::Sample;
+use towline_protocol::{locked, service::Sample};
 
 use crate::{Result, Store};
 
@@ -37,10 +37,6 @@ pub struct Samples {
     pruned: Option<Instant>,
     unwritten: Vec<(RunId, i64, String)>,
     is_being_written: bool,
-}
-
-fn locked(samples: &Mutex<Samples>) -> MutexGuard<'_, Samples> {
-    samples.lock().expect("no holder panics")
 }
 
 impl Store {

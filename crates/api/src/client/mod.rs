@@ -5,12 +5,13 @@ mod fleet;
 mod streams;
 mod team;
 
-use std::{error::Error, net::IpAddr, path::Path, time::Duration};
+use std::{net::IpAddr, path::Path, time::Duration};
 
 use bytes::BytesMut;
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 pub use streams::Socket;
+use towline_core::words::root_cause;
 
 use crate::{
     Cancellation, Event, Failure, Force, Listing, PREFIX, Patience, Plan, Run, Scope, Server, Submit, Submitted, Usage,
@@ -191,12 +192,6 @@ pub async fn post_json(url: &str, verify_certs: bool, body: &serde_json::Value) 
         builder.timeout(Duration::from_mins(1)).build()?.post(url).json(body).send().await?.error_for_status()
     };
     post.await.map(drop).map_err(|error| root_cause(&error.without_url()))
-}
-
-pub fn root_cause(error: &reqwest::Error) -> String {
-    let root =
-        std::iter::successors(Some(error as &dyn Error), |error| (*error).source()).last().map(ToString::to_string);
-    root.unwrap_or_default().trim_start_matches("unexpected error: ").into()
 }
 
 fn builder(token: &str) -> reqwest::ClientBuilder {

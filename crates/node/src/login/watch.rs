@@ -3,11 +3,11 @@
 use std::{
     collections::HashMap,
     fs, io,
-    sync::{Condvar, Mutex, MutexGuard},
+    sync::{Condvar, Mutex},
     time::{Duration, Instant},
 };
 
-use towline_protocol::{batch::Progress, folder::NodeFolder, login::Tell};
+use towline_protocol::{batch::Progress, folder::NodeFolder, locked, login::Tell};
 
 use super::{names, tell};
 use crate::batch::pause;
@@ -28,10 +28,6 @@ struct Seen {
     progress: Progress,
     stirred: Instant,
     due: Instant,
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().expect("no holder panics")
 }
 
 impl Watcher {

@@ -13,6 +13,7 @@ use nix::{
 };
 use towline_protocol::{
     folder::NodeFolder,
+    locked,
     message::{Cause, Exit},
     pod::{GAVE_UP, LAST_WORDS, LastWords, Restart, TAKEN_AWAY},
 };
@@ -89,7 +90,7 @@ pub fn serve(node: &NodeFolder) -> io::Result<u8> {
             }
             round_at = Instant::now();
         } else if !is_away {
-            keeper.standing.lock().expect("no holder panics").wanted = None;
+            locked(&keeper.standing).wanted = None;
         }
         if !has_more {
             system::wait_for(&signals, Instant::now() + PULSE);
@@ -124,8 +125,7 @@ impl Keeper {
     fn go_on(&mut self, restart: &Restart, earlier: u32) {
         let names = restart.task.pod.iter().flat_map(|pod| (0..).zip(&pod.addresses));
         let names: Vec<&String> = names.filter(|(rank, _)| *rank != self.pod.rank).map(|(_, name)| name).collect();
-        let (others, mut own) =
-            (peers::ask(&names, restart.port), self.standing.lock().expect("no holder panics").clone());
+        let (others, mut own) = (peers::ask(&names, restart.port), locked(&self.standing).clone());
         let is_running = self.echo.as_ref().is_some_and(Echo::is_running);
         own.excused.extend(others.iter().flatten().flat_map(|other| &other.excused));
         let (has_failed, asked) = match &self.echo {
@@ -158,7 +158,7 @@ impl Keeper {
             let lock = fs::File::options().write(true).open(self.pod.node.agent_lock());
             let _ = lock.and_then(|lock| lock.set_modified(SystemTime::now() - away));
         }
-        *self.standing.lock().expect("no holder panics") = own;
+        *locked(&self.standing) = own;
     }
 
     #[expect(clippy::print_stderr)]

@@ -10,6 +10,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use towline_protocol::locked;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -53,7 +54,7 @@ pub fn answer(port: u16, standing: Arc<Mutex<Standing>>) -> io::Result<()> {
     let listener = TcpListener::bind(&everywhere[..])?;
     std::thread::spawn(move || {
         for asker in listener.incoming().flatten() {
-            let standing = standing.lock().expect("no holder panics").clone();
+            let standing = locked(&standing).clone();
             let _ = asker.set_write_timeout(Some(PATIENCE));
             let _ = serde_json::to_writer(io::BufWriter::new(asker), &standing);
         }

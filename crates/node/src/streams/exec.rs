@@ -15,6 +15,7 @@ use std::{
 };
 
 use towline_protocol::{
+    locked,
     task::MARKER,
     terminal::{Kind, Start, frame, read_frame},
 };
@@ -28,7 +29,7 @@ pub fn serve(key: &str) -> io::Result<()> {
     let super::Stdio(mut input, output) = super::Stdio::open()?;
     let start: Start = serde_json::from_slice(&read_frame(&mut input)?.1)?;
     let output = Mutex::new(output);
-    let send = |kind, payload: &[u8]| output.lock().expect("no holder panics").write_all(&frame(kind, payload));
+    let send = |kind, payload: &[u8]| locked(&output).write_all(&frame(kind, payload));
     let (mut child, keyboard, screens) = match spawn(key, &start) {
         Ok(spawned) => spawned,
         Err(error) => {

@@ -13,11 +13,14 @@ use aws_sigv4::{
 };
 use reqwest::{Method, Url};
 use serde_json::Value;
-use towline_core::cloud::{Fault, FaultKind};
+use towline_core::{
+    cloud::{Fault, FaultKind},
+    words::root_cause,
+};
 
 use crate::{
     Access, Result, denied,
-    http::{Api, Call, Kept, Reply, pages, root_cause},
+    http::{Api, Call, Kept, Reply, pages},
     json::Read,
     refused, variable,
 };

@@ -9,10 +9,9 @@ use std::{
 
 use towline_core::{Run, Submission, run::End};
 use towline_files::transfer::{self, Update};
-use towline_protocol::service::Service;
+use towline_protocol::{locked, service::Service};
 
 use super::{Agent, results::OUTPUTS_LEFT};
-use crate::locked;
 
 /// Every node that the server has a way to.
 #[derive(Default)]

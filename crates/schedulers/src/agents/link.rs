@@ -21,7 +21,7 @@ use towline_core::{
     target::MISSED_CHECK_INS,
 };
 use towline_protocol::{
-    VERSION,
+    VERSION, locked,
     message::{self as wire, Hello, LOG_CHUNK, Order},
     now,
     service::Service,
@@ -152,7 +152,7 @@ async fn hear_hello(from: &mut BufReader<OwnedReadHalf>) -> io::Result<Hello> {
 
 impl Link {
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().expect("no holder panics")
+        locked(&self.state)
     }
 
     fn is_remote(&self) -> bool {

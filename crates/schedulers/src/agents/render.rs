@@ -10,7 +10,7 @@ use towline_core::{
     launch::{self, Position},
     run::{Cause, End, Part},
     service::NOTEBOOK_TOKEN,
-    target::{Settings, TargetType},
+    target::Settings,
 };
 use towline_files::Manifest;
 use towline_protocol::{
@@ -124,7 +124,7 @@ pub fn task(part: Part, launch: &Launch, target: &Settings, secrets: &Secrets) -
 fn serving(launch: &Launch, target: &Settings, code: &Code, env: &mut Variables) -> Serving {
     let job = &launch.submission.job;
     // Elsewhere a runner chooses it.
-    if target.kind == TargetType::RunAi || target.has_pods() && job.kind.is_service() {
+    if !target.has_streams() || target.has_pods() && job.kind.is_service() {
         env.add_missing("PORT", &job.port_in_pod().to_string());
     }
     if let Some(token) = launch.submission.environment.0.get(NOTEBOOK_TOKEN).filter(|_| job.kind == Kind::Notebook) {

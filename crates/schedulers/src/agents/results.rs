@@ -13,13 +13,10 @@ use towline_core::{
     Time,
     board::Launch,
     run::{Cause, End, Part},
-    target::{Settings, TargetType},
+    target::Settings,
 };
-use towline_files::{
-    Digest,
-    transfer::{self, Update},
-};
-use towline_protocol::{now, service::Service, task::Task};
+use towline_files::transfer::{self, Update};
+use towline_protocol::{locked, now, service::Service, task::Task};
 
 use super::{Agent, inputs, render};
 
@@ -102,12 +99,7 @@ impl Results {
     /// The snapshot that must be sent first. `local` shares the server's.
     fn lacks<'a>(&self, launch: &'a Launch) -> Option<&'a String> {
         let id = launch.submission.code.snapshot.as_ref().filter(|_| !self.agent.target.is_local())?;
-        self.snapshots
-            .lock()
-            .expect("no holder panics")
-            .get(id)
-            .is_none_or(|sent| sent.elapsed() > SURELY_THERE)
-            .then_some(id)
+        locked(&self.snapshots).get(id).is_none_or(|sent| sent.elapsed() > SURELY_THERE).then_some(id)
     }
 
     pub fn needs_nothing(&self, part: Part, launch: &Launch) -> bool {
@@ -152,7 +144,7 @@ impl Results {
                 transfer::send(socket, snapshots.manifest_bytes(&wanted), |entry| snapshots.blob(entry))
             })
             .await?;
-        let mut sent = self.snapshots.lock().expect("no holder panics");
+        let mut sent = locked(&self.snapshots);
         sent.retain(|_, at| at.elapsed() < SURELY_THERE);
         sent.insert(id.clone(), Instant::now());
         Ok(())
@@ -179,18 +171,12 @@ impl Results {
     }
 
     fn copy_lock(&self, part: Part) -> CopyLock {
-        self.copies
-            .lock()
-            .expect("no holder panics")
-            .entry(part)
-            .or_insert_with(|| (Instant::now(), Arc::default()))
-            .1
-            .clone()
+        locked(&self.copies).entry(part).or_insert_with(|| (Instant::now(), Arc::default())).1.clone()
     }
 
     /// Whether a periodic copy is due. If so, the next is counted from now.
     pub fn take_turn(&self, part: Part, started: Instant) -> bool {
-        let mut copies = self.copies.lock().expect("no holder panics");
+        let mut copies = locked(&self.copies);
         let (last, lock) = copies.entry(part).or_insert_with(|| (started, Arc::default()));
         let is_due = self.agent.target.checkpoint_every().is_some_and(|every| last.elapsed() >= every.into())
             && lock.try_lock().is_ok();
@@ -253,7 +239,7 @@ impl Results {
         } else if has_checkpoint {
             let _ = towline_files::remove(&self.agent.store.files.checkpoint_copies(part.run));
         }
-        self.copies.lock().expect("no holder panics").remove(&part);
+        locked(&self.copies).remove(&part);
 
         let folder = output_place(&self.agent, part).1;
         if has_outputs {
@@ -273,13 +259,6 @@ impl Results {
     /// Moves the part's outputs from the server to the target's bucket, if it has one.
     pub async fn deliver(&self, part: Part, mut end: End, mut troubles: Vec<String>) -> End {
         let (below, folder) = output_place(&self.agent, part);
-        // It had no runner to do this.
-        if self.agent.target.kind == TargetType::RunAi {
-            let own = folder.clone();
-            let digest = tokio::task::spawn_blocking(move || Digest::of(&own, Digest::LARGEST)).await.ok().flatten();
-            end.outputs =
-                digest.map(|Digest { files, bytes, hash }| Box::new(towline_core::run::Digest { files, bytes, hash }));
-        }
         if let Some(store) = &self.agent.target.artifact_store {
             let url = format!("{}/{}", store.trim_end_matches('/'), part.run);
             match self.publish(part, &format!("{url}{below}"), folder).await {

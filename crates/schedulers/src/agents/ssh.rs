@@ -21,7 +21,7 @@ use tokio::{
 };
 use towline_core::{job::shell_word, target::Settings};
 use towline_files::Manifest;
-use towline_protocol::{rented, service::Service};
+use towline_protocol::{locked, rented, service::Service};
 
 use super::{Stream, Transport};
 
@@ -139,7 +139,7 @@ impl Ssh {
         let (mut lines, heard) = (BufReader::new(child.stderr.take().expect("it is piped")).lines(), said.clone());
         let listener = tokio::spawn(async move {
             while let Ok(Some(line)) = lines.next_line().await {
-                let mut heard = heard.lock().expect("no holder panics");
+                let mut heard = locked(&heard);
                 let excess = heard.len().saturating_sub(2);
                 heard.drain(..excess);
                 heard.push(line.trim().to_owned());
@@ -157,7 +157,7 @@ impl Ssh {
             return Err(error);
         }
         let _ = tokio::time::timeout(Duration::from_secs(1), listener).await;
-        let said = said.lock().expect("no holder panics").join(" ");
+        let said = locked(&said).join(" ");
         if self.target.is_cloud() {
             return Err(io::Error::other(if said.is_empty() { "ssh ended".into() } else { said }));
         }

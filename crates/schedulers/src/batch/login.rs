@@ -18,12 +18,13 @@ use tokio::{
 };
 use towline_protocol::{
     batch::Progress,
+    locked,
     login::{Ask, LARGEST_ANSWER, Tell},
     message,
 };
 
 use super::Command;
-use crate::{agents::read_line, locked};
+use crate::agents::read_line;
 
 /// Each takes a thread on the login node, where users may have few.
 const FILES_AT_ONCE: usize = 6;

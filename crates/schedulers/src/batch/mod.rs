@@ -3,6 +3,8 @@
 //! The jobs say what they do in a folder that all nodes share. The scheduler is asked only what they cannot know: why
 //! one waits, and what has ended one from outside.
 
+#[cfg(test)]
+mod fuzz;
 mod login;
 mod lsf;
 mod place;

@@ -10,9 +10,9 @@ use tokio::{
     sync::{Notify, watch},
     time::{Instant, sleep, sleep_until},
 };
+use towline_protocol::locked;
 
 use super::{Phase, Row, Session};
-use crate::locked;
 
 /// Early listings: so many at once, so far apart at least, and so many more for each interval that passes.
 const HASTE: (f64, Duration, f64) = (10.0, Duration::from_millis(400), 2.0);

@@ -25,6 +25,7 @@ use towline_core::{
 use towline_protocol::{
     batch::Progress,
     folder::NodeFolder,
+    locked,
     login::{Hello, Tell},
     now,
     service::Service,
@@ -41,7 +42,6 @@ use crate::{
     Cancel,
     agents::{Agent, Results, read_line},
     cluster::desk::{Desk, Message, Presence},
-    locked,
 };
 
 const HELLO_PATIENCE: Duration = Duration::from_mins(1);

@@ -22,6 +22,7 @@ use towline_core::{
 };
 use towline_protocol::{
     batch::{Batch, BatchFolder},
+    locked,
     login::{Ask, Found},
     now,
     task::Task,
@@ -32,7 +33,7 @@ use super::{
     place::{self, Place},
     script::{self, Order, Script},
 };
-use crate::{Cancel, locked};
+use crate::Cancel;
 
 /// A sweep's members come one by one, and this long after the last they have all come.
 const GATHERING: Duration = Duration::from_millis(50);

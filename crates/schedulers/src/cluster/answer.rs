@@ -39,11 +39,6 @@ impl From<Failure> for io::Error {
 
 pub type Answer<T> = Result<T, Failure>;
 
-/// The first cause, which is the one that says what happened.
-pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().map(ToString::to_string).unwrap_or_default()
-}
-
 /// A cluster's message on one line of moderate length.
 pub fn brief(text: &str) -> String {
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ");

@@ -18,8 +18,9 @@ use towline_core::{
     node::Node,
     run::{Cause, End, Part},
 };
+use towline_protocol::locked;
 
-use crate::{Cancel, ConnectionId, Observation, Scheduler, agents::Agent, locked};
+use crate::{Cancel, ConnectionId, Observation, Scheduler, agents::Agent};
 
 pub enum Message {
     Start(Part, Box<Launch>),

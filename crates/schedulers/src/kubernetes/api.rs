@@ -12,10 +12,14 @@ use kube::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::{sync::Mutex, time::timeout};
-use towline_core::{target::Settings, words::list};
+use towline_core::{
+    target::Settings,
+    words::list,
+    words::{encoded, root_cause},
+};
 
 use super::objects::Object;
-use crate::cluster::answer::root_cause;
+
 pub use crate::cluster::answer::{Answer, Failure};
 
 const PAGE: u32 = 500;
@@ -132,17 +136,6 @@ struct PageMark {
     r#continue: String,
 }
 
-pub fn encode(text: &str) -> String {
-    let byte = |byte: u8| {
-        if byte.is_ascii_alphanumeric() || b"-._".contains(&byte) {
-            char::from(byte).into()
-        } else {
-            format!("%{byte:02X}")
-        }
-    };
-    text.bytes().map(byte).collect()
-}
-
 impl Api {
     pub async fn connect(target: &Settings) -> Answer<Self> {
         Ok(Self { login: Mutex::new(Login::new(target, 0).await?), target: target.clone() })
@@ -208,7 +201,7 @@ impl Api {
         let (mut all, mut next) = (Vec::new(), String::new());
         loop {
             let page: Page =
-                self.send(Method::GET, &format!("{path}&limit={PAGE}&continue={}", encode(&next)), None).await?;
+                self.send(Method::GET, &format!("{path}&limit={PAGE}&continue={}", encoded(&next)), None).await?;
             all.extend(page.items.into_iter().flatten());
             next = page.metadata.r#continue;
             if next.is_empty() {

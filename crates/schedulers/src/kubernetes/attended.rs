@@ -12,7 +12,7 @@ use towline_core::{
     board::Report,
     run::{Cause, End, Part, Wait},
 };
-use towline_protocol::pod::read_key;
+use towline_protocol::{locked, pod::read_key};
 
 use super::{
     logs,
@@ -26,7 +26,6 @@ use crate::{
     Cancel, Observation, Scheduler,
     agents::{Agent, Spools, translate},
     cluster::desk::end,
-    locked,
 };
 
 const RETRY: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(10));

@@ -12,8 +12,10 @@ use towline_core::{
     Run, RunId, Submission,
     job::shell_word,
     run::{End, Part},
+    words::encoded,
 };
 use towline_protocol::{
+    locked,
     pod::FOLDER,
     task::{CHECKOUT, Code, Command},
 };
@@ -21,7 +23,7 @@ use towline_store::Filter;
 
 use super::{
     Session,
-    api::{Answer, Failure, encode},
+    api::{Answer, Failure},
     manifest::{Blueprint, LONGEST_NAME},
     nodes::Layout,
     objects::{ATTEMPT, Kind, MAIN, Object, RUN},
@@ -30,7 +32,6 @@ use super::{
 use crate::{
     agents::Agent,
     cluster::{archive, desk::Handed},
-    locked,
     way::Way,
 };
 
@@ -180,7 +181,7 @@ impl Session {
         let selector = service.map_or(self.selector.clone(), |id| format!("{},{RUN}={id}", self.selector));
         let (mut all, _) = self
             .api
-            .list(&format!("{}?labelSelector={}", Kind::Deployment.collection(namespace), encode(&selector)))
+            .list(&format!("{}?labelSelector={}", Kind::Deployment.collection(namespace), encoded(&selector)))
             .await?;
         all.retain(|deployment| !deployment.is_being_deleted());
         Ok(all)

@@ -13,20 +13,18 @@ use tokio::{
     task::JoinHandle,
     time::timeout,
 };
+use towline_core::words::encoded;
 use towline_protocol::{
+    locked,
     pod::{FOLDER, PROGRAM},
     service::Service,
 };
 
 use super::{
     Session,
-    api::encode,
     objects::{Kind, MAIN},
 };
-use crate::{
-    agents::{Stream, Transport},
-    locked,
-};
+use crate::agents::{Stream, Transport};
 
 /// Each message begins with its channel.
 const STDIN: u8 = 0;
@@ -51,7 +49,7 @@ pub struct PodDoor {
 impl PodDoor {
     /// The task gives the program's last words on stderr, or Kubernetes' own if it has failed without any.
     async fn run(&self, container: &str, command: &[&str]) -> io::Result<(Stream, JoinHandle<String>)> {
-        let words: Vec<String> = command.iter().map(|word| format!("command={}", encode(word))).collect();
+        let words: Vec<String> = command.iter().map(|word| format!("command={}", encoded(word))).collect();
         let pods = Kind::Pod.collection(&self.namespace);
         let path =
             format!("{pods}/{}/exec?container={container}&stdin=1&stdout=1&stderr=1&{}", self.pod, words.join("&"));

@@ -13,14 +13,14 @@ use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
 };
-use towline_core::RunId;
+use towline_core::{RunId, words::encoded};
+use towline_protocol::locked;
 
 use super::{
     Session,
-    api::{Answer, Failure, encode},
+    api::{Answer, Failure},
     objects::{Kind, Object},
 };
-use crate::locked;
 
 /// The API server ends a watch after this long. One that lasts much longer has been cut without a word.
 const WATCH: Duration = Duration::from_mins(2);
@@ -114,7 +114,7 @@ impl Mirror {
     }
 
     async fn keep_current(self: Arc<Self>, session: Arc<Session>, kind: Kind) {
-        let selector = if kind == Kind::Event { String::new() } else { encode(&session.selector) };
+        let selector = if kind == Kind::Event { String::new() } else { encoded(&session.selector) };
         let path = format!("{}?labelSelector={selector}", kind.collection(&self.namespace));
         let (mut version, mut pause) = (None, RETRY.0);
         loop {
@@ -147,7 +147,7 @@ impl Mirror {
         let (seconds, began) = (WATCH.as_secs(), Instant::now());
         let path = format!(
             "{path}&watch=1&allowWatchBookmarks=1&timeoutSeconds={seconds}&resourceVersion={}",
-            encode(version)
+            encoded(&*version)
         );
         let mut lines = session.api.stream(&path).await?.lines();
         while let Ok(Some(Ok(line))) = timeout(WATCH + RETRY.1, lines.next()).await {

@@ -27,7 +27,7 @@ use std::{
     time::Duration,
 };
 
-pub use api::{context, encode};
+pub use api::context;
 use futures_util::future::{BoxFuture, join_all};
 use http::Method;
 pub use nodes::GPU_TYPE;
@@ -37,9 +37,9 @@ use tokio::{
     time::{Instant, timeout},
 };
 use towline_core::{
-    BadValue, Job, Submission, network::Reach, node::Node, pool::LabelChanges, quota::Quota, run::Part,
+    BadValue, Job, Submission, network::Reach, node::Node, pool::LabelChanges, quota::Quota, run::Part, words::encoded,
 };
-use towline_protocol::{pod::FOLDER, service::Service};
+use towline_protocol::{locked, pod::FOLDER, service::Service};
 
 use self::{
     api::{Answer, Api, Failure},
@@ -57,7 +57,6 @@ use crate::{
         desk::{Desk, Handed},
         first_launch,
     },
-    locked,
 };
 
 /// How old the list of nodes may be: for most jobs, and for those that choose among nodes.
@@ -152,7 +151,7 @@ impl Session {
             namespaces.iter().flat_map(|namespace| [(namespace, Kind::Job), (namespace, Kind::VolcanoJob)])
         {
             let collection = kind.collection(namespace);
-            let listed = self.api.list(&format!("{collection}?labelSelector={}", api::encode(&self.selector))).await;
+            let listed = self.api.list(&format!("{collection}?labelSelector={}", encoded(&self.selector))).await;
             for job in listed.map(|(jobs, _)| jobs).unwrap_or_default() {
                 if let Some(run) = job.run()
                     && self.desk.live(run).await.is_none()

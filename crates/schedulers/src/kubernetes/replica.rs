@@ -13,7 +13,7 @@ use towline_core::{
     board::Report,
     run::{Cause, End, Part, Ticket, Wait},
 };
-use towline_protocol::now;
+use towline_protocol::{locked, now};
 
 use super::{
     Session,
@@ -33,7 +33,6 @@ use crate::{
         desk::{Handed, end},
         log::LogCopy,
     },
-    locked,
     way::{Socket, Way},
 };
 

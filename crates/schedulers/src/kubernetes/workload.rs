@@ -13,6 +13,7 @@ use towline_core::{
     board::Report,
     run::{Cause, End, Part, Ticket, Wait},
 };
+use towline_protocol::locked;
 
 use super::{
     Session,
@@ -313,7 +314,7 @@ impl Workload {
     /// `are_idle` that every running pod has said so itself.
     pub async fn await_pods(&mut self, own: Option<Holdup>, are_idle: bool) -> Result<(), Setback> {
         let Some(job) = self.job().map(|job| job.object.clone()) else { return Ok(()) };
-        if !crate::locked(&self.session.troubles).is_empty() {
+        if !locked(&self.session.troubles).is_empty() {
             self.stuck_since = None;
             self.wake_at(Instant::now() + AFTER_FAILURE);
             return Ok(());

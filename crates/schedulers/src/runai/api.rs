@@ -11,13 +11,13 @@ use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{handshake::client::generate_key, protocol::Role},
 };
-use towline_core::{runai::APP_SECRET, target::Settings};
+use towline_core::{runai::APP_SECRET, target::Settings, words::root_cause};
 use towline_protocol::now;
 use towline_store::Scope;
 
 use crate::{
     agents::Agent,
-    cluster::answer::{Answer, Failure, brief, root_cause},
+    cluster::answer::{Answer, Failure, brief},
 };
 
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -13,7 +13,8 @@ use towline_core::{
     board::{Launch, Report},
     run::{Cause, End, Part, Ticket, Wait},
 };
-use towline_protocol::{mask::Mask, now};
+use towline_files::Digest;
+use towline_protocol::{locked, mask::Mask, now};
 
 use super::{
     Session,
@@ -26,13 +27,12 @@ use super::{
 };
 use crate::{
     Cancel,
-    agents::{Results, Spools, render::Secrets},
+    agents::{Results, Spools, output_place, render::Secrets},
     cluster::{
         answer::{Answer, Failure, brief},
         desk::{Handed, end},
         log::LogCopy,
     },
-    locked,
 };
 
 const AFTER_FAILURE: Duration = Duration::from_secs(2);
@@ -111,6 +111,11 @@ pub async fn follow(session: Arc<Session>, Handed { part, launch, stop }: Handed
     for (rank, mut end) in (0..).zip(ends) {
         let (part, troubles) = (Part { rank, ..part }, end.warning.take().into_iter().chain(trouble.take()).collect());
         end.log_bytes = Spools::length(&agent.store.files.logs, part);
+        // It had no runner to do this.
+        let folder = output_place(&agent, part).1;
+        let digest = tokio::task::spawn_blocking(move || Digest::of(&folder, Digest::LARGEST)).await.ok().flatten();
+        end.outputs =
+            digest.map(|Digest { files, bytes, hash }| Box::new(towline_core::run::Digest { files, bytes, hash }));
         delivered.push(results.deliver(part, end, troubles).await);
     }
     if delivered.iter().all(End::is_success) && !attempt.job().kind.has_endpoint() {

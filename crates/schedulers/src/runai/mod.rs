@@ -32,7 +32,7 @@ use towline_core::{
     run::Part,
     words::{list, quoted},
 };
-use towline_protocol::service::Service;
+use towline_protocol::{locked, service::Service};
 
 use self::{
     api::Api,
@@ -48,7 +48,6 @@ use crate::{
         desk::Desk,
         first_launch,
     },
-    locked,
     way::Way,
 };
 
@@ -258,8 +257,7 @@ impl Cluster for RunAi {
     }
 
     fn settle<'a>(&self, agent: &'a Agent, job: &'a mut Job) -> BoxFuture<'a, Result<Vec<String>, BadValue>> {
-        let has_store =
-            parcels::has_route(&agent.target) || job.runai.pvc.is_some() || agent.target.runai.pvc.is_some();
+        let has_store = agent.target.carries_files() || job.runai.pvc.is_some() || agent.target.runai.pvc.is_some();
         let notices = [
             (job.retries > 0 && !has_store && !job.use_entrypoint).then(|| {
                 format!(

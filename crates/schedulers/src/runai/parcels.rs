@@ -9,7 +9,7 @@ use std::{
 };
 
 use http::Method;
-use towline_core::{Submission, run::Part, target::Settings};
+use towline_core::{Submission, run::Part};
 use towline_files::folder;
 use towline_store::Files;
 
@@ -35,10 +35,6 @@ pub struct Route {
     pub token: String,
     /// The server's, if it has made its own.
     pub certificate: String,
-}
-
-pub fn has_route(target: &Settings) -> bool {
-    target.server_url.is_some() || target.artifact_store.is_some()
 }
 
 fn pack(path: &Path, fill: impl FnOnce(&mut tar::Builder<BufWriter<File>>) -> io::Result<()>) -> io::Result<()> {
@@ -95,7 +91,7 @@ pub async fn send(
     submission: &Arc<Submission>,
     has_secrets: bool,
 ) -> io::Result<Route> {
-    if !has_route(&agent.target) {
+    if !agent.target.carries_files() {
         return Ok(Route::default());
     }
     let (files, own, nodes) = (agent.store.files.clone(), submission.clone(), submission.job.resources.nodes);

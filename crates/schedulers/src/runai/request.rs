@@ -16,7 +16,7 @@ use towline_core::{
 use towline_protocol::task::Variables;
 
 use super::{
-    parcels::{self, Route},
+    parcels::Route,
     script::{self, SCRIPT, START},
 };
 use crate::{
@@ -86,13 +86,13 @@ pub fn refusal(agent: &Agent, submission: &Submission, secrets: &Secrets) -> Opt
     let is_word =
         |word: &String| !word.is_empty() && !word.contains(|c: char| c.is_whitespace() || "'\"\\".contains(c));
     let own = job.secrets.iter().find(|name| secrets.contains_key(*name));
-    Some(if !parcels::has_route(target) && crate::cluster::archive::code(&agent.store.files, submission).is_some() {
+    Some(if !target.carries_files() && crate::cluster::archive::code(&agent.store.files, submission).is_some() {
         format!(
             "`workdir` cannot be shipped, since Run:ai takes no upload; {route}, or run without it by adding `--start-in image`"
         )
-    } else if !parcels::has_route(target) && !submission.code.inputs.is_empty() {
+    } else if !target.carries_files() && !submission.code.inputs.is_empty() {
         format!("its inputs cannot be sent, since Run:ai takes no upload; {route}")
-    } else if !parcels::has_route(target) && !job.outputs.is_empty() {
+    } else if !target.carries_files() && !job.outputs.is_empty() {
         format!("`outputs` cannot be fetched, since Run:ai gives no download; {route}, or write them to a mount")
     } else if let Some(secret) = own.filter(|_| target.server_url.is_none() || job.use_entrypoint) {
         let server = if job.use_entrypoint { String::new() } else { format!(", or give `{name}` a `--server-url`") };

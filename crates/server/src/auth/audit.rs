@@ -9,10 +9,11 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use towline_api::PREFIX;
+use towline_protocol::locked;
 use towline_store::{Deed, Holder, Token};
 
 use super::Caller;
-use crate::{App, error::Error, fleet::locked, now};
+use crate::{App, error::Error, now};
 
 const LONGEST_SUBJECT: usize = 300;
 

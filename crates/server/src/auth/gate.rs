@@ -13,7 +13,7 @@ use axum::{
     serve::IncomingStream,
 };
 use towline_api::PREFIX;
-use towline_core::{team::Role, words::quoted};
+use towline_core::{team::Role, words::encoded, words::quoted};
 use towline_store::Holder;
 
 use super::{
@@ -132,8 +132,7 @@ fn admit(
         let attachment = match pass {
             Pass::SignIn if need == Need::SigningIn => None,
             Pass::Download { url, filename } if ticket.is_some_and(|(asked, _)| asked == url) => {
-                let encoded = towline_schedulers::kubernetes::encode(&filename);
-                HeaderValue::try_from(format!("attachment; filename*=UTF-8''{encoded}")).ok()
+                HeaderValue::try_from(format!("attachment; filename*=UTF-8''{}", encoded(&filename))).ok()
             }
             _ => return Err(refused(Error::Forbidden("this code is for something else".into()))),
         };

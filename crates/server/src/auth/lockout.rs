@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::fleet::locked;
+use towline_protocol::locked;
 
 const MOST_FAILURES: usize = 10;
 const WINDOW: Duration = Duration::from_mins(1);

@@ -19,12 +19,10 @@ use towline_core::{
     team::{Role, User},
     words::quoted,
 };
+use towline_protocol::locked;
 use towline_store::Token;
 
-use crate::{
-    error::{Error, Result},
-    fleet::locked,
-};
+use crate::error::{Error, Result};
 
 /// A user, or a service token that stands as one.
 #[derive(Clone)]

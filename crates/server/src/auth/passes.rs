@@ -6,11 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use towline_protocol::locked;
+
 use super::{Caller, random_word};
-use crate::{
-    error::{Error, Result},
-    fleet::locked,
-};
+use crate::error::{Error, Result};
 
 /// Ends the query of a download's URL.
 pub const TICKET: &str = "ticket=";

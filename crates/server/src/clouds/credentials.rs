@@ -9,10 +9,11 @@ use towline_core::{
     target::{Settings, TargetType},
     words::{list, quoted},
 };
+use towline_protocol::locked;
 use towline_providers::{Access, Provider};
 use towline_store::{Credential, Scope};
 
-use crate::{App, fleet::locked, now};
+use crate::{App, now};
 
 /// A personal daemon's caller's. Empty on a team's server.
 pub type Environment = BTreeMap<String, String>;

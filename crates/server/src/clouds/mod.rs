@@ -20,9 +20,10 @@ use towline_core::{
     job::Resources,
     target::Settings,
 };
+use towline_protocol::locked;
 use towline_providers::{Access, Provider};
 
-use crate::{App, fleet::locked};
+use crate::App;
 
 /// A quote, the submission that follows it and the first launch all want the same offers.
 const OFFERS_KEPT: Duration = Duration::from_mins(1);

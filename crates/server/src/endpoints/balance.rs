@@ -13,10 +13,10 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 use towline_core::board::{Backend, Served};
+use towline_protocol::locked;
 use towline_schedulers::way::{Socket, Way};
 
 use super::http::Idle;
-use crate::fleet::locked;
 
 /// Requests that wait for a replica.
 const MOST_HELD: u32 = 4096;

@@ -9,13 +9,14 @@ use std::{
 use hyper::{Request, header::HOST};
 use tokio::time::{sleep, timeout};
 use towline_core::board::Finding;
+use towline_protocol::locked;
 use towline_schedulers::way::Way;
 
 use super::{
     balance::{Balancer, Replica},
     http,
 };
-use crate::{App, controller::Change, fleet::locked};
+use crate::{App, controller::Change};
 
 /// In a row, before one that was healthy gets no more requests.
 const FAILURES: u32 = 3;

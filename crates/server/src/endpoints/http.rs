@@ -21,13 +21,14 @@ use hyper::{
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::json;
+use towline_protocol::locked;
 use towline_schedulers::way::{Duplex, Socket};
 
 use super::{
     admit::admit,
     balance::{Balancer, Flight, Lease},
 };
-use crate::{App, fleet::locked};
+use crate::App;
 
 /// Less than any usual server keeps an idle connection, so that no request meets one that is just being closed.
 const KEPT: Duration = Duration::from_millis(1500);

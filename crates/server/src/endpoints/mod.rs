@@ -28,13 +28,13 @@ use towline_core::{
     board::Served,
     service::{Protocol, Scaler},
 };
+use towline_protocol::locked;
 
 use self::balance::Balancer;
 use crate::{
     App,
     controller::Change,
     error::{Error, Result},
-    fleet::locked,
     listen::{HANDSHAKE_PATIENCE, Port},
     now,
 };

@@ -13,6 +13,7 @@ use nix::{
     sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor},
 };
 use tokio::sync::watch;
+use towline_protocol::locked;
 
 /// Where inotify cannot be had, followers look this often.
 const POLL: Duration = Duration::from_millis(100);
@@ -53,7 +54,7 @@ impl FileChanges {
 
     fn watch_for(&self, file: &File, change: AddWatchFlags) -> FileWatch {
         FileWatch(self.0.as_ref().and_then(|shared| {
-            let mut watched = shared.watched.lock().expect("no holder panics");
+            let mut watched = locked(&shared.watched);
             let path = format!("/proc/self/fd/{}", file.as_raw_fd());
             let descriptor = shared.inotify.add_watch(path.as_str(), change).ok()?;
             Some((shared.clone(), descriptor, watched.entry(descriptor).or_default().subscribe()))
@@ -66,7 +67,7 @@ impl Shared {
         while let Ok(events) =
             self.inotify.read_events().or_else(|errno| if errno == Errno::EINTR { Ok(Vec::new()) } else { Err(errno) })
         {
-            let watched = self.watched.lock().expect("no holder panics");
+            let watched = locked(&self.watched);
             for event in events {
                 if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) {
                     watched.values().for_each(|sender| sender.send_replace(()));
@@ -92,7 +93,7 @@ impl FileWatch {
 impl Drop for FileWatch {
     fn drop(&mut self) {
         let Some((shared, descriptor, receiver)) = self.0.take() else { return };
-        let mut watched = shared.watched.lock().expect("no holder panics");
+        let mut watched = locked(&shared.watched);
         drop(receiver);
         if watched.get(&descriptor).is_some_and(watch::Sender::is_closed) {
             watched.remove(&descriptor);

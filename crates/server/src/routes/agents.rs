@@ -21,7 +21,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use towline_api::{Call, Failure, Join, Joined};
 use towline_core::target::MISSED_CHECK_INS;
-use towline_protocol::service::Service;
+use towline_protocol::{locked, service::Service};
 use towline_schedulers::agents::{Stream, Transport};
 use towline_store::{Holder, Token};
 
@@ -42,7 +42,7 @@ type FarEnd = (UnixStream, CancellationToken);
 
 impl Undialled {
     fn take(&self, key: &(String, u64)) -> Option<FarEnd> {
-        self.0.lock().expect("no holder panics").remove(key)
+        locked(&self.0).remove(key)
     }
 }
 
@@ -58,7 +58,7 @@ impl Transport for DialOut {
         let opened = Stream::pair().and_then(|(stream, far)| {
             let (key, undialled, ended) =
                 ((self.node.clone(), fastrand::u64(..)), self.undialled.clone(), self.ended.clone());
-            undialled.0.lock().expect("no holder panics").insert(key.clone(), (far, ended.clone()));
+            locked(&undialled.0).insert(key.clone(), (far, ended.clone()));
             let asked = self.calls.send(Call::Open { stream: key.1, service });
             tokio::spawn(async move {
                 ended.run_until_cancelled(tokio::time::sleep(DIAL_PATIENCE)).await;

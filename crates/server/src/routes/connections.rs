@@ -7,7 +7,7 @@ use axum::{
 };
 use serde_json::{Value, json};
 use towline_api::{Failure, Provider, SecretScope, Tested};
-use towline_core::{cloud::CATALOGUE, team::Role, wandb};
+use towline_core::{cloud::CATALOGUE, team::Role, wandb, words::root_cause};
 use towline_store::Scope;
 
 use super::{Shared, secrets};
@@ -24,10 +24,7 @@ pub fn tested(result: reqwest::Result<String>) -> Tested {
     let is_refusal = |status: StatusCode| status.is_client_error() && status != StatusCode::TOO_MANY_REQUESTS;
     let (state, detail) = match result.map_err(reqwest::Error::without_url) {
         Ok(detail) => ("valid", detail),
-        Err(error) => (
-            if error.status().is_some_and(is_refusal) { "invalid" } else { "unknown" },
-            towline_api::root_cause(&error),
-        ),
+        Err(error) => (if error.status().is_some_and(is_refusal) { "invalid" } else { "unknown" }, root_cause(&error)),
     };
     Tested { state: state.into(), detail }
 }

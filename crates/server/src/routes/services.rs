@@ -5,6 +5,7 @@ use towline_api::{self as api, Failure, NotebookLink, Scale, Scope};
 use towline_core::{
     job::Kind,
     service::{Autoscaling, NOTEBOOK_TOKEN, Replicas},
+    words::encoded,
 };
 
 use super::{Named, Own, RunPath, Shared, reread};
@@ -42,7 +43,6 @@ pub async fn notebook(State(app): Shared, Own(run): Own) -> Result<Json<Notebook
         .cloned());
     let is_secret = submission.job.secrets.iter().any(|name| name == NOTEBOOK_TOKEN);
     let token = submission.job.written_token().or(given.filter(|_| !is_secret)).filter(|token| !token.is_empty());
-    let query =
-        token.map(|token| format!("?token={}", towline_schedulers::kubernetes::encode(&token))).unwrap_or_default();
+    let query = token.map(|token| format!("?token={}", encoded(&token))).unwrap_or_default();
     Ok(Json(NotebookLink { url: format!("{}/lab{query}", endpoint.trim_end_matches('/')) }))
 }

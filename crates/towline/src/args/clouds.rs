@@ -250,8 +250,7 @@ pub enum CredentialsCommand {
 
 #[derive(Args)]
 pub struct NewCredentialArgs {
-    /// aws, gcp, azure, runpod, lambda or vast
-    #[arg(required_unless_present = "flag")]
+    #[arg(required_unless_present = "flag", help = super::clouds_in_words())]
     pub cloud: Option<String>,
     #[arg(long = "provider", alias = "type", id = "flag", hide = true, conflicts_with = "cloud")]
     pub flag: Option<String>,

@@ -18,9 +18,7 @@ pub enum TargetsCommand {
     Create {
         #[arg(long)]
         name: String,
-        /// dedicated (machines that dial in), ssh, slurm, lsf, kubernetes, runai, aws, gcp, azure, runpod, lambda,
-        /// vast or local
-        #[arg(long = "type", value_name = "TYPE")]
+        #[arg(long = "type", value_name = "TYPE", help = format!("dedicated (machines that dial in), local, ssh, slurm, lsf, kubernetes, runai, {}", super::clouds_in_words()))]
         named: Option<TargetType>,
         /// dedicated, or on-demand for a cloud
         #[arg(long)]

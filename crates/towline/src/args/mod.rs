@@ -464,3 +464,7 @@ pub struct StartArgs {
     #[arg(long, hide = true)]
     pub detached: bool,
 }
+
+pub fn clouds_in_words() -> String {
+    towline_core::words::list(towline_core::cloud::CATALOGUE.iter().map(|cloud| cloud.kind), "or")
+}

@@ -129,9 +129,7 @@ fn clear(settings: &mut TargetSettings, key: &str) {
 fn type_of(named: Option<TargetType>, kind: Option<TargetKind>) -> anyhow::Result<Option<TargetType>> {
     match (kind, named) {
         (Some(TargetKind::OnDemand), _) if named.is_none_or(|named| named.cloud().is_none()) => {
-            anyhow::bail!(
-                "an on-demand target is on a cloud; add `--type` with aws, gcp, azure, runpod, lambda or vast"
-            )
+            anyhow::bail!("an on-demand target is on a cloud; add `--type` with {}", crate::args::clouds_in_words())
         }
         (Some(TargetKind::Of(kind)), Some(named)) if kind != named => {
             anyhow::bail!("`--kind {kind}` and `--type {named}` disagree; leave `--kind` out")

@@ -5,10 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use serde_json::json;
 use towline_api::{Cancellation, Folder, Node, Queue, Run, Submit, Target};
-use towline_core::{
-    target::TargetType,
-    words::{count, list},
-};
+use towline_core::words::{count, list};
 
 use super::{Exit, nodes};
 use crate::{
@@ -69,8 +66,7 @@ pub async fn test_cluster(connection: &Connection, target: &Target, nodes: &[Nod
         job["image"] = settings.image.as_deref().unwrap_or("busybox").into();
         job["resources"] = json!({"cpus": 0.1, "memory": "128Mi"});
     }
-    let has_outputs =
-        settings.kind != TargetType::RunAi || settings.server_url.is_some() || settings.artifact_store.is_some();
+    let has_outputs = settings.carries_files();
     let submit = request(&job)?;
     job["image"] = "any".into();
     let with_image = request(&job)?;

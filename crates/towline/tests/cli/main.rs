@@ -19,6 +19,7 @@ mod launchers;
 mod logs;
 mod lsf;
 mod machines;
+mod manual;
 mod network;
 mod other_tools;
 mod processes;

@@ -1,6 +1,6 @@
 //! LSF: `bsub`, `bjobs`, `bkill`, `bhosts`, `bqueues` and `blaunch`.
 
-mod replies;
+pub(super) mod replies;
 mod script;
 
 use towline_core::{BadValue, Job, target::Settings};

@@ -3,7 +3,7 @@
 mod containers;
 mod nodes;
 mod reasons;
-mod replies;
+pub(super) mod replies;
 mod script;
 
 use towline_core::{BadValue, Job, target::Settings};
