@@ -32,7 +32,9 @@ def peaks(size: int) -> list[float]:
     """The peak memory of runner, server and follower, in MiB. The job waits at its end, so that all are there."""
     run("towline", "server", "stop")
     script = f"{printing(size)}; echo $PPID >runner; read line <gate"
-    with subprocess.Popen(["towline", "run", "--", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as client:
+    with subprocess.Popen(
+        ["towline", "run", "--", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as client:
         assert client.stdout
         for _ in range(size // WRITE):
             client.stdout.read(WRITE)

@@ -78,7 +78,10 @@ def goals(rows: dict[str, Figures]) -> list[tuple[str, float, float, bool]]:
         ("endpoint, failed requests during updates", "endpoint_failed_in_updates", 0.0),
         ("endpoint to an agent, failed requests during updates", "agent_endpoint_failed_in_updates", 0.0),
         ("1 GB of output, times a redirect", "flood_ratio", 1.5),
-        *((f"1 GB of output, {who}'s rise, MiB", f"{who}_rise_mib", FLAT_MIB) for who in ("runner", "server", "follower")),
+        *(
+            (f"1 GB of output, {who}'s rise, MiB", f"{who}_rise_mib", FLAT_MIB)
+            for who in ("runner", "server", "follower")
+        ),
     ]
     at_least = [(f"{size:,} jobs, share of xargs", f"share_{size}", 0.8) for size in SWEEPS]
     at_least.append(("endpoint, share of nginx's requests per s", "endpoint_share", 0.7))

@@ -50,10 +50,13 @@ fn every_command_and_flag_that_the_manual_names_exists() {
             commands.extend(prose.split('`').skip(1).step_by(2).map(|code| code.replace('\n', " ")));
         }
     }
-    commands.retain(|command| command.starts_with("towline "));
+    commands.retain(|command| command.starts_with("towline ") && !command.starts_with("towline COMMAND"));
     assert!(commands.len() > 100, "{commands:?}");
     let is_unknown = |command: &&String| {
-        let own = command["towline ".len()..].split(" -- ").next().unwrap().split(" #").next().unwrap();
+        let before = |text: &str, end: &str| text.split(end).next().unwrap().to_owned();
+        let own = [" -- ", " #", " >"]
+            .iter()
+            .fold(command["towline ".len()..].replace(['[', ']'], ""), |own, end| before(&own, end));
         let said = user.towline(&format!("{own} --help")).err();
         said.contains("unexpected argument") || said.contains("unrecognized subcommand")
     };
@@ -89,7 +92,7 @@ fn an_admin_can_follow_the_pages_on_sharing_users_and_operations() {
     let user = reader();
     user.ok("projects create speech");
     user.ok("targets create --name burst");
-    follow(&user, "docs/users.md", "projects create");
+    user.shell(&block("docs/users.md", "sh", "projects create").replace("--approval 100", "--approval always"));
     has(&user.ok("users list"), &["ml-1", "vision", "speech"]);
 
     let node = user.json("nodes")[0]["name"].as_str().unwrap().to_owned();

@@ -37,7 +37,8 @@ pub fn submission(answer: &Answer, is_transient: bool) -> Handed {
 /// `123`, or `123_4` in an array.
 fn index(id: &str) -> Option<usize> {
     let (job, index) = id.split_once('_').unwrap_or((id, "0"));
-    job.parse::<u64>().ok().and(index.parse().ok())
+    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|sign| sign.is_ascii_digit());
+    index.parse().ok().filter(|_| is_number(job) && is_number(index))
 }
 
 pub fn queue(answer: &Answer) -> Result<Vec<Row>, String> {
@@ -144,7 +145,8 @@ pub fn nodes(answer: &Answer) -> Result<Inventory, String> {
             });
         }
         let number = |text: &str| text.trim_end_matches('+').parse::<u64>().unwrap_or(0).min(1 << 40);
-        let (cpus, gpus): (Vec<u64>, _) = (cpus.split('/').map(number).collect(), cards(gres));
+        let count = |place: usize| cpus.split('/').nth(place).map_or(0, number);
+        let (idle_cpus, cpus, gpus) = (count(1), count(3), cards(gres));
         let usage = match state.trim_end_matches(['~', '#', '-', '+', '@', '^']) {
             "idle" | "planned" => Usage::Idle,
             "completing" => Usage::Completing,
@@ -159,8 +161,8 @@ pub fn nodes(answer: &Answer) -> Result<Inventory, String> {
             state: state.strip_suffix('*').map_or(state.into(), |state| format!("{state}, not responding")),
             usage,
             reason: (!["none", ""].contains(&reason)).then(|| reason.into()),
-            cpus: cpus.get(3).copied().unwrap_or(0),
-            free_cpus: cpus.get(1).copied().unwrap_or(0),
+            cpus,
+            free_cpus: idle_cpus.min(cpus),
             // Some sites leave it at Slurm's 1 MB, and do not count memory.
             memory: Bytes(Some(number(memory)).filter(|memory| *memory > 1).unwrap_or(0) << 20),
             free_memory: Bytes(number(memory).saturating_sub(number(used_memory)) << 20),
