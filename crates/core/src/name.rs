@@ -22,6 +22,18 @@ impl RunId {
         Self(id)
     }
 
+    /// Ids for a sweep's members, all different. They begin with its letter, so that storing them touches few pages of an index.
+    pub fn relatives(self, mut random: impl FnMut() -> u64) -> impl FnMut() -> Self {
+        let mut given = std::collections::HashSet::from([self]);
+        move || loop {
+            let mut id = Self::from_random(random());
+            id.0[0] = self.0[0];
+            if given.insert(id) {
+                return id;
+            }
+        }
+    }
+
     pub fn as_str(&self) -> &str {
         std::str::from_utf8(&self.0).expect("ids are ASCII")
     }
@@ -102,6 +114,13 @@ pub fn check_secret_name(name: &str) -> Result<(), BadValue> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn relatives_share_a_letter_and_never_an_id() {
+        let (sweep, mut draws) = (RunId::from_random(0), [0, 1 << 5, 1 << 5 | 1 << 50, 2 << 5 | 1 << 50].into_iter());
+        let mut next = sweep.relatives(|| draws.next().unwrap());
+        assert_eq!([next(), next()], [1 << 5, 2 << 5].map(RunId::from_random));
+    }
 
     #[test]
     fn ids_read_back_and_start_with_a_letter() {

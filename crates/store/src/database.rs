@@ -110,6 +110,13 @@ impl Database {
         self.engine == Engine::Postgres
     }
 
+    /// The parameters of so many rows. SQLite's have no numbers, since it searches through all of them for each.
+    pub fn values(&self, rows: usize, columns: usize) -> String {
+        let parameter = |place: usize| if self.is_postgres() { format!("${}", place + 1) } else { "?".into() };
+        let row = |row: usize| (row * columns..(row + 1) * columns).map(parameter).collect::<Vec<_>>().join(",");
+        format!("({})", (0..rows).map(row).collect::<Vec<_>>().join("),("))
+    }
+
     /// Returns the epoch.
     pub async fn lease(&self) -> Result<u64> {
         let epoch =

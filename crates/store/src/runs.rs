@@ -1,6 +1,6 @@
 //! Submissions and their runs.
 
-use std::{collections::HashMap, fmt::Write};
+use std::collections::HashMap;
 
 use sqlx::{AnyConnection, AssertSqlSafe, Connection};
 use towline_core::{Job, Run, RunId, Submission, board::Changes};
@@ -64,7 +64,7 @@ impl Store {
         let mut runs = changes.runs.as_slice();
         while !runs.is_empty() {
             let (group, rest) = runs.split_at(MOST_ROWS.min(1 << runs.len().ilog2()));
-            write_runs(&mut transaction, group).await?;
+            write_runs(&mut transaction, group, &self.database.values(group.len(), COLUMNS)).await?;
             runs = rest;
         }
         Ok(transaction.commit().await?)
@@ -211,22 +211,12 @@ fn parent_column(parent: Option<&RunId>) -> &str {
 }
 
 /// Rows are matched by sequence number, so a new run that drew an old one's id fails instead of replacing it.
-async fn write_runs(connection: &mut AnyConnection, runs: &[Run]) -> Result<()> {
-    let mut sql = String::from(
-        "INSERT INTO runs (sequence, id, name, project, parent, finished, has_output, state, kind, owner, target, record) VALUES ",
+async fn write_runs(connection: &mut AnyConnection, runs: &[Run], values: &str) -> Result<()> {
+    let sql = format!(
+        "INSERT INTO runs (sequence, id, name, project, parent, finished, has_output, state, kind, owner, target, record) \
+         VALUES {values} ON CONFLICT (sequence) DO UPDATE SET finished = excluded.finished, has_output = excluded.has_output, \
+         state = excluded.state, kind = excluded.kind, owner = excluded.owner, target = excluded.target, record = excluded.record"
     );
-    for place in 0..runs.len() * COLUMNS {
-        let before = if place == 0 {
-            "("
-        } else if place % COLUMNS == 0 {
-            "),("
-        } else {
-            ","
-        };
-        let _ = write!(sql, "{before}${}", place + 1);
-    }
-    sql += ") ON CONFLICT (sequence) DO UPDATE SET finished = excluded.finished, has_output = excluded.has_output, \
-            state = excluded.state, kind = excluded.kind, owner = excluded.owner, target = excluded.target, record = excluded.record";
     let mut query = sqlx::query(AssertSqlSafe(sql));
     for run in runs {
         let has_output = run.parts().any(|(_, rank)| rank.end.as_ref().is_some_and(|end| end.log_bytes > 0));

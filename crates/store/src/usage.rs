@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    fmt::Write,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -80,10 +79,7 @@ impl Store {
     }
 
     async fn write_group(&self, rows: &[(RunId, i64, String)]) -> Result<()> {
-        let mut sql = String::from("INSERT INTO usage (run, at, record) VALUES ");
-        for first in (1..rows.len() * 3).step_by(3) {
-            let _ = write!(sql, "{}(${first},${},${})", if first == 1 { "" } else { "," }, first + 1, first + 2);
-        }
+        let sql = format!("INSERT INTO usage (run, at, record) VALUES {}", self.database.values(rows.len(), 3));
         let query = rows.iter().fold(sqlx::query(AssertSqlSafe(sql)), |query, (run, at, record)| {
             query.bind(run.as_str()).bind(at).bind(record)
         });

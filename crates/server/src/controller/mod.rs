@@ -199,9 +199,7 @@ impl Controller {
             lease_ends: HashMap::new(),
             schedulers: HashMap::new(),
             connections: HashMap::new(),
-
             written: 0,
-
             replies: Vec::new(),
         };
         controller.reload().await?;

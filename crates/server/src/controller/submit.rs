@@ -126,7 +126,7 @@ impl Controller {
             _ => self.refuse_namesake(&submission)?,
         }
         let make = |submission: &Submission, sequence, git| {
-            let mut runs = submission.runs(sequence, git, now(), || RunId::from_random(fastrand::u64(..)));
+            let mut runs = submission.runs(sequence, git, now(), submission.id.relatives(|| fastrand::u64(..)));
             for run in &mut runs {
                 (run.summary.user, run.summary.tie) = (Some(user.clone()), tie.clone().map(Box::new));
             }
