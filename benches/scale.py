@@ -7,11 +7,15 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
 from probe import Figures, field, run, seconds, until
 
-SLOTS, SWEEP, RATE, TURNS = 10, 1000, 100, 300
+SLOTS, SWEEP, RATE, TURNS, FILLINGS = 10, 1000, 100, 300, 5
+# Makes an empty one of that name, and gives the server's flags for it.
+Database = Callable[[str], list[str]]
 COMMANDS = {
     "ps": ["ps"],
     "status": ["status", "probe"],
@@ -37,13 +41,25 @@ def counts() -> dict[str, int]:
     return found
 
 
-def fleet(agents: int, *flags: str) -> Figures:
-    home, port = Path.home() / f"server-{agents}", 7000 + agents
-    os.environ.update(TOWLINE_HOME=str(home), TOWLINE_TARGET="fleet")
-    run("towline", "server", "start", "--listen", f"127.0.0.1:{port}", *flags)
+def under_load(agents: int, orders: IO[bytes]) -> Figures:
+    os.write(orders.fileno(), b"0\n")
+    time.sleep(6)
+    os.write(orders.fileno(), f"{RATE}\n".encode())
+    began, busy = time.monotonic(), latencies("busy")
+    time.sleep(max(0.0, began + 30 - time.monotonic()))
+    figures = busy | {"replaced_per_s": (counts()["started"] - agents * SLOTS) / (time.monotonic() - began)}
     status = Path("/proc", str(json.loads(run("towline", "server", "status", "--json"))["pid"]), "status")
+    return figures | {"peak_mib": field(status, "VmHWM:") / 1024}
+
+
+def fleet(agents: int, turn: int, database: Database) -> Figures:
+    """Only the first turn goes on past filling."""
+    name, port = f"server_{agents}_{turn}", 7000 + agents + turn
+    home = Path.home() / name
+    os.environ.update(TOWLINE_HOME=str(home), TOWLINE_TARGET="fleet")
+    run("towline", "server", "start", "--listen", f"127.0.0.1:{port}", *database(name))
     run("towline", "targets", "create", "--name", "fleet")
-    idle = latencies("idle")
+    figures = {} if turn else latencies("idle")
     arguments = [str(port), (home / "admin-token").read_text().strip(), str(agents), str(SLOTS)]
     script = Path(__file__).with_name("simulated_agents.py")
     with subprocess.Popen([sys.executable, script, *arguments], stdin=subprocess.PIPE, cwd=Path.home()) as simulated:
@@ -52,36 +68,33 @@ def fleet(agents: int, *flags: str) -> Figures:
         for _ in range(agents * SLOTS * 11 // SWEEP):
             run("towline", "run", "-d", "--start-in", "empty", "--sweep", f"N=1..{SWEEP}", "--", "true")
         until(lambda: counts()["started"] == agents * SLOTS)
-        filled = time.monotonic() - began
-        time.sleep(6)
+        figures["fill_s"] = time.monotonic() - began
         assert simulated.stdin
-        simulated.stdin.write(f"{RATE}\n".encode())
-        simulated.stdin.flush()
-        began, busy = time.monotonic(), latencies("busy")
-        time.sleep(max(0.0, began + 30 - time.monotonic()))
-        done, took = counts(), time.monotonic() - began
-        if done["doubled"]:
+        figures |= {} if turn else under_load(agents, simulated.stdin)
+        if counts()["doubled"]:
             raise RuntimeError("a task was started twice")
-        figures = {"fill_s": filled, "peak_mib": field(status, "VmHWM:") / 1024}
-        figures["replaced_per_s"] = (done["started"] - agents * SLOTS) / took
         simulated.kill()
     run("towline", "server", "stop")
     (Path.home() / "agents.json").unlink()
-    return idle | busy | figures
+    return figures
 
 
-def both_sizes(name: str, small: list[str], large: list[str]) -> Figures:
+def both_sizes(name: str, database: Database) -> Figures:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     Path("empty").mkdir()
     os.chdir("empty")
-    tenth, whole = fleet(100, *small), fleet(1000, *large)
+    pairs = [(fleet(100, turn, database), fleet(1000, turn, database)) for turn in range(FILLINGS)]
     os.chdir(Path.home())
-    whole |= {f"tenth_{key}": tenth[key] for key in ("fill_s", "peak_mib")}
-    return {f"{name}_{key}": value for key, value in whole.items()}
+    figures = pairs[0][1] | {
+        "tenth_peak_mib": pairs[0][0]["peak_mib"],
+        "tenth_fill_s": statistics.median(tenth["fill_s"] for tenth, _ in pairs),
+        "fill_s": statistics.median(whole["fill_s"] for _, whole in pairs),
+    }
+    return {f"{name}_{key}": value for key, value in figures.items()}
 
 
 def towline_scale() -> Figures:
-    return both_sizes("sqlite", [], [])
+    return both_sizes("sqlite", lambda _: [])
 
 
 def towline_scale_postgres() -> Figures:
@@ -93,8 +106,12 @@ def towline_scale_postgres() -> Figures:
     run(*own, str(programs / "initdb"), "-D", str(data), "-A", "trust", "-U", "towline")
     run(*own, str(programs / "pg_ctl"), "-D", str(data), "-l", f"{data}/log", "-o", f"-k {data}", "-w", "start")
     url = "postgres://towline@127.0.0.1"
-    run("psql", f"{url}/postgres", "-c", "CREATE DATABASE small", "-c", "CREATE DATABASE large")
-    return both_sizes("postgres", ["--database", f"{url}/small"], ["--database", f"{url}/large"])
+
+    def database(name: str) -> list[str]:
+        run("psql", f"{url}/postgres", "-c", f"CREATE DATABASE {name}")
+        return ["--database", f"{url}/{name}"]
+
+    return both_sizes("postgres", database)
 
 
 def goals(ours: Figures) -> list[tuple[str, str, float]]:

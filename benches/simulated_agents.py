@@ -3,8 +3,8 @@
 
 Usage:  simulated_agents.py PORT TOKEN AGENTS SLOTS
 
-Each line on stdin sets how many tasks end each second, the oldest first. Each task prints one line, and is sampled
-every five seconds. The file `agents.json` has the counts so far.
+Each line on stdin sets how many tasks end each second, the oldest first. Each task prints one line, and from the
+first such line on is sampled every five seconds. The file `agents.json` has the counts so far.
 """
 
 import asyncio
@@ -25,6 +25,7 @@ UPGRADE = "Connection: upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 1
 going: deque[tuple["Agent", str]] = deque()
 counts = {"started": 0, "ended": 0, "doubled": 0}
 started: set[str] = set()
+paced = asyncio.Event()
 
 
 def now() -> int:
@@ -91,6 +92,7 @@ class Agent:
                 group.create_task(self.watch(stream) if call["service"] == "watch" else self.obey(stream))
 
     async def watch(self, stream: Socket) -> None:
+        await paced.wait()
         await asyncio.sleep(random.uniform(0, 5))
         while not stream.reader.at_eof() and self.tasks:
             samples = ({"key": key, "at": now(), "cpus": 1.0, "memory": 1 << 30, "gpus": []} for key in self.tasks)
@@ -133,6 +135,8 @@ async def pace() -> None:
     asyncio.get_running_loop().add_reader(0, lambda: rate.insert(0, float(sys.stdin.readline() or sys.exit())))
     for turn in range(sys.maxsize):
         await asyncio.sleep(0.01)
+        if len(rate) > 1:
+            paced.set()
         due, last = due + rate[0] * (time.monotonic() - last), time.monotonic()
         while due >= 1 and going:
             Agent.end(*going.popleft())
