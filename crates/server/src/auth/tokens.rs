@@ -26,7 +26,7 @@ fn with_pin(app: &App, token: &str) -> String {
 pub fn random_word() -> Result<String> {
     let mut random = [0; 20];
     aws_lc_rs::rand::fill(&mut random).map_err(|_| Error::Internal("the system has no random numbers".into()))?;
-    Ok(hex(&random))
+    Ok(hex(random))
 }
 
 /// Whether the text has one of Towline's tokens in it, by their form.
