@@ -34,6 +34,8 @@ use crate::App;
 const KEPT: Duration = Duration::from_millis(1500);
 /// For a client's next request.
 const IDLE_CLIENT: Duration = Duration::from_mins(5);
+/// A replica that is dying may still take a connection or two.
+const RESENDS: usize = 3;
 const KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
@@ -173,10 +175,11 @@ async fn relay(
     headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
 
     // One that changes nothing may be sent again if a replica dies over it.
-    let mut spare = (request.method().is_safe() && request.body().is_end_stream()).then(|| {
+    let head = (request.method().is_safe() && request.body().is_end_stream())
+        .then(|| (request.method().clone(), request.uri().clone(), request.headers().clone()));
+    let mut spares = head.into_iter().flat_map(|head| std::iter::repeat_n(head, RESENDS)).map(|head| {
         let mut copy = Request::new(no_body());
-        (*copy.method_mut(), *copy.uri_mut(), *copy.headers_mut()) =
-            (request.method().clone(), request.uri().clone(), request.headers().clone());
+        (*copy.method_mut(), *copy.uri_mut(), *copy.headers_mut()) = head;
         copy
     });
     let (mut request, mut flight) = (request.map(Either::Left), balancer.enter());
@@ -200,7 +203,9 @@ async fn relay(
         let mut reply = match sender.try_send_request(request).await {
             Ok(reply) => reply,
             Err(mut error) => {
-                let again = error.take_message().or(spare.take());
+                // Its other connections are likely as dead, though that may not show yet.
+                lease.replica.idle.drop_all();
+                let again = error.take_message().or_else(|| spares.next());
                 request = again.ok_or_else(|| {
                     failed(
                         StatusCode::BAD_GATEWAY,

@@ -267,6 +267,11 @@ impl Running {
         until("the command to end", || self.child.try_wait().unwrap()).code().unwrap_or(-1)
     }
 
+    /// Gives it the usual patience once more.
+    pub fn await_slow_end(&mut self) {
+        eventually(|| self.child.try_wait().unwrap());
+    }
+
     #[track_caller]
     pub fn done(mut self) -> Done {
         Done { code: self.code(), stdout: self.stdout.whole(), stderr: self.stderr.whole() }

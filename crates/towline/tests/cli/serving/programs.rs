@@ -123,6 +123,9 @@ fn a_notebook_is_idle_by_its_kernels_and_not_by_its_log() {
 }
 
 fn a_model_answers_from_zero_while_another_project_waits_for_its_quota(user: &Sandbox, programs: &str) {
+    // Each loads PyTorch twice, which takes all of a small machine.
+    static ALONE: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _alone = towline_protocol::locked(&ALONE);
     user.write("../quotas.yaml", "{kind: quota, project: vision, gpus: 1}");
     user.ok("apply -f ../quotas.yaml");
     let runs = [(); 2].map(|()| user.submit("--project vision --gpus 1", "sleep 600"));
@@ -146,10 +149,11 @@ fn a_model_answers_from_zero_while_another_project_waits_for_its_quota(user: &Sa
          print('|'.join(chunk.choices[0].delta.content or '' for chunk in stream if chunk.choices))",
         user.ok("tokens create --endpoint web").trim()
     );
-    let clients =
+    let mut clients =
         [(); 2].map(|()| Running::start(user.program(format!("{programs}/venv/bin/python")).args(["-c", &chat])));
     until("two replicas", || user.ok("events web").contains(" to 2").then_some(()));
     assert_eq!(user.status(&runs[1])["reason"], "quota");
+    clients.iter_mut().for_each(Running::await_slow_end);
     for done in clients.map(Running::done) {
         assert!(done.out().contains("Paris") && done.out().matches('|').count() > 3, "{}{}", done.out(), done.err());
     }
