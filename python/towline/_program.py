@@ -73,9 +73,11 @@ class Program:
 
     def stream(self, *words: str) -> Iterator[Any]:
         """One object for each line that the command prints, as they come."""
+        import tempfile
+
         # Not a pipe, which would hold the command up once it is full.
         with (
-            os.fdopen(os.memfd_create("towline-messages"), "w+b") as said,
+            tempfile.TemporaryFile() as said,
             self._start(words, subprocess.DEVNULL, said) as child,
         ):
             try:
