@@ -1,5 +1,7 @@
 //! Giving free room to waiting runs.
 
+use std::ops::Bound::{Excluded, Unbounded};
+
 use super::{Board, Entry, Lane, Launch, Verb};
 use crate::{
     RunId, State, Time,
@@ -76,8 +78,8 @@ impl Board {
     pub(super) fn planner(&self) -> Planner<'_> {
         let nodes = self.nodes().filter(|node| self.takes_work(node) && !self.rentals.machines.contains_key(&node.id));
         let held_by_later = |order: Order| {
-            let later = self.lanes.values().filter(|lane| lane.order > order);
-            later.flat_map(|lane| &lane.claims).collect()
+            let later = self.holding.range((Excluded(order), Unbounded));
+            later.flat_map(|order| self.lanes_of(&order.submission)).flat_map(|(_, lane)| &lane.claims).collect()
         };
         Planner::new(Rooms::left(nodes, &self.taken), Box::new(held_by_later))
     }
@@ -112,9 +114,8 @@ impl Board {
         let mut supplied = Vec::new();
         let mut in_the_way = Vec::new();
         let is_quick = |lane: &Lane| self.quick.contains(&lane.order.submission);
-        for (&number, lane) in
-            self.lanes.iter().filter(|(_, lane)| !lane.closed && (lane.runs.len() > 1 || is_quick(lane)))
-        {
+        let lanes = self.stacked.union(&self.quick).flat_map(|submission| self.lanes_of(submission));
+        for (number, lane) in lanes.filter(|(_, lane)| !lane.closed && (lane.runs.len() > 1 || is_quick(lane))) {
             let drained = self.nodes.get(&lane.claims[0].node).is_some_and(|node| node.drained);
             if drained || first_blocked.is_some_and(|blocked| blocked < lane.order) {
                 in_the_way.push(number);

@@ -138,6 +138,10 @@ pub struct Board {
     queue: BTreeSet<Order>,
     lanes: BTreeMap<u64, Lane>,
     last_lane: u64,
+    /// The entries that have lanes, so that no turn has to look at every lane.
+    holding: BTreeSet<Order>,
+    /// Those of them with runs that wait in a lane.
+    stacked: BTreeSet<RunId>,
     /// The sum of the lanes' claims, so that no turn has to add them up.
     taken: Taken,
     /// The submissions whose last member ended so fast that a round trip to the server for each would show.
@@ -350,11 +354,13 @@ impl Board {
         // A sweep stays in the queue while it has lanes, since runs that wait in them may be needed elsewhere.
         let top = &self.runs[&run.submission()];
         let wants_room = !entry.waiting.is_empty() || top.members.is_some() && !entry.lanes.is_empty();
-        if wants_room && !top.is_held() {
-            self.queue.insert(entry.order);
-        } else {
-            self.queue.remove(&entry.order);
-        }
+        keep_if(wants_room && !top.is_held(), &mut self.queue, entry.order);
+        keep_if(!entry.lanes.is_empty(), &mut self.holding, entry.order);
+        keep_if(entry.ahead > 0, &mut self.stacked, top.id);
+    }
+
+    fn lanes_of<'a>(&'a self, submission: &RunId) -> impl Iterator<Item = (u64, &'a Lane)> + use<'a> {
+        self.entries[submission].lanes.iter().map(|number| (*number, &self.lanes[number]))
     }
 
     /// An offline node is told nothing now: all it missed is worked out again when it connects.
@@ -362,6 +368,14 @@ impl Board {
         if self.nodes.get(node).is_some_and(|node| node.online) {
             self.actions.push(Action { node: node.to_owned(), part, verb });
         }
+    }
+}
+
+fn keep_if<T: Ord>(belongs: bool, set: &mut BTreeSet<T>, item: T) {
+    if belongs {
+        set.insert(item);
+    } else {
+        set.remove(&item);
     }
 }
 

@@ -29,9 +29,13 @@ impl Ledger<'_> {
     }
 
     pub fn take(&mut self, top: &Run, entry: &Entry) {
+        self.take_for(1, top, entry);
+    }
+
+    fn take_for(&mut self, runs: u64, top: &Run, entry: &Entry) {
         for (_, used) in self.0.iter_mut().filter(|(quota, _)| quota.covers(top)) {
             for (used, need) in used.iter_mut().zip(entry.request.resources.amounts()) {
-                *used = used.saturating_add(need);
+                *used = used.saturating_add(need.saturating_mul(runs));
             }
         }
     }
@@ -62,8 +66,9 @@ impl Board {
     pub(super) fn ledger_without(&self, left_out: Option<crate::RunId>) -> Ledger<'_> {
         let mut ledger = Ledger(self.quotas.iter().map(|quota| (quota, [0; 3])).collect());
         if !self.quotas.is_empty() {
-            for id in self.lanes.values().map(|lane| lane.order.submission).filter(|id| Some(*id) != left_out) {
-                ledger.take(&self.runs[&id], &self.entries[&id]);
+            for id in self.holding.iter().map(|order| order.submission).filter(|id| Some(*id) != left_out) {
+                let entry = &self.entries[&id];
+                ledger.take_for(entry.lanes.len() as u64, &self.runs[&id], entry);
             }
         }
         ledger
