@@ -2,10 +2,11 @@
 
 use crate::{
     BadValue, Job,
+    cloud::{CATALOGUE, Traits},
     job::{DEFAULT_POOL, Kind, Runtime, StartIn},
     kubernetes::Kubernetes,
     target::{Settings, TargetType},
-    words::quoted,
+    words::{list, quoted},
 };
 
 impl Job {
@@ -131,10 +132,11 @@ impl Job {
         ];
         Some(if resources.nodes > 1 && !traits.has_private_network {
             format!(
-                "machines on {title} share no private network, so a run there has one node; ask for more GPUs on one, or use AWS, GCP, Azure or Lambda"
+                "machines on {title} share no private network, so a run there has one node; ask for more GPUs on one, or use {}",
+                clouds_that(|other| other.has_private_network)
             )
         } else if resources.spot && !traits.has_spot {
-            format!("{title} has no spot machines; take `spot` out, or use AWS, GCP, Azure or Vast.ai")
+            format!("{title} has no spot machines; take `spot` out, or use {}", clouds_that(|other| other.has_spot))
         } else if resources.nodes > most {
             format!(
                 "the job needs {} nodes, and `{name}` may have {most}; raise its `--max-instances`",
@@ -187,4 +189,8 @@ impl Job {
             target.name
         ))
     }
+}
+
+fn clouds_that(can: impl Fn(&Traits) -> bool) -> String {
+    list(CATALOGUE.iter().filter(|traits| can(traits)).map(|traits| traits.title), "or")
 }

@@ -1,7 +1,9 @@
-//! How a node can be reached by others.
+//! How nodes and outside services are reached.
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+
+use crate::{BadValue, words::quoted};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Interface {
@@ -17,4 +19,15 @@ pub struct Reach {
     pub address: Option<String>,
     /// The one with the default route first.
     pub interfaces: Vec<Interface>,
+}
+
+pub fn check_url(url: &str) -> Result<(), BadValue> {
+    let rest = url.strip_prefix("https://").or(url.strip_prefix("http://"));
+    if rest.is_some_and(|rest| rest.split('/').next().is_some_and(|host| host.contains('@'))) {
+        return Err(BadValue("this URL holds a login, which would be stored and shown; take it out".into()));
+    }
+    let is_plain =
+        |rest: &str| !rest.is_empty() && rest.bytes().all(|byte| byte.is_ascii_graphic() && !b"?#'".contains(&byte));
+    (rest.is_some_and(is_plain).then_some(()))
+        .ok_or_else(|| BadValue(format!("{} is not a URL; write it as https://example.com", quoted(url))))
 }

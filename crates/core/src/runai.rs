@@ -4,16 +4,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    BadValue,
     batch::Flaw,
     job::is_default,
     kubernetes::check_object_name,
     options::{Patch, options},
-    words::quoted,
 };
-
-/// The target's secret that holds `app_secret`. No job can be given it.
-pub const APP_SECRET: &str = "app-secret";
 
 options! {
     /// These apply on a Run:ai target, and nowhere else.
@@ -41,15 +36,4 @@ impl RunAi {
         let names = [("priority_class", &self.priority_class), ("pvc", &self.pvc)];
         names.into_iter().filter_map(|(key, name)| Some((key, check_object_name(name.as_ref()?).err()?))).collect()
     }
-}
-
-pub fn check_url(url: &str) -> Result<(), BadValue> {
-    let rest = url.strip_prefix("https://").or(url.strip_prefix("http://"));
-    if rest.is_some_and(|rest| rest.split('/').next().is_some_and(|host| host.contains('@'))) {
-        return Err(BadValue("this URL holds a login, which would be stored and shown; take it out".into()));
-    }
-    let is_plain =
-        |rest: &str| !rest.is_empty() && rest.bytes().all(|byte| byte.is_ascii_graphic() && !b"?#'".contains(&byte));
-    (rest.is_some_and(is_plain).then_some(()))
-        .ok_or_else(|| BadValue(format!("{} is not a URL; write it as https://example.com", quoted(url))))
 }

@@ -13,10 +13,13 @@ use crate::{
     keywords,
     kubernetes::Kubernetes,
     name::{check_name, check_variable},
-    runai::{RunAi, check_url},
+    network::check_url,
+    runai::RunAi,
     words::{list, quoted},
 };
 
+/// The target's secret that holds `app_secret`. No job can be given it.
+pub const APP_SECRET: &str = "app-secret";
 const DEFAULT_CHECK_IN: Period = Period::seconds(10);
 const DEFAULT_MONITOR_INTERVAL: Period = Period::seconds(20);
 const DEFAULT_CHECKPOINT_EVERY: Period = Period::seconds(600);
@@ -212,6 +215,11 @@ impl Settings {
     /// Towline can open a stream to where its jobs run.
     pub fn has_streams(&self) -> bool {
         self.kind != TargetType::RunAi
+    }
+
+    /// Towline signs in to it as an application.
+    pub fn has_app_secret(&self) -> bool {
+        self.kind == TargetType::RunAi
     }
 
     pub fn carries_files(&self) -> bool {

@@ -3,7 +3,7 @@
 pub mod agents;
 mod batch;
 pub mod cluster;
-pub mod kubernetes;
+mod kubernetes;
 mod runai;
 pub mod way;
 

@@ -7,8 +7,7 @@ use sqlx::Connection;
 use towline_core::{
     Submission, Time,
     run::Part,
-    runai::APP_SECRET,
-    target::Settings,
+    target::{APP_SECRET, Settings},
     words::{list, quoted},
 };
 

@@ -10,8 +10,8 @@ use crate::{
     BadValue, Bytes, Job, Period,
     batch::Flaw,
     job::{Resources, Runtime, is_default},
+    network::check_url,
     options::options,
-    runai::check_url,
     target::Settings,
     words::{list, quoted},
 };

@@ -40,6 +40,11 @@ pub(crate) trait Cluster: Sync {
     }
     fn enter<'a>(&self, agent: &'a Agent, key: String, service: Service) -> BoxFuture<'a, io::Result<Stream>>;
 
+    /// Writes into the settings what must not change with the server's surroundings.
+    fn pin(&self, _target: &mut Settings, _replaced: Option<&Settings>) -> Result<(), BadValue> {
+        Ok(())
+    }
+
     /// None where a runner leads to the part.
     fn way_to(&self, _agent: &Agent, _part: Part) -> Option<io::Result<Arc<dyn crate::way::Way>>> {
         None
@@ -73,6 +78,16 @@ pub(crate) fn of(target: &Settings) -> Option<&'static dyn Cluster> {
         TargetType::RunAi => Some(&crate::runai::RunAi),
         _ => None,
     }
+}
+
+/// For settings that are about to be stored.
+pub fn pin(target: &mut Settings, replaced: Option<&Settings>) -> Result<(), BadValue> {
+    of(target).map_or(Ok(()), |cluster| cluster.pin(target, replaced))
+}
+
+/// The GPU type that a pool gave one of a cluster's machines.
+pub fn given_gpu_type(details: &serde_json::Map<String, serde_json::Value>) -> Option<&str> {
+    details.get("labels")?[crate::kubernetes::GPU_TYPE].as_str()
 }
 
 /// These are for a cluster's agent only.

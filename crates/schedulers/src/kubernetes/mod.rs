@@ -27,7 +27,6 @@ use std::{
     time::Duration,
 };
 
-pub use api::context;
 use futures_util::future::{BoxFuture, join_all};
 use http::Method;
 pub use nodes::GPU_TYPE;
@@ -37,7 +36,8 @@ use tokio::{
     time::{Instant, timeout},
 };
 use towline_core::{
-    BadValue, Job, Submission, network::Reach, node::Node, pool::LabelChanges, quota::Quota, run::Part, words::encoded,
+    BadValue, Job, Submission, network::Reach, node::Node, pool::LabelChanges, quota::Quota, run::Part,
+    target::Settings, words::encoded,
 };
 use towline_protocol::{locked, pod::FOLDER, service::Service};
 
@@ -283,6 +283,13 @@ async fn known_layout(agent: &Agent, job: &Job) -> Arc<Layout> {
 impl Cluster for Kubernetes {
     fn converse<'a>(&self, agent: &'a Arc<Agent>) -> BoxFuture<'a, io::Result<()>> {
         Box::pin(Session::converse(agent))
+    }
+
+    /// Whoever switches kubectl to another cluster does not mean to move the target's runs.
+    fn pin(&self, target: &mut Settings, replaced: Option<&Settings>) -> Result<(), BadValue> {
+        target.context = target.context.take().or_else(|| replaced?.context.clone());
+        target.context = api::context(target).map_err(BadValue)?;
+        Ok(())
     }
 
     fn inventory<'a>(&self, agent: &'a Agent) -> BoxFuture<'a, Seen> {

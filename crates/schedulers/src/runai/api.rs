@@ -11,7 +11,10 @@ use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{handshake::client::generate_key, protocol::Role},
 };
-use towline_core::{runai::APP_SECRET, target::Settings, words::root_cause};
+use towline_core::{
+    target::{APP_SECRET, Settings},
+    words::root_cause,
+};
 use towline_protocol::now;
 use towline_store::Scope;
 

@@ -96,5 +96,5 @@ async fn check(way: &dyn Way, path: Option<&str>) -> io::Result<()> {
     let status = answer.await.map_err(|_| io::Error::other(format!("it gives no HTTP answer to {asked}")))?.status();
     let is_well = status.as_u16() < if path.is_some() { 400 } else { 500 };
     is_well.then_some(()).ok_or_else(|| io::Error::other(format!("{asked} answers {status}")))?;
-    way.is_published().then_some(()).ok_or_else(|| io::Error::other("Kubernetes does not count its pod as ready"))
+    way.is_published().then_some(()).ok_or_else(|| io::Error::other("the cluster does not count its pod as ready"))
 }

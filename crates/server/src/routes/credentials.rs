@@ -11,7 +11,7 @@ use towline_core::{
     board::Board,
     cloud::CATALOGUE,
     name::{check_name, check_variable},
-    runai::check_url,
+    network::check_url,
     target::TargetType,
     words::{list, not_one_of, quoted},
 };

@@ -26,9 +26,7 @@ fn pool_of(node: &Node) -> &str {
 }
 
 fn gpu_type(node: &Node) -> Option<&str> {
-    let theirs =
-        node.details.get("labels").and_then(|labels| labels[towline_schedulers::kubernetes::GPU_TYPE].as_str());
-    node.labels.get(GPU_TYPE).map(String::as_str).or(theirs)
+    node.labels.get(GPU_TYPE).map(String::as_str).or(towline_schedulers::cluster::given_gpu_type(&node.details))
 }
 
 /// By its name, by `TARGET/NAME`, or by its host name.

@@ -11,8 +11,7 @@ use serde_json::{Map, Value};
 use towline_api::{self as api, Failure, Force, Node, TargetSettings};
 use towline_core::{
     job::LOCAL_TARGET,
-    runai::APP_SECRET,
-    target::{Settings, Target, TargetType},
+    target::{APP_SECRET, Settings, Target},
 };
 use towline_store::Scope;
 
@@ -89,11 +88,10 @@ struct Wanted {
     app_secret: Option<String>,
 }
 
-/// `context` is the one to keep if the changes name none.
 fn changed(
     settings: &Settings,
     TargetSettings(mut changes): TargetSettings,
-    context: Option<String>,
+    replaced: Option<&Settings>,
 ) -> Result<Wanted> {
     let (mut all, app_secret) = (as_map(settings), changes.shift_remove("app_secret"));
     merge(&mut all, changes);
@@ -104,24 +102,20 @@ fn changed(
         settings.files().flat_map(|files| files.split(':')).find(|file| !std::path::Path::new(file).is_file())
     {
         return Err(Error::Invalid(format!("{file} is not a file on the server's machine, where it is read")));
-    } else if app_secret.is_some() && settings.kind != TargetType::RunAi {
-        return Err(Error::Invalid("`app_secret` is for a target of type runai; leave it out".into()));
-    } else if settings.kind == TargetType::Kubernetes {
-        // Whoever switches kubectl to another cluster does not mean to move the target's runs.
-        settings.context = settings.context.or(context);
-        settings.context = towline_schedulers::kubernetes::context(&settings).map_err(Error::Invalid)?;
+    } else if app_secret.is_some() && !settings.has_app_secret() {
+        return Err(Error::Invalid(format!("a target of type {} has no `app_secret`; leave it out", settings.kind)));
     }
+    towline_schedulers::cluster::pin(&mut settings, replaced)?;
     Ok(Wanted { settings, app_secret: app_secret.and_then(|secret| Some(secret.as_str()?.trim().into())) })
 }
 
 /// Says whether it is a new one.
 async fn seal(app: &App, Wanted { settings, app_secret }: &Wanted) -> Result<bool> {
-    let scope = Scope::Target(settings.name.clone());
-    let known = if settings.kind == TargetType::RunAi {
-        app.store.secrets(&scope).await?.remove(APP_SECRET)
-    } else {
+    if !settings.has_app_secret() {
         return Ok(false);
-    };
+    }
+    let scope = Scope::Target(settings.name.clone());
+    let known = app.store.secrets(&scope).await?.remove(APP_SECRET);
     match app_secret.clone().filter(|secret| Some(secret) != known.as_ref()) {
         Some(secret) => Ok(app
             .store
@@ -223,8 +217,8 @@ pub async fn put(
     Path(name): Path<String>,
     Json(settings): Json<TargetSettings>,
 ) -> Result<Json<api::Target>> {
-    let context = app.fleet.settings(&name).and_then(|before| before.context);
-    let wanted = changed(&Settings { name, ..Settings::default() }, settings, context)?;
+    let replaced = app.fleet.settings(&name);
+    let wanted = changed(&Settings { name, ..Settings::default() }, settings, replaced.as_ref())?;
     let changing = app.fleet.changing.lock().await;
     let (has_new_secret, settings) = (seal(&app, &wanted).await?, wanted.settings);
     let target = match app.fleet.settings(&settings.name).map(|known| app.fleet.find(&known.name)).transpose()? {
