@@ -15,6 +15,7 @@ pub mod service;
 pub mod spool;
 pub mod task;
 pub mod terminal;
+pub mod tunnel;
 
 use std::sync::{Mutex, MutexGuard};
 

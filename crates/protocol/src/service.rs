@@ -95,9 +95,6 @@ pub struct Listening {
     pub is_given: bool,
 }
 
-/// In one tunnel.
-pub const MOST_CONNECTIONS: usize = 4096;
-
 /// What one task uses at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {

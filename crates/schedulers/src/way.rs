@@ -11,13 +11,16 @@ use std::{
 use futures_util::future::BoxFuture;
 use http::HeaderMap;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, BufStream},
+    io::{AsyncRead, AsyncReadExt, AsyncWrite},
     net::TcpStream,
     sync::{mpsc, oneshot},
 };
-use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use tokio_util::compat::FuturesAsyncReadCompatExt;
 use towline_core::run::Part;
-use towline_protocol::service::{Listening, MOST_CONNECTIONS, Service};
+use towline_protocol::{
+    service::{Listening, Service},
+    tunnel::{self, MOST_CONNECTIONS},
+};
 
 use crate::{
     agents::{Agent, Stream},
@@ -127,9 +130,8 @@ impl Way for Tunnel {
 
 /// Until the stream or its [`Tunnel`] ends.
 async fn multiplex(stream: Stream, mut wished: mpsc::UnboundedReceiver<Wish>) -> io::Result<()> {
-    let mut config = yamux::Config::default();
-    config.set_max_num_streams(MOST_CONNECTIONS);
-    let mut tunnel = yamux::Connection::new(BufStream::new(stream.socket()?).compat(), config, yamux::Mode::Client);
+    let (input, output) = stream.socket()?.into_split();
+    let mut tunnel = tunnel::open(input, output, yamux::Mode::Client);
     let mut waiting: Option<Wish> = None;
     let turn = |context: &mut Context<'_>| loop {
         if waiting.is_none()

@@ -15,13 +15,8 @@ use tokio::{
     net::{TcpStream, unix::pipe},
     time::timeout,
 };
-use tokio_util::compat::{FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
-use towline_protocol::{
-    folder::NodeFolder,
-    message::encode,
-    service::{Listening, MOST_CONNECTIONS},
-    spool::Reader,
-};
+use tokio_util::compat::FuturesAsyncReadCompatExt;
+use towline_protocol::{folder::NodeFolder, message::encode, service::Listening, spool::Reader, tunnel};
 
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
 
@@ -66,10 +61,7 @@ async fn carry(spool: &File) -> io::Result<()> {
     encode(&found, &mut line);
     output.write_all(&line).await?;
 
-    let mut config = yamux::Config::default();
-    config.set_max_num_streams(MOST_CONNECTIONS);
-    let socket = tokio::io::BufStream::new(tokio::io::join(input, output));
-    let mut tunnel = yamux::Connection::new(socket.compat(), config, yamux::Mode::Server);
+    let mut tunnel = tunnel::open(input, output, yamux::Mode::Server);
     while let Some(Ok(stream)) = poll_fn(|context| tunnel.poll_next_inbound(context)).await {
         tokio::spawn(async move {
             let (mut stream, mut socket) = (stream.compat(), TcpStream::connect(found.address).await?);
