@@ -105,6 +105,10 @@ pub fn prepare(
         if job.target.is_empty() {
             job.target.extend(variable("TOWLINE_TARGET").iter().flat_map(|targets| targets.split(',')).map(Into::into));
         }
+        // The server reads any letter case, and what is shipped must agree with it.
+        for target in job.target.iter_mut().filter(|target| target.eq_ignore_ascii_case(LOCAL_TARGET)) {
+            target.make_ascii_lowercase();
+        }
         find_code(job, start, flags.workdir.as_deref())?;
         track(job, &environment);
     }

@@ -86,6 +86,14 @@ fn each_run_gets_the_code_as_it_was_whatever_the_last_one_did_to_its_copy() {
 }
 
 #[test]
+fn nothing_is_shipped_to_local_in_any_letter_case() {
+    let user = Sandbox::new();
+    user.write("file", "code");
+    user.ok("run --name here --target Local -- true");
+    assert_eq!(user.json("status here")["lineage"].get("snapshot"), Some(&serde_json::Value::Null));
+}
+
+#[test]
 fn gc_keeps_the_code_of_runs_that_can_still_be_retried() {
     let team = Team::with_machines(1, "");
     for name in ["kept", "gone"] {
