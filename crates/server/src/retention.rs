@@ -49,7 +49,7 @@ pub async fn collect(app: &App) -> Result<Collected> {
     let (retention, mut collected) = (app.store.retention().await?, Collected::default());
     for (&kept, &limit) in &retention.0 {
         let count = match (kept, limit) {
-            (Kept::Runs, Limit::Age(age)) => remove_runs(app, ago(age)).await?,
+            (Kept::Runs, Limit::Age(age)) => remove_runs(app, ago(age), &mut collected.freed_bytes).await?,
             (Kept::Metrics, Limit::Age(age)) => app.store.remove_samples(ago(age)).await?,
             (Kept::Audit, Limit::Age(age)) => app.store.remove_deeds(ago(age)).await?,
             (Kept::Logs | Kept::Outputs, _) => remove_piles(app, kept, limit, &mut collected.freed_bytes).await?,
@@ -64,7 +64,7 @@ pub async fn collect(app: &App) -> Result<Collected> {
     Ok(collected)
 }
 
-async fn remove_runs(app: &App, before: Time) -> Result<u64> {
+async fn remove_runs(app: &App, before: Time, freed: &mut u64) -> Result<u64> {
     let (mut filter, mut count) = (Filter { finished_too: true, limit: PAGE, ..Filter::default() }, 0);
     loop {
         let page = app.store.list(&filter).await?;
@@ -72,7 +72,7 @@ async fn remove_runs(app: &App, before: Time) -> Result<u64> {
             match remove_run(app, run).await {
                 // It has just been retried.
                 Err(Error::Conflict(_)) => {}
-                removed => count += removed.map(|_| 1)?,
+                removed => (count, *freed) = (count + 1, *freed + removed?.bytes),
             }
         }
         match page.last().filter(|last| last.submitted_at < before) {
@@ -100,14 +100,24 @@ async fn remove_piles(app: &App, kept: Kept, limit: Limit, freed: &mut u64) -> R
     Ok(count)
 }
 
-/// With its members. Returns what had to be left.
-pub async fn remove_run(app: &App, run: &Run) -> Result<Vec<String>> {
+pub struct Removed {
+    /// On the server.
+    pub bytes: u64,
+    /// What had to be left.
+    pub warnings: Vec<String>,
+}
+
+/// With its members.
+pub async fn remove_run(app: &App, run: &Run) -> Result<Removed> {
     let mut runs = app.store.members(run.id).await?;
     for sweep in runs.iter().filter(|stage| stage.members.is_some()).map(|stage| stage.id).collect::<Vec<_>>() {
         runs.extend(app.store.members(sweep).await?);
     }
     runs.push(run.clone());
     app.controller.change(Change::Remove(run.id)).await?;
+    // Before the local node deletes its share.
+    let files = app.store.files.clone();
+    let (bytes, runs) = blocking(move || Ok((runs.iter().map(|run| files.bytes_of(run)).sum(), runs))).await?;
     let mut on_nodes: BTreeMap<&str, Vec<RunId>> = BTreeMap::new();
     // A rented machine's files go with it.
     let own = runs.iter().flat_map(|run| {
@@ -126,7 +136,7 @@ pub async fn remove_run(app: &App, run: &Run) -> Result<Vec<String>> {
     let left =
         blocking(move || Ok(runs.iter().map(|run| files.remove(run)).fold(Ok(()), std::io::Result::and))).await?;
     warnings.extend(left.err().map(|error| format!("some of its files are left: {error}")));
-    Ok(warnings)
+    Ok(Removed { bytes, warnings })
 }
 
 /// Says so if the node may still have files of the runs.

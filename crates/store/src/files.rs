@@ -80,9 +80,13 @@ impl Files {
         towline_files::remove(path).or_else(|_| make_writable(path).and_then(|()| towline_files::remove(path)))
     }
 
-    pub fn remove(&self, run: &Run) -> io::Result<()> {
+    pub(crate) fn all_of(&self, run: &Run) -> impl Iterator<Item = PathBuf> {
         let folders = self.result_folders().into_iter().map(|folder| folder.join(run.id.as_str()));
-        run.parts().flat_map(|(part, _)| self.places(part)).chain(folders).try_for_each(|path| Self::remove_tree(&path))
+        run.parts().flat_map(|(part, _)| self.places(part)).chain(folders)
+    }
+
+    pub fn remove(&self, run: &Run) -> io::Result<()> {
+        self.all_of(run).try_for_each(|path| Self::remove_tree(&path))
     }
 
     /// Deletes what transfers that a crash cut short have left. Those that began since `started` are under way.

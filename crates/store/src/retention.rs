@@ -35,6 +35,10 @@ fn weigh(path: &Path) -> io::Result<u64> {
 }
 
 impl Files {
+    pub fn bytes_of(&self, run: &Run) -> u64 {
+        self.all_of(run).filter_map(|path| weigh(&path).ok()).sum()
+    }
+
     /// Logs, or outputs with checkpoints. The oldest first.
     pub fn piles(&self, kept: Kept) -> Vec<(RunId, Pile)> {
         let mut piles: HashMap<RunId, Pile> = HashMap::new();

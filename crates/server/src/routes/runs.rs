@@ -260,7 +260,7 @@ pub async fn remove(State(app): Shared, Named(run): Named) -> Result<Json<api::R
         return Err(Error::Conflict(format!("{} is {what}; remove the whole with `towline rm {whole}`", run.label())));
     }
     let mut removed = shown(&app, &run);
-    removed.warnings = crate::retention::remove_run(&app, &run).await?;
+    removed.warnings = crate::retention::remove_run(&app, &run).await?.warnings;
     crate::memory::give_back();
     Ok(Json(removed))
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::ProgressBar;
-use towline_api::{Folder, Home, Run};
+use towline_api::{Folder, Home, Run, log::NOT_KEPT};
 use towline_core::{Bytes, words::count};
 use towline_files::{ARRIVING, Entry, Kind, Manifest, folder};
 
@@ -51,9 +51,12 @@ pub async fn outputs(
     let files: Vec<_> = all.iter().map(|(path, size)| serde_json::json!({"path": path, "size": size})).collect();
     output::json_or(json, &files, || match all.as_slice() {
         [] if which.checkpoints.is_some() => {
-            output::say(format!("{} has written nothing to $TOWLINE_CHECKPOINT_DIR", top.label()))
+            output::say(format!("{} has written nothing to $TOWLINE_CHECKPOINT_DIR, or it {NOT_KEPT}", top.label()))
         }
         [] if !top.warnings.is_empty() => output::say("no outputs came back"),
+        [] if runs.iter().flat_map(|(run, _)| &run.lineage.outputs).any(|made| made.files > 0) => {
+            output::say(format!("what {} made {NOT_KEPT}; `towline retention` shows the limits", top.label()))
+        }
         [] => output::say(format!(
             "{} has no outputs; a job names them in `outputs`, or writes to $TOWLINE_OUTPUT_DIR",
             top.label()

@@ -31,6 +31,7 @@ fn past_their_age_the_files_of_finished_runs_go_and_nothing_else() {
     has(&user.towline("logs old").err(), &["no longer kept"]);
     has(&user.fails("retry old", 1), &["no longer kept"]);
     assert_eq!(user.json("outputs old --list"), json!([]));
+    has(&user.towline("outputs old").err(), &["no longer kept"]);
     assert!(!admin.ok("audit").contains("POST /users") && user.json("top flow-gate")[0].is_object());
     lab.team.server.write("gate", "");
     has(&user.ok("logs -f flow"), &["early\n", "2early\n"]);
@@ -49,4 +50,12 @@ fn past_a_size_the_oldest_go_first() {
     user.ok("server stop");
     assert_eq!(user.json("gc")["removed"], json!({"logs": 2}));
     assert_eq!(["a", "b", "c"].map(|run| user.ok(&format!("logs {run}")).len()), [0, 0, 1_000_000]);
+
+    user.ok("retention --logs forever --runs 1s");
+    let mut freed = 0;
+    until("the runs to go", || {
+        freed += user.json("gc")["freed_bytes"].as_u64()?;
+        user.json("ps --all").get(0).is_none().then_some(())
+    });
+    assert!(freed >= 1_000_000, "{freed}");
 }
