@@ -15,7 +15,12 @@ fn with_volcano() -> Option<Kube> {
     let (specs, kube) = (shared("specs/volcano")?, Kube::new(&json!({}))?);
     INSTALL.call_once(|| {
         kube.space.kubectl(&format!("apply --server-side -f {}", quote(&specs.to_string_lossy())));
-        kube.space.kubectl("wait --for condition=established crd --all");
+        // `kubectl wait` fails on a definition that has no conditions yet.
+        let is_established = |definition: &Value| {
+            let mut conditions = definition["status"]["conditions"].as_array().into_iter().flatten();
+            conditions.any(|own| own["type"] == "Established" && own["status"] == "True")
+        };
+        until("its definitions", || kube.space.items("crd").iter().all(is_established).then_some(()));
     });
     Some(kube)
 }
