@@ -82,7 +82,7 @@ async fn run(app: &App, cloud_action: CloudAction) -> Option<Answer> {
 }
 
 async fn offers(app: &App, target: Settings, account: Account, wanted: &Resources) -> Result<Vec<Offer>, Fault> {
-    app.clouds.offers(&*provider(app, &account).await?, &account, &target, wanted).await
+    super::rentable(app, app.clouds.offers(&*provider(app, &account).await?, &account, &target, wanted).await?)
 }
 
 async fn launch(app: &App, machine: &Machine, target: &Settings) -> Result<String, Fault> {

@@ -17,7 +17,7 @@ use tokio::sync::{Notify, OnceCell, mpsc};
 use towline_core::{
     Run, RunId,
     cloud::{
-        machine::{Account, Fault},
+        machine::{Account, Fault, FaultKind},
         offer::Offer,
     },
     job::Resources,
@@ -101,6 +101,25 @@ impl Clouds {
         let (began, offers) = (Instant::now(), provider.offers(target, wanted).await?);
         locked(&self.offers).push((search, began, offers.clone()));
         Ok(offers)
+    }
+}
+
+/// Those with a node program. Any other machine would bill until its start timed out.
+fn rentable(app: &App, offers: Vec<Offer>) -> Result<Vec<Offer>, Fault> {
+    let (programs, architectures) = (app.fleet.programs(), offers.iter().map(Offer::architecture));
+    let lacking: HashMap<_, _> = architectures
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .filter_map(|own| Some((own, programs.of(own).err()?)))
+        .collect();
+    let (kept, others): (Vec<_>, Vec<_>) =
+        offers.into_iter().partition(|own| !lacking.contains_key(own.architecture()));
+    match others.first().filter(|_| kept.is_empty()) {
+        Some(offer) => {
+            let why = format!("{} cannot be rented, since {}", offer.describe(), lacking[offer.architecture()]);
+            Err(Fault::new(FaultKind::Refused, why))
+        }
+        None => Ok(kept),
     }
 }
 

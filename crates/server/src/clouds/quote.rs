@@ -71,7 +71,7 @@ async fn ask<'a>(app: &App, job: &Job, target: &'a Settings, environment: &Envir
         .check_guard(target)
         .map_err(|fault| Error::Invalid(format!("`{}` cannot rent, since {fault}", target.name)))?;
     let offers = app.clouds.offers(&*grant.provider, &grant.account, target, &job.resources).await;
-    Ok(Asked { target, grant, offers })
+    Ok(Asked { target, grant, offers: offers.and_then(|offers| super::rentable(app, offers)) })
 }
 
 pub async fn quote(app: &App, job: &Job, targets: &[Settings], environment: &Environment) -> Result<Quoted> {
@@ -86,10 +86,6 @@ pub async fn quote(app: &App, job: &Job, targets: &[Settings], environment: &Env
     let best: Vec<(&Asked<'_>, &Offer)> =
         asked.iter().filter_map(|one| Some((one, one.offers.iter().flatten().find(is_allowed)?))).collect();
     let choice = best.iter().find(|(_, offer)| !offer.sold_out).or(best.first()).copied();
-    for (_, offer) in &best {
-        let lacking = |why| Error::Invalid(format!("{} cannot be rented, since {why}", offer.describe()));
-        app.fleet.programs().of(offer.architecture()).map_err(lacking)?;
-    }
     let may_pass = asked.iter().any(|one| one.offers.as_ref().is_err_and(Fault::may_pass));
     if choice.is_none() && !(may_pass && job.limits.max_price.is_some()) {
         return Err(Error::Invalid(asked.iter().map(|one| why_none(job, one)).collect::<Vec<_>>().join("; and ")));
