@@ -58,17 +58,7 @@ impl<'a> Assembly<'a> {
             .filter(|part| noted.contains(&part.place) && tree.join(&part.entry.path).exists())
             .map(|part| part.entry.path.as_str())
             .collect();
-        for entry in entries.iter().filter(|entry| !begun.contains(entry.path.as_str())) {
-            let path = tree.join(&entry.path);
-            if entry.kind != Kind::Folder || !path.exists() {
-                remove(&path)?;
-                folder::place(
-                    &path,
-                    entry,
-                    |file| if entry.pieces().is_empty() { file.set_len(entry.size) } else { Ok(()) },
-                )?;
-            }
-        }
+        lay_out(&tree, entries.iter().copied().filter(|entry| !begun.contains(entry.path.as_str())))?;
         let done =
             manifest.parts().filter(|part| noted.contains(&part.place) && begun.contains(part.entry.path.as_str()));
         let done: HashSet<usize> = done.map(|part| part.place).collect();
@@ -211,6 +201,31 @@ impl<'a> Assembly<'a> {
     }
 }
 
+/// Makes the entries anew, with no bytes yet. All are deleted first, so one that is in the way has another name.
+fn lay_out<'a>(tree: &Path, mut entries: impl Iterator<Item = &'a Entry> + Clone) -> io::Result<()> {
+    if fs::read_dir(tree)?.next().is_some() {
+        entries
+            .clone()
+            .filter(|entry| entry.kind != Kind::Folder)
+            .try_for_each(|entry| remove(&tree.join(&entry.path)))?;
+    }
+    entries.try_for_each(|entry| {
+        let path = tree.join(&entry.path);
+        let size = |file: &mut File| if entry.pieces().is_empty() { file.set_len(entry.size) } else { Ok(()) };
+        match folder::place(&path, entry, size) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+            Err(_) if entry.kind != Kind::Folder || !path.symlink_metadata()?.is_dir() => {
+                Err(io::Error::other(format!(
+                    "this file system takes {} for another name among the files, as those that ignore case do; \
+                 use another disk, or take that path by itself",
+                    entry.path
+                )))
+            }
+            _ => Ok(()),
+        }
+    })
+}
+
 fn outcome(sync: JoinHandle<io::Result<()>>) -> io::Result<()> {
     sync.join().expect("a sync does not panic")
 }
@@ -267,5 +282,31 @@ impl Sink for Assembly<'_> {
         };
         let is_linked = self.linked().contains(&entry.path);
         is_linked || adopt().is_ok_and(|is_same| is_same && self.put_link(entry, path))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One path twice is what two names that differ in case are on a Mac's usual disk.
+    #[test]
+    fn two_entries_in_one_place_are_refused_unless_both_are_folders() {
+        for (one, other) in
+            [Kind::File, Kind::Folder, Kind::Link].map(|one| [(one, Kind::File), (one, Kind::Folder)]).concat()
+        {
+            let tree = tempfile::tempdir().unwrap();
+            let entries =
+                [one, other].map(|kind| Entry { path: "a".into(), kind, link: ".".into(), ..Entry::default() });
+            for _try in 0..2 {
+                let refusal =
+                    lay_out(tree.path(), entries.iter()).err().map(|error| error.to_string().contains("ignore case"));
+                assert_eq!(
+                    refusal,
+                    ((one, other) != (Kind::Folder, Kind::Folder)).then_some(true),
+                    "{one:?} {other:?}"
+                );
+            }
+        }
     }
 }
