@@ -134,7 +134,8 @@ impl ClusterState {
                 port: run.endpoint?.1,
                 service: Service { replicas, ..job.service.clone() },
                 is_notebook: job.kind == Kind::Notebook,
-                is_model: run.is_model(),
+                // One that stops would keep a model's name from its successor.
+                is_model: run.is_model() && serving.is_none_or(|serving| serving.ending.is_none()),
                 submitted_at: run.submitted_at,
                 submitter: run.summary.user.clone(),
                 wanted: serving.map_or(1, |serving| serving.wanted),

@@ -110,6 +110,19 @@ fn replicas_spread_over_the_nodes_also_beside_other_runs() {
 }
 
 #[test]
+fn a_service_that_stops_is_no_longer_among_the_models() {
+    let mut world = World::new(1, 8);
+    let id = world.submit(service(0, 1));
+    world.come_to_rest();
+    world.stored.get_mut(&id).unwrap().endpoint = Some((crate::job::service::Protocol::Http, 8000));
+    world.restart_server();
+    assert!(world.planners.state.endpoints()[0].is_model);
+    world.planners.state.cancel(id, crate::attempt::record::Stop::Cancel, world.now);
+    world.settle();
+    assert!(!world.planners.state.endpoints()[0].is_model);
+}
+
+#[test]
 fn an_unhealthy_replica_is_replaced_at_once_and_stopped_only_when_its_answers_are_over() {
     for drains in [true, false] {
         let mut world = World::new(1, 8);
