@@ -32,7 +32,8 @@ pub async fn score(metrics: &Metrics, run: &Run) -> Result<Option<api::Score>> {
     };
     let query = MetricsQuery { names: Some(objective.metric.clone()), ..MetricsQuery::default() };
     let own = metrics.overview(run, &query).await?.metrics.pop();
-    Ok(own.map(|own| api::Score { step: own.last_step, value: Some(own.last.0).filter(|value| value.is_finite()) }))
+    let own = own.map(|own| (own.last_step, Some(own.last.0).filter(|value| value.is_finite())));
+    Ok(own.or(run.kept_score.as_deref().copied()).map(|(step, value)| api::Score { step, value }))
 }
 
 impl Provisions {

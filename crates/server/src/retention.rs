@@ -20,7 +20,7 @@ use crate::{
     App,
     controller::Change,
     error::{Error, Result, blocking},
-    now,
+    now, objectives,
 };
 
 /// A snapshot this new may be about to be submitted.
@@ -108,12 +108,23 @@ async fn remove_piles(app: &App, kept: Kept, limit: Limit, freed: &mut u64) -> R
         if excess > 0 && !is_only_copy && app.store.whole_of(run).await?.is_some_and(is_free) {
             if kept == Kept::Outputs {
                 clear_chunks(app, run).await;
+            } else if let Err(error) = keep_score(app, run).await {
+                tracing::warn!("the log of {run} stays, since its score cannot be kept: {error}");
+                continue;
             }
             blocking(move || Ok(pile.paths.iter().try_for_each(|path| towline_files::remove(path))?)).await?;
             (count, *freed, excess) = (count + 1, *freed + pile.bytes, excess.saturating_sub(pile.bytes));
         }
     }
     Ok(count)
+}
+
+/// Or its sweep would get another winner when the metrics go.
+async fn keep_score(app: &App, id: RunId) -> Result<()> {
+    match objectives::score(&app.metrics, &app.reread(id).await?).await? {
+        Some(score) => app.controller.change(Change::KeepScore(id, score)).await,
+        None => Ok(()),
+    }
 }
 
 /// The node that has outputs of the run which never reached the server, unless that node is gone.

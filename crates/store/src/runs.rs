@@ -74,6 +74,12 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
+    pub async fn keep_score(&self, id: RunId, score: (i64, Option<f64>)) -> Result<()> {
+        let scored = |run: Run| Run { kept_score: Some(Box::new(score)), revision: run.revision + 1, ..run };
+        self.commit(&Changes { runs: self.run(id).await?.map(scored).into_iter().collect(), ..Changes::default() })
+            .await
+    }
+
     /// Deletes a submission with all its runs.
     pub async fn remove(&self, id: RunId) -> Result<()> {
         self.files.keep_reserve();

@@ -95,6 +95,28 @@ impl ClusterState {
         Ok(())
     }
 
+    /// [`Self::set_priority`] on a user's request.
+    pub fn reorder(
+        &mut self,
+        id: RunId,
+        priority: Priority,
+        (user, is_admin): (&str, bool),
+        now: Time,
+    ) -> Result<(), BadValue> {
+        let mut all = self.waiting_submissions(id)?;
+        let limits = all.iter().filter_map(|id| self.runs[id].priority_limit.as_deref());
+        // Priorities sort as the queue does, the highest first.
+        if let Some((most, by)) = limits.filter(|(most, _)| priority < *most && !is_admin).max() {
+            let label = self.runs[&id].label();
+            return Err(BadValue(format!("the admin {by} has set {label} to {most}; ask an admin to raise it")));
+        }
+        all.retain(|id| is_admin && self.runs[id].summary.user.as_deref() != Some(user));
+        for id in all {
+            self.update(id, now, |run| run.priority_limit = Some(Box::new((priority, user.into()))));
+        }
+        self.set_priority(id, priority, now)
+    }
+
     /// A run in a cluster's queue is submitted there anew.
     pub fn set_priority(&mut self, id: RunId, priority: Priority, now: Time) -> Result<(), BadValue> {
         for id in self.waiting_submissions(id)? {

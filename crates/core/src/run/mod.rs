@@ -144,6 +144,10 @@ pub struct Run {
     pub short_of_quota: Option<String>,
     /// Present while it is kept in the queue on request. A sweep's holds for its members.
     pub hold: Option<Box<Hold>>,
+    /// The priority that an admin has given another's run, and who. Only an admin may go above it.
+    pub priority_limit: Option<Box<(Priority, String)>>,
+    /// The step and value of its objective's metric, once retention has taken the metrics. None for NaN or infinity.
+    pub kept_score: Option<Box<(i64, Option<f64>)>>,
     /// Present if a target requires it. A sweep's and a service's holds for their members.
     pub approval: Option<Box<crate::run::approval::Approval>>,
     /// Present on a service, which has no attempts of its own.
@@ -188,6 +192,8 @@ impl Run {
             meter: None,
             short_of_quota: None,
             hold: None,
+            priority_limit: None,
+            kept_score: None,
             approval: None,
             serving: None,
             timetable: None,

@@ -45,5 +45,6 @@ pub async fn update(
     if change.priority == Priority::High && !caller.may_use_high() {
         return Err(Error::Forbidden(lacks_high(&caller)));
     }
-    change_own(&app, &caller, &run, Change::Priority(run.id, change.priority)).await
+    change_own(&app, &caller, &run, Change::Priority(run.id, change.priority, caller.name.clone(), caller.is_admin))
+        .await
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    sandbox::{Done, Sandbox, example, has, quote, testbed},
+    sandbox::{Done, Sandbox, example, has, quote, testbed, until},
     team::Team,
 };
 
@@ -30,6 +30,11 @@ fn members_are_ranked_by_their_last_value_and_the_winner_stands_for_the_sweep() 
     );
     assert_eq!(user.shell("$TOWLINE outputs $($TOWLINE best grid) --to ../got; cat ../got/grid-3/model"), "0.75");
     assert_eq!(user.ok("run --input one=run:grid/model -- 'cat $TOWLINE_INPUTS_DIR/one/*'"), "0.75\n");
+
+    user.ok("retention --logs 1s");
+    until("the logs to go", || (user.ok("gc"), user.shell("ls $TOWLINE_HOME/logs")).1.is_empty().then_some(()));
+    assert_eq!(column(&user.json("ps grid"), "/score"), column(&members, "/score"));
+    assert_eq!(user.ok("run --input best=run:grid -- 'cat $TOWLINE_INPUTS_DIR/best/model'"), "0.75\n");
 
     user.fails(
         &format!("run --name flawed --sweep ACC=1,2 --maximize acc -- {}", quote(&format!("{script}; [ $ACC = 1 ]"))),

@@ -97,7 +97,15 @@ fn a_run_is_held_and_released_by_its_submitter_or_an_admin() {
     has(&lab.colleague.fails(&format!("hold {own}"), 1), &["only its submitter or an admin"]);
     has(&lab.member.fails(&format!("hold {first} {own}"), 1), &["nothing of it is queued", "is held until"]);
     lab.admin().ok(&format!("hold {imposed}"));
+    lab.admin().ok(&format!("update {imposed} --priority low"));
+    lab.member.ok(&format!("update {own} --priority low"));
     lab.team.kill_and_restart_server();
+    lab.member.ok(&format!("update {own} --priority medium"));
+    has(&lab.member.fails(&format!("update {imposed} --priority medium"), 1), &["to low; ask an admin"]);
+    lab.admin().ok(&format!("update {imposed} --priority medium"));
+    for priority in ["low", "medium"] {
+        lab.member.ok(&format!("update {imposed} --priority {priority}"));
+    }
     lab.team.server.write("gate", "");
     lab.member.ok("run --gpus 4 -- true");
     assert_eq!([&own, &imposed].map(|run| lab.member.status(run)["reason"].clone()), ["held"; 2]);
