@@ -218,6 +218,14 @@ impl Drop for Sandbox {
             }
             self.towline("server stop");
         }
+        // A job outlives its agent by design, so one that the server has given up is still there.
+        let works_here = |process: &fs::DirEntry| {
+            fs::read_link(process.path().join("cwd")).is_ok_and(|folder| folder.starts_with(self.home().join("node")))
+        };
+        for process in fs::read_dir("/proc").into_iter().flatten().flatten().filter(works_here) {
+            let pid = process.file_name().to_string_lossy().parse().map(Pid::from_raw);
+            let _ = pid.map(|pid| kill(pid, Signal::SIGKILL));
+        }
     }
 }
 
