@@ -136,6 +136,8 @@ fn syntax_error(text: &str, error: &ScanError) -> Diagnostic {
         "take out the ``` lines, which are Markdown's"
     } else if text[..at].lines().rev().take(2).chain([line]).any(|near| near.contains('\u{a0}')) {
         "there is a no-break space here or just before, as in text from a web page; type a plain one"
+    } else if text[at..].starts_with(['*', '@']) {
+        "put quotes around a value that begins with `*` or `@`, as in \"*/5 * * * *\""
     } else if info.contains("mapping values") {
         "check the indentation, and put quotes around a value that holds `: `"
     } else {

@@ -167,6 +167,10 @@ fn slips_of_copying_and_typing_are_named() {
     for (text, cause) in [
         ("```yaml\nrun: a\n```", "Markdown"),
         ("run: |\n  a\n\t\n  b", "tabs"),
+        ("schedule: */5 * * * *\nrun: a", "put quotes"),
+        ("schedule: * * * * *\nrun: a", "put quotes"),
+        ("schedule: @daily\nrun: a", "put quotes"),
+        ("run: a\noutputs:\n  - *.pt", "put quotes"),
         ("name:\u{a0}a\nrun: a", "no-break space"),
         ("name: a\nimage:\u{a0}b\nrun: a", "no-break space"),
         ("type: task.\ncommands: [a]", "write `type: task`"),
