@@ -307,7 +307,7 @@ pub struct Variables(pub String);
 impl Variables {
     /// The name must be new. What no program could be given is left out.
     pub fn add(&mut self, name: &str, value: &str) {
-        if !name.contains(['\0', '=']) && !value.contains('\0') {
+        if memchr::memchr2(0, b'=', name.as_bytes()).or(memchr::memchr(0, value.as_bytes())).is_none() {
             self.0.extend([name, "=", value, "\0"]);
         }
     }
@@ -327,7 +327,11 @@ impl Variables {
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+        // A sweep asks a dozen times for each task, and a search is faster than a split.
+        let bytes = self.0.as_bytes();
+        let is_whole = |at: &usize| (*at == 0 || bytes[at - 1] == 0) && bytes.get(at + name.len()) == Some(&b'=');
+        let at = memchr::memmem::find_iter(bytes, name).find(is_whole)?;
+        self.0[at + name.len() + 1..].split('\0').next()
     }
 }
 

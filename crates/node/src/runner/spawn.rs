@@ -61,11 +61,15 @@ impl Spawner {
     }
 
     fn entries(&self) -> impl Iterator<Item = &CStr> {
-        self.env.split_inclusive(|byte| *byte == 0).filter_map(|entry| CStr::from_bytes_with_nul(entry).ok())
+        let mut rest = self.env.as_slice();
+        std::iter::from_fn(move || {
+            CStr::from_bytes_until_nul(rest).ok().inspect(|entry| rest = &rest[entry.count_bytes() + 1..])
+        })
     }
 
     pub fn get(&self, name: &str) -> Option<String> {
-        self.entries().find_map(|entry| Some(entry.to_string_lossy().strip_prefix(name)?.strip_prefix('=')?.into()))
+        let value = self.entries().find_map(|entry| entry.to_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+        value.map(|value| String::from_utf8_lossy(value).into())
     }
 
     pub fn set(&mut self, name: &str, value: &str) {
