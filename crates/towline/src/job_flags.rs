@@ -19,7 +19,7 @@ use towline_formats::{Source, env_file};
 use crate::args::ClusterFlags;
 
 #[derive(Args)]
-#[command(next_help_heading = "The job (these override the file)")]
+#[command(next_help_heading = "The job (these override a job file)")]
 pub struct JobFlags {
     /// Lowercase letters, digits and hyphens
     #[arg(long)]

@@ -189,7 +189,12 @@ pub fn identity(job: &Job, file: &Path, global: &Global) -> (String, Option<Stri
     (name.unwrap_or_else(|| job.name()), global.project.clone().or(job.project.clone()).or_else(|| global.project()))
 }
 
-fn is_sbatch_script(file: &Path) -> bool {
+/// The job file that `run` takes when none is named.
+pub fn usual_file() -> Option<&'static str> {
+    [DEFAULT_FILE, "towline.yml", "towline.json"].into_iter().find(|file| Path::new(file).exists())
+}
+
+pub fn is_sbatch_script(file: &Path) -> bool {
     file.is_file() && Source::open(file).is_ok_and(|source| towline_formats::is_sbatch_script(&source))
 }
 
@@ -215,7 +220,7 @@ fn job_file(args: &RunArgs) -> anyhow::Result<Option<PathBuf>> {
         Some(extension) => (extension == "py" || extension == "sh") && !is_sbatch_script(file),
         None => file != "-" && !file.exists(),
     };
-    let usual = [DEFAULT_FILE, "towline.yml", "towline.json"].into_iter().find(|file| Path::new(file).exists());
+    let usual = usual_file();
     match args.files.as_slice() {
         [] if !args.command.is_empty() => {
             usual.inspect(|file| output::say(format!("not using {file}; for its settings, run `towline run {file} -- COMMAND`")));

@@ -54,6 +54,18 @@ impl Job {
             .map_or(Ok(()), |why| Err(BadValue(why)))
     }
 
+    /// A notice for a job that may have been meant for a cluster. An sbatch script is made to run anywhere.
+    pub fn unused_settings(&self, targets: &[Settings]) -> Option<String> {
+        let has_some = self.slurm != <_>::default() || self.lsf != <_>::default();
+        (has_some && self.runtime != Runtime::Sbatch && !targets.iter().any(Settings::is_cluster)).then(|| {
+            format!(
+                "`{}` is no cluster, so a partition, a time limit and other settings for Slurm or LSF do nothing; \
+                 `--target` chooses one, and `--max-duration` holds everywhere",
+                targets[0].name
+            )
+        })
+    }
+
     /// The claim that has its checkpoints there.
     pub fn claim_on(&self, target: &Settings) -> Option<String> {
         match target.can() {

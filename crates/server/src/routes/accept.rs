@@ -146,7 +146,7 @@ async fn accept_job(
         look_for_local_gpus(app, job.resources.clone()).await?;
     }
     let mut notices = settle(app, &mut job, &targets).await?;
-    notices.extend(cut_grace);
+    notices.extend(cut_grace.into_iter().chain(job.unused_settings(&targets)));
     notices.extend(is_lowered.then(|| format!("it runs as `medium`, since {}", lacks_high(caller))));
     if let Some(target) = targets.iter().find(|target| target.has_pods() && job.use_entrypoint && !inputs.is_empty()) {
         notices.push(format!("on `{}`, `use_entrypoint` runs the image as it is, so it gets no inputs", target.name));

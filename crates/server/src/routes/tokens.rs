@@ -179,7 +179,7 @@ pub async fn create_code(
         return Err(Error::Invalid(format!("`{name}` is of type {kind}; agents join only dedicated targets")));
     } else if app.url.is_none() {
         return Err(Error::Conflict(
-            "no agent could reach this server; restart it with `towline server start --listen 0.0.0.0:7433`".into(),
+            "no agent could reach this server; run `towline server stop`, and then `towline server start --listen 0.0.0.0:7433`".into(),
         ));
     }
     let (token, secret) = auth::issue(&app, Holder::Code(target.id), lifetime(&code)?.or(Some(CODE_LIFETIME))).await?;

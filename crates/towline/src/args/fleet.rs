@@ -17,7 +17,7 @@ pub enum TargetsCommand {
         /// Lowercase letters, digits and hyphens
         #[arg(long)]
         name: String,
-        #[arg(long = "type", value_name = "TYPE", help = format!("dedicated (machines that dial in), local, ssh, slurm, lsf, kubernetes, runai, {}", super::clouds_in_words()))]
+        #[arg(long = "type", value_name = "TYPE", help = format!("dedicated (the default: machines that dial in), local, ssh, slurm, lsf, kubernetes, runai, {}", super::clouds_in_words()))]
         named: Option<TargetType>,
         /// dedicated, or on-demand for a cloud
         #[arg(long)]

@@ -80,7 +80,7 @@ pub fn variable(name: &str) -> Option<String> {
 pub enum Command {
     /// Write a towline.yaml for the project in this folder
     Init {
-        /// The Python script to run [default: the one that looks most like a training]
+        /// The Python or shell script to run [default: the one that looks most like a training]
         script: Option<String>,
     },
     /// Submit a job and follow it; exits with the job's exit code

@@ -3,7 +3,7 @@
 use std::{
     fmt::Write as _,
     fs::File,
-    io::{ErrorKind, Read, Write},
+    io::{Read, Write},
     path::Path,
 };
 
@@ -12,7 +12,11 @@ use serde_json::json;
 use towline_core::value::{name::slug, words::list};
 
 use super::Exit;
-use crate::{args::DEFAULT_FILE, output};
+use crate::{
+    args::DEFAULT_FILE,
+    output,
+    prepare::{is_sbatch_script, usual_file},
+};
 
 /// The most exact first.
 const ENVIRONMENTS: [&str; 5] =
@@ -59,6 +63,15 @@ fn scripts() -> Vec<String> {
     ranked.into_iter().map(|(.., path)| path).collect()
 }
 
+/// The shell scripts at the top, which may be how the project is started today.
+fn starters() -> Vec<String> {
+    let names = towline_files::listing(".".as_ref()).filter_map(|item| item.file_name().into_string().ok());
+    let is_script = |name: &String| [".sh", ".sbatch", ".slurm"].iter().any(|end| name.ends_with(end));
+    let mut all: Vec<String> = names.filter(|name| is_script(name) && Path::new(name).is_file()).collect();
+    all.sort();
+    all
+}
+
 fn imports(source: &str, library: &str) -> bool {
     let statements = source.lines().filter_map(|line| line.trim_start().split('#').next());
     let mut modules = statements.filter_map(|line| line.strip_prefix("import ").or(line.strip_prefix("from ")));
@@ -75,8 +88,10 @@ fn job_file(script: &str) -> anyhow::Result<String> {
     let name = slug(&folder.file_name().unwrap_or_default().to_string_lossy());
     let has_packages =
         |file: &&str| Path::new(file).is_file() && (*file != "pyproject.toml" || start_of(file).contains("[project]"));
-    let launcher = LAUNCHERS.iter().find(|(sign, _)| source.contains(sign)).map(|(_, runtime)| runtime);
-    let gpus = u8::from(GPU_LIBRARIES.iter().any(|library| imports(&source, library)));
+    let is_python = script.ends_with(".py");
+    let launcher = LAUNCHERS.iter().find(|(sign, _)| is_python && source.contains(sign)).map(|(_, runtime)| runtime);
+    let uses = |library: &&str| if is_python { imports(&source, library) } else { source.contains(library) };
+    let gpus = u8::from(GPU_LIBRARIES.iter().any(uses));
 
     let mut text = String::from("# `towline run` runs this file. A flag such as `--gpus 2` overrides it.\n");
     writeln!(text, "name: {}", scalar(if name.is_empty() { "job" } else { &name }))?;
@@ -87,6 +102,8 @@ fn job_file(script: &str) -> anyhow::Result<String> {
     let start = if let Some(runtime) = launcher {
         writeln!(text, "runtime: {runtime}    # one worker for each GPU")?;
         ""
+    } else if !is_python {
+        "bash "
     } else if environment.is_some() {
         "python "
     } else {
@@ -108,6 +125,10 @@ fn job_file(script: &str) -> anyhow::Result<String> {
 }
 
 pub fn init(script: Option<String>, as_json: bool) -> Exit {
+    if let Some(file) = usual_file() {
+        bail!("there is a {file} already; edit that, or move it away");
+    }
+    let starters = if script.is_none() { starters() } else { Vec::new() };
     let found = script.map_or_else(scripts, |script| vec![script]);
     let Some((script, others)) = found.split_first() else {
         bail!(
@@ -115,18 +136,26 @@ pub fn init(script: Option<String>, as_json: bool) -> Exit {
         );
     };
     anyhow::ensure!(Path::new(script).is_file(), "there is no file {script} here; give its path from this folder");
-    let text = job_file(script)?;
-    match File::create_new(DEFAULT_FILE).and_then(|mut file| file.write_all(text.as_bytes())) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            bail!("there is a {DEFAULT_FILE} already; edit that, or move it away")
-        }
-        written => written.with_context(|| format!("cannot write {DEFAULT_FILE}"))?,
+    if is_sbatch_script(script.as_ref()) {
+        bail!("{script} is a job file as it is; start it with `towline run {script}`");
+    } else if !script.ends_with(".py") && !script.ends_with(".sh") {
+        bail!("{script} ends neither in .py nor in .sh; name such a script, or try `towline run -- COMMAND`");
     }
+    let text = job_file(script)?;
+    let written = File::create_new(DEFAULT_FILE).and_then(|mut file| file.write_all(text.as_bytes()));
+    written.with_context(|| format!("cannot write {DEFAULT_FILE}"))?;
     output::json_or(as_json, &json!({"file": DEFAULT_FILE, "script": script}), || {
         output::print_exactly(text.as_bytes())
     });
     if !others.is_empty() {
         output::say(format!("it runs {script}, and not {}", list(others.iter().take(3), "or")));
+    }
+    for file in starters.iter().filter(|file| start_of(file).contains(script)).take(3) {
+        output::say(if is_sbatch_script(file.as_ref()) {
+            format!("nothing is taken from {file}, which `towline run {file}` runs as it is")
+        } else {
+            format!("nothing is taken from {file}; to run that, write `run: bash {file}` and take out `runtime`")
+        });
     }
     output::say(format!("wrote {DEFAULT_FILE}; add the script's arguments there, and start it with `towline run`"));
     Ok(0)

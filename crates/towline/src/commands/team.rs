@@ -50,7 +50,14 @@ pub async fn users(connection: &Connection, command: UsersCommand, json: bool) -
             let user = connection.call_once(async |client| client.create_user(&new).await).await?;
             output::json_or(json, &user, || output::print(user.token.as_deref().unwrap_or_default()));
             let url = connection.remote.clone().or(connection.client.server().await?.url);
-            output::say(url.map_or("this server has no port for them yet; restart it with `--listen`".into(), |url| {
+            // A token names its server's certificate, and there is none yet.
+            let no_port = || {
+                format!(
+                    "this server has no port yet; after `towline server stop` and `towline server start --listen 0.0.0.0:7433`, \
+                 give them a new token with `towline tokens create {name}-laptop --user {name}`"
+                )
+            };
+            output::say(url.map_or_else(no_port, |url| {
                 format!("made `{name}`, who logs in with this token and `towline login {url}`")
             }));
             if !user.admin && user.roles.is_empty() {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use towline_api::{Checkpoint, Folder, Home, Run};
-use towline_core::{Bytes, value::words::count};
+use towline_core::{Bytes, job::LOCAL_TARGET, value::words::count};
 use towline_files::{Entry, Kind, Manifest};
 
 use super::{Exit, download::download, ps::list_all};
@@ -116,8 +116,13 @@ pub async fn outputs(
         }
         [] if !is_whole || !top.warnings.is_empty() => output::say("no outputs came back"),
         [] => output::say(format!(
-            "{} has no outputs; a job names them in `outputs`, or writes to $TOWLINE_OUTPUT_DIR",
-            top.label()
+            "{} has no outputs; a job names them in `outputs`, or writes to $TOWLINE_OUTPUT_DIR{}",
+            top.label(),
+            if top.target == LOCAL_TARGET && connection.remote.is_none() {
+                ". Its other files are in its workdir"
+            } else {
+                ""
+            }
         )),
         _ if list => output::table(
             &[],

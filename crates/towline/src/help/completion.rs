@@ -6,6 +6,7 @@ use anyhow::Context;
 use clap::{Arg, Command, CommandFactory};
 use clap_complete::{ArgValueCandidates, CompleteEnv, CompletionCandidate, Shell, env::Shells};
 use towline_api::{Client, ClientError, Listing};
+use towline_core::{job::Priority, target::kind::TargetType};
 
 use crate::{
     args::{Cli, Global},
@@ -45,11 +46,17 @@ async fn targets(client: &Client) -> Names {
     Ok(client.targets().await?.into_iter().map(|target| (target.name, target.kind.to_string())).collect())
 }
 
+fn words(all: &'static [&str]) -> ArgValueCandidates {
+    ArgValueCandidates::new(move || all.iter().map(CompletionCandidate::new).collect::<Vec<_>>())
+}
+
 fn with_names(command: Command) -> Command {
     let complete = |arg: Arg| match (arg.get_id().as_str(), arg.is_positional()) {
         ("run" | "runs" | "sweep", true) | ("after" | "resume_from", _) => {
             arg.add(ArgValueCandidates::new(|| ask(runs)))
         }
+        ("priority", _) => arg.add(words(Priority::WORDS)),
+        _ if arg.get_long() == Some("type") => arg.add(words(TargetType::WORDS)),
         ("target", _) => arg.add(ArgValueCandidates::new(|| ask(targets))),
         _ => arg,
     };

@@ -47,6 +47,11 @@ fn shaped(words: &[String]) -> Command {
         };
         root = root.mut_subcommand(name, |command| show_only(command, is_shown));
     }
+    let explain = |arg: Arg| {
+        let is_bare = ["run", "runs", "sweep"].contains(&arg.get_id().as_str()) && arg.get_help().is_none();
+        if is_bare { arg.help("A run's name, its id or the start of that") } else { arg }
+    };
+    root = root.mut_subcommands(|command| command.mut_args(explain));
     root = root.mut_subcommand("targets", |command| targets::shaped(command, words, is_short));
     commands::grouped(commands::with_examples(root, "towline", is_short), is_short)
 }

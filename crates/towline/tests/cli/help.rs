@@ -98,6 +98,7 @@ fn bash_completes_flags_runs_and_targets() {
     user.ok("targets create --name rack");
     assert_eq!([tab("logs tr"), tab("cancel train o")], ["train", "other"]);
     assert_eq!([tab("run --target r"), tab("targets show r")], ["rack", "rack"]);
+    assert_eq!([tab("run --priority l"), tab("targets create --type sl")], ["low", "slurm"]);
 }
 
 #[test]
@@ -126,6 +127,33 @@ fn init_writes_a_file_that_runs_and_overwrites_none() {
     let before = user.read("towline.yaml");
     has(&user.fails("init trainer.py", 1), &["already"]);
     assert_eq!(user.read("towline.yaml"), before);
+}
+
+#[test]
+fn init_knows_shell_scripts_and_other_job_files() {
+    let user = Sandbox::new();
+    user.write("train.py", "print('trained')");
+    user.write("run.sh", "python3 train.py; echo after");
+    user.write("job.sbatch", "#!/bin/bash\n#SBATCH --time=1\npython3 train.py");
+    user.write("notes.txt", "");
+    has(&user.fails("init job.sbatch", 1), &["towline run job.sbatch"]);
+    has(&user.fails("init notes.txt", 1), &["neither in .py nor in .sh"]);
+    has(&user.towline("init").err(), &["towline run job.sbatch", "run: bash run.sh"]);
+    user.shell("mv towline.yaml towline.yml");
+    has(&user.fails("init", 1), &["towline.yml already"]);
+    user.shell("rm towline.yml; $TOWLINE init run.sh");
+    assert_eq!(user.ok("run"), "trained\nafter\n");
+}
+
+#[test]
+fn a_clusters_flags_are_not_passed_over_in_silence() {
+    let user = Sandbox::new();
+    for flags in ["--partition gpu", "--time 30", "--app big"] {
+        has(&user.towline(&format!("run {flags} -- true")).err(), &["`local` is no cluster", "--max-duration"]);
+    }
+    for flag in ["--partition", "--qos", "--app", "--service-account"] {
+        has(&user.fails(&format!("targets create --name a {flag} x"), 1), &[&format!("this `{flag}` is not for")]);
+    }
 }
 
 #[test]

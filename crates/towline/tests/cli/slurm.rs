@@ -331,7 +331,7 @@ fn a_cluster_out_of_reach_says_why_and_still_shows_its_script() {
     has(&client.fails("targets test near", 1), &["bqueues is not on the PATH", "--host"]);
     has(
         &client.fails("targets create --name other --type ssh --host a --qos b", 1),
-        &["`slurm` is not for a target of type ssh"],
+        &["`--qos` is not for a target of type ssh"],
     );
 }
 
