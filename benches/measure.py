@@ -3,6 +3,7 @@
 
 Usage, as root:  measure.py PEERS_DIR [SUBJECT ...]      after install-peers.sh and cargo build --release
 
+TOWLINE_PROGRAM names another `towline` to measure, such as a release's.
 Each subject gets an empty home, a clean environment, two CPUs, and network (loopback only), PID, mount and UTS
 namespaces of its own. Its processes end with its PID namespace.
 """
@@ -19,7 +20,8 @@ import scale
 from probe import Figures, run
 from subjects import SUBJECTS, SWEEPS
 
-RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
+BUILT = Path(__file__).resolve().parent.parent / "target" / "release" / "towline"
+RELEASE = Path(os.environ.get("TOWLINE_PROGRAM", BUILT)).absolute().parent
 FLAT_MIB = 16.0
 COLUMNS = {
     "one_ms": "one job, ms",

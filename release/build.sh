@@ -8,16 +8,22 @@ target=$(rustc --print host-tuple)
 work=$(mktemp -d)
 trap 'rm -rf "$work" LICENSE-THIRD-PARTY' EXIT
 
-portable=()
+build=(maturin build --release --target "$target" --out "$work")
 if [ "$(uname)" = Linux ]; then
+  link=$PWD/target/$target/release/link-args
   # glibc 2.17, as in CentOS 7.
-  portable=(--zig --compatibility manylinux2014)
+  build+=(--zig --compatibility manylinux2014 -- -Csave-temps -Cstrip=none --print "link-args=$link")
   export TOWLINE_NODE_PROGRAMS=$PWD/target/node-programs
   release/node-programs.sh "$TOWLINE_NODE_PROGRAMS"
 fi
 # maturin puts every LICENSE* into the wheel.
 python3 release/licences.py "$target" >LICENSE-THIRD-PARTY
-maturin build --release --target "$target" --out "$work" ${portable[@]+"${portable[@]}"}
+"${build[@]}"
+if [ "$(uname)" = Linux ]; then
+  release/lay_out.py "$link"
+  # This compiles nothing, and packs the program as it now is.
+  "${build[@]}"
+fi
 
 python3 -m zipfile --extract "$work"/*.whl "$work/wheel"
 program=$(echo "$work"/wheel/*.data/scripts/towline)

@@ -8,6 +8,7 @@ tools=$PWD/target/tools
 if [ "$(uname)" = Linux ]; then
   packages=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
   [ "$(uname -m)" = x86_64 ] || packages=(gcc-x86-64-linux-gnu libc6-dev-amd64-cross)
+  packages+=(valgrind)
   as_root=(sudo); [ "$EUID" != 0 ] || as_root=()
   dpkg -s "${packages[@]}" &>/dev/null || "${as_root[@]}" bash -c '. testbed/common.sh; apt_install "$@"' - "${packages[@]}"
   rustup -q target add {x86_64,aarch64}-unknown-linux-gnu aarch64-apple-darwin

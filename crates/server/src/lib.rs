@@ -280,6 +280,7 @@ async fn lead(
     let place = app.url.clone().unwrap_or(app.home.path().display().to_string());
     tracing::info!("Towline {} is serving {place}", daemon.version);
     ready(address);
+    memory::give_back();
 
     tokio::select! {
         () = app.stopped() => {}
