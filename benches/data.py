@@ -13,11 +13,23 @@ from team import GIGABYTE, use
 SERVER, HOST = "10.7.0.2", "10.7.0.1"
 MEGABYTE = 1_000_000
 BUCKET = f"http://{HOST}:5000"
+# The cipher that Towline's TLS has.
+SSH = "ssh -F none -i ../key -c aes256-gcm@openssh.com -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null"
 KEYS = [f"AWS_ENDPOINT_URL={BUCKET}", "AWS_ALLOW_HTTP=true", "AWS_ACCESS_KEY_ID=bench", "AWS_SECRET_ACCESS_KEY=bench"]
 
 
 def towline(*command: str) -> str:
     return run(*use("laptop", *command)).strip()
+
+
+def serve_ssh(inside: list[str]) -> None:
+    """Beside the server, for rsync."""
+    key = Path("../key").resolve()
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", str(key))
+    options = [f"AuthorizedKeysFile={key}.pub", "StrictModes=no", "PidFile=none", f"ListenAddress={SERVER}"]
+    run("sh", "-ec", "mount -t tmpfs none /run; mkdir /run/sshd")
+    serve(*inside, "/usr/sbin/sshd", "-D", "-f", "/dev/null", "-h", str(key), *(f"-o{own}" for own in options))
+    until(lambda: succeeds(*SSH.split(), f"root@{SERVER}", "true"))
 
 
 def start() -> None:
@@ -28,6 +40,7 @@ def start() -> None:
     run("ip", "link", "add", "near", "type", "veth", "peer", "name", "far", "netns", holder)
     run("sh", "-ec", f"ip address add {HOST}/24 dev near; ip link set near up")
     run(*inside, "sh", "-ec", f"ip address add {SERVER}/24 dev far; ip link set far up; ip link set lo up")
+    serve_ssh(inside)
     run(*inside, *use("server", "server", "start", "--listen", f"{SERVER}:7433", "--tls"))
     towline("login", f"https://{SERVER}:7433", "--token", Path("server/admin-token").read_text().strip())
     towline("targets", "create", "--name", "box", "--isolation", "off", "--env", "UV_OFFLINE=1")
@@ -79,6 +92,17 @@ def speeds(data: Path) -> Figures:
     return {"rsync_fsync_s": copied, "collect_ratio": collected, "fetch_ratio": fetched}
 
 
+def rsync_over_link(data: Path) -> Figures:
+    def turn() -> float:
+        copy = Path("../copy").resolve()
+        took = seconds(lambda: run("rsync", "--fsync", "-e", SSH, str(data), f"root@{SERVER}:{copy}"))
+        copy.unlink()
+        os.sync()
+        return took
+
+    return {"rsync_over_ssh_s": statistics.median(turn() for _ in range(3))}
+
+
 def second_checkpoint(data: Path) -> Figures:
     """The file is written anew, with 5% of it changed in ten places."""
     size, gate = data.stat().st_size // MEGABYTE, Path("../gate").resolve()
@@ -126,7 +150,7 @@ def enter() -> None:
 def towline_data() -> Figures:
     enter()
     data = make(Path("../set/big"), 2 * GIGABYTE)
-    figures = speeds(data) | second_checkpoint(data) | second_start(data)
+    figures = speeds(data) | rsync_over_link(data) | second_checkpoint(data) | second_start(data)
     figures |= through_bucket(make(Path("../small/part"), GIGABYTE // 4))
     os.chdir(os.environ["HOME"])
     return figures
