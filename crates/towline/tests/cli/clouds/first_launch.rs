@@ -92,7 +92,7 @@ fn an_arm_machine_is_rented_only_by_name_and_gets_its_own_image() {
         has(&offered(&format!("--target {target} --gpus {gpu}:1")), &[kind]);
     }
     has(&sky.user.fails("run --yes --target burst --gpus T4G:1 -- true", 125), &["no node program", "aarch64"]);
-    let either = "run --dry-run --target burst --gpus 1 --gpu-type T4G --gpu-type A10G -- true";
+    let either = "run --dry-run --target burst --gpus 1 --set resources.gpu_type=[T4G,A10G] -- true";
     has(&sky.user.ok(either), &["g5.xlarge"]);
     sky.user.shell("$TOWLINE node-program >$TOWLINE_HOME/towline-node-aarch64");
     has(&sky.user.ok(either), &["g5g.xlarge"]);
