@@ -133,7 +133,7 @@ pub fn check_fit(job: &Job, machines: &[&Machine], counts_gpus: bool, place: &st
     let kinds: Vec<String> = kinds.into_iter().take(LISTED).collect();
     let with = if kinds.is_empty() { String::new() } else { format!(" with {}", kinds.join("; or ")) };
     let number = count(machines.len(), "machine");
-    Err(BadValue(format!("the job asks for {}, but {place} has {number}{with}", wanted.describe())))
+    Err(BadValue(format!("the job asks for {}, but {place} has {number}{with}; ask for less", wanted.describe())))
 }
 
 /// The CPUs and the memory that fall to the job's GPUs, on the poorest of the machines that have so many. A node keeps

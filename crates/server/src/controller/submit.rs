@@ -50,7 +50,9 @@ pub fn objection(cluster_state: &ClusterState, submission: &Submission, user: &s
     if submission.job.kind == Kind::Workflow || submission.job.schedule.is_some() {
         return None;
     }
-    cluster_state.never_fits(&Request::of(submission)).or_else(|| cluster_state.over_quota(&submission.job, user))
+    let too_large = cluster_state.never_fits(&Request::of(submission));
+    let too_large = too_large.map(|why| format!("{why}; ask for less, or name another `--target`"));
+    too_large.or_else(|| cluster_state.over_quota(&submission.job, user))
 }
 
 impl Controller {

@@ -17,6 +17,18 @@ const GROUPS: [(&str, &str); 9] = [
     ("This installation", "server doctor retention gc validate convert schema completions"),
 ];
 
+/// What a command is called in other tools. These are only suggested, so that a guess stops or starts nothing.
+const OTHER_NAMES: [(&str, &str); 4] = [
+    ("run", "submit launch sbatch bsub"),
+    ("ps", "jobs queue squeue bjobs"),
+    ("cancel", "stop kill down scancel bkill"),
+    ("nodes", "sinfo bhosts"),
+];
+
+pub fn meant_by(word: &str) -> Option<&'static str> {
+    OTHER_NAMES.iter().find(|(_, others)| others.split(' ').any(|other| other == word)).map(|(own, _)| *own)
+}
+
 /// Each is shown with the command that it begins with, and with those above that.
 const EXAMPLES: &[&str] = &[
     "init",

@@ -7,7 +7,10 @@ pub mod completion;
 mod targets;
 pub mod typed;
 
-use clap::{Arg, Args, Command, CommandFactory, FromArgMatches, Parser, error::ErrorKind};
+use clap::{
+    Arg, Args, Command, CommandFactory, FromArgMatches, Parser,
+    error::{ContextKind, ContextValue, ErrorKind},
+};
 
 use crate::args::{Cli, Global, PsArgs, RunArgs};
 
@@ -73,7 +76,12 @@ fn parse_daily() -> Option<Cli> {
 
 /// Exits if the command line is wrong, or asks for help.
 pub fn parse() -> Cli {
-    parse_daily().map_or_else(Cli::try_parse, Ok).unwrap_or_else(|error| {
+    parse_daily().map_or_else(Cli::try_parse, Ok).unwrap_or_else(|mut error| {
+        let unknown = error.get(ContextKind::InvalidSubcommand).map(ToString::to_string);
+        let unknown = unknown.filter(|word| command_line().first() == Some(word));
+        if let Some(meant) = unknown.as_deref().and_then(commands::meant_by) {
+            error.insert(ContextKind::SuggestedSubcommand, ContextValue::String(meant.into()));
+        }
         if ![ErrorKind::DisplayHelp, ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand].contains(&error.kind()) {
             error.exit()
         }

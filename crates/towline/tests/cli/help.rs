@@ -80,6 +80,16 @@ fn an_error_names_the_flag_or_the_field_that_was_written() {
 }
 
 #[test]
+fn another_tools_word_leads_to_the_command_for_it() {
+    let user = Sandbox::new();
+    for (typed, meant) in [("stop train", "'cancel'"), ("sbatch job.sh", "'run'"), ("squeue", "'ps'")] {
+        has(&user.fails(typed, 2), &[meant]);
+    }
+    assert!(!user.fails("targets stop", 2).contains("cancel"));
+    has(&user.fails("run --cpus 9000 -- true", 125), &["asks for 9000 CPUs", "ask for less"]);
+}
+
+#[test]
 fn bash_completes_flags_runs_and_targets() {
     let user = Sandbox::new();
     user.install("towline", &format!(r#"exec {TOWLINE} "$@""#));
