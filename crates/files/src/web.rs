@@ -26,6 +26,7 @@ pub struct Request {
 /// For TLS. Without the feature `ring`, the program has chosen its own.
 pub fn choose_provider() {
     #[cfg(feature = "ring")]
+    #[allow(deprecated, reason = "it lacks post-quantum key exchange, but keeps small what each node is sent")]
     let _ = rustls::crypto::ring::default_provider().install_default();
 }
 

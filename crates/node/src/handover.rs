@@ -12,7 +12,10 @@ use std::{
     },
 };
 
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::socket::{ControlMessage, MsgFlags, sendmsg},
+};
 use towline_protocol::{spool::Started, task::TaskSpec};
 
 pub struct Line(UnixStream);
@@ -35,6 +38,8 @@ impl Line {
     /// Says that the last task has ended, and waits for the next.
     pub fn ask_for_more(&mut self) -> Option<(TaskSpec, Started, File)> {
         self.0.write_all(&[0]).ok()?;
+        // A read would be woken for nothing when the agent takes that byte.
+        let _ = poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
         let mut length = [0; 8];
         let spool = crate::system::receive_file(self.0.as_fd(), &mut length)?;
         let mut json = vec![0; u64::from_le_bytes(length) as usize];

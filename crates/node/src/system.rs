@@ -74,6 +74,21 @@ fn catch(more: &[Signal]) -> io::Result<SignalFd> {
     Ok(SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?)
 }
 
+/// Asks for Linux's shortest time slice, with which a thread that wakes goes before the running one. Its share of the
+/// CPU stays, and its children get the usual slice. Linux before 6.12 ignores this.
+pub fn take_short_turns() {
+    // SAFETY: it holds only numbers.
+    let mut own: libc::sched_attr = unsafe { std::mem::zeroed() };
+    // SAFETY: the kernel writes at most that many bytes.
+    let is_known = unsafe { libc::syscall(libc::SYS_sched_getattr, 0, &raw mut own, size_of_val(&own), 0) } == 0;
+    // The reset would also take a raised priority from the jobs.
+    if is_known && own.sched_policy == libc::SCHED_OTHER as u32 && own.sched_nice >= 0 {
+        (own.sched_runtime, own.sched_flags) = (100_000, libc::SCHED_FLAG_RESET_ON_FORK as u64);
+        // SAFETY: the kernel reads as many bytes as it has written.
+        unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const own, 0) };
+    }
+}
+
 /// Runs `child` in a fork of this process, which must have one thread.
 pub fn fork(child: impl FnOnce()) -> io::Result<Pid> {
     // SAFETY: with one thread no lock can be held by another, so the child may do anything.

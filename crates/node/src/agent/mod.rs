@@ -61,6 +61,8 @@ pub fn serve(folder: NodeFolder, keep_logs_in: Option<PathBuf>, watch: Option<Gp
     let gpus = Gpus::new(&folder, watch).map_err(io::Error::other)?;
     let machine = inventory::survey(gpus.survey.devices.clone()).map_err(io::Error::other)?;
     nix::sys::prctl::set_child_subreaper(true)?;
+    // A slot stands idle while its agent waits behind another slot's job.
+    system::take_short_turns();
     let shipper = keep_logs_in.is_none().then(|| Shipper::new(&folder));
     let mut agent = Agent {
         successes: Successes::open(&folder),

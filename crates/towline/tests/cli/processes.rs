@@ -139,6 +139,13 @@ fn a_killed_runner_has_its_tree_ended_by_the_agent() {
 }
 
 #[test]
+fn a_job_is_scheduled_like_any_other_process() {
+    let user = Sandbox::new();
+    user.write("turns", "nice; chrt -p $$ | cut -d: -f2; grep -s slice /proc/self/sched; true");
+    assert_eq!(user.ok("run -- sh turns").trim(), user.shell("sh turns").trim());
+}
+
+#[test]
 fn a_job_sees_its_callers_variables_and_its_own_place() {
     let sandbox = Sandbox::new().with("MASTER_PORT", "29500");
     sandbox.ok("server start");
