@@ -43,7 +43,7 @@ pub struct ClusterFlags {
     /// As `sbatch --qos` takes it
     #[arg(long, help_heading = SLURM, value_name = "NAME")]
     qos: Option<String>,
-    /// For a target, where the login node serves several clusters
+    /// The cluster, where the login node serves several
     #[arg(long, help_heading = SLURM, value_name = "NAME")]
     slurm_cluster: Option<String>,
     /// As `sbatch --reservation` takes it

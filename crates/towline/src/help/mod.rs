@@ -7,6 +7,8 @@ pub mod completion;
 mod targets;
 pub mod typed;
 
+use std::{error::Error, num::ParseIntError};
+
 use clap::{
     Arg, Args, Command, CommandFactory, FromArgMatches, Parser,
     error::{ContextKind, ContextValue, ErrorKind},
@@ -18,6 +20,7 @@ use crate::args::{Cli, Global, PsArgs, RunArgs};
 const USUAL: &str = "yes name target image input gpus cpus memory env max-duration";
 const REPEATS: &str = "sweep samples minimize maximize early-stop max-parallel schedule timezone";
 const LAUNCHERS: &str = "runtime workers worker-retries";
+const FOR_TARGETS: &str = "slurm-cluster";
 
 /// A command, the flags of its `-h`, and those that do not apply to it.
 const JOB_COMMANDS: [(&str, [&str; 2], [&str; 2]); 4] = [
@@ -46,7 +49,7 @@ fn shaped(words: &[String]) -> Command {
     for (name, brief, foreign) in JOB_COMMANDS {
         let is_shown = |arg: &Arg| {
             let is_in_any = |lists: [&str; 2]| lists.iter().any(|list| is_in(list, arg));
-            if is_short { is_in_any(brief) } else { !is_in_any(foreign) }
+            if is_short { is_in_any(brief) } else { !is_in_any(foreign) && !is_in(FOR_TARGETS, arg) }
         };
         root = root.mut_subcommand(name, |command| show_only(command, is_shown));
     }
@@ -74,16 +77,36 @@ fn parse_daily() -> Option<Cli> {
     Cli::from_arg_matches(&matches).ok()
 }
 
+fn taking_negative_numbers(command: Command) -> Command {
+    let allow = |arg: Arg| {
+        let has_value = arg.get_action().takes_values() && arg.get_num_args().is_none_or(|count| count.takes_values());
+        arg.allow_negative_numbers(has_value)
+    };
+    command.mut_args(allow).mut_subcommands(taking_negative_numbers)
+}
+
+/// Says what to write instead, where clap does not.
+fn with_cure(mut error: clap::Error) -> clap::Error {
+    // In `--gpus -1` the value is wrong, but clap finds an unknown flag.
+    if error.kind() == ErrorKind::UnknownArgument {
+        error = taking_negative_numbers(Cli::command()).try_get_matches().err().unwrap_or(error);
+    }
+    if error.source().is_some_and(<dyn Error>::is::<ParseIntError>) {
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec!["write a whole number, such as 2".into()]));
+    }
+    let unknown = error.get(ContextKind::InvalidSubcommand).map(ToString::to_string);
+    let unknown = unknown.filter(|word| command_line().first() == Some(word));
+    if let Some(meant) = unknown.as_deref().and_then(commands::meant_by) {
+        error.insert(ContextKind::SuggestedSubcommand, ContextValue::String(meant.into()));
+    }
+    error
+}
+
 /// Exits if the command line is wrong, or asks for help.
 pub fn parse() -> Cli {
-    parse_daily().map_or_else(Cli::try_parse, Ok).unwrap_or_else(|mut error| {
-        let unknown = error.get(ContextKind::InvalidSubcommand).map(ToString::to_string);
-        let unknown = unknown.filter(|word| command_line().first() == Some(word));
-        if let Some(meant) = unknown.as_deref().and_then(commands::meant_by) {
-            error.insert(ContextKind::SuggestedSubcommand, ContextValue::String(meant.into()));
-        }
+    parse_daily().map_or_else(Cli::try_parse, Ok).unwrap_or_else(|error| {
         if ![ErrorKind::DisplayHelp, ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand].contains(&error.kind()) {
-            error.exit()
+            with_cure(error).exit()
         }
         shaped(&command_line()).try_get_matches().err().unwrap_or(error).exit()
     })

@@ -25,6 +25,7 @@ fn short_help_fits_on_a_screen_and_begins_with_the_daily_commands() {
     has(&user.ok("run -h"), &["--gpus", "Examples:\n  towline run --gpus 1", "`towline run --help` lists every flag"]);
     has(&user.fails("", 2), &["Every day:", "Clouds: offers, "]);
     assert!(user.ok("run --help").contains("--sweep") && !user.ok("notebook --help").contains("--sweep"));
+    assert!(!user.ok("run --help").contains("--slurm-cluster"));
     assert!(!user.home().exists());
 }
 
@@ -77,6 +78,15 @@ fn an_error_names_the_flag_or_the_field_that_was_written() {
     has(&user.fails("run", 125), &["`max_parallel` limits a sweep"]);
     // By itself it would read as a limit for jobs, and keep machines billing.
     has(&user.fails("targets create --name pods --type runpod --idle-timeout 30", 2), &["--auto-shutdown"]);
+}
+
+#[test]
+fn a_wrong_number_is_told_what_to_be() {
+    let user = Sandbox::new();
+    has(&user.fails("run --retries two -- true", 2), &["'two' for '--retries", "write a whole number"]);
+    has(&user.fails("logs train --tail 1.5", 2), &["'1.5' for '--tail", "write a whole number"]);
+    has(&user.fails("run --gpus -1 -- true", 2), &["'-1' for '--gpus", "a part of one card"]);
+    has(&user.fails("run --gpu 1 -- true", 2), &["unexpected argument '--gpu'", "'--gpus'"]);
 }
 
 #[test]
