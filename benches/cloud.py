@@ -39,6 +39,7 @@ def towline_cloud() -> Figures:
     os.environ |= {f"TOWLINE_{cloud.upper()}_ENDPOINT": f"http://127.0.0.1:8080/{cloud}" for cloud in CLOUDS}
     for cloud, flags in CLOUDS.items():
         run("towline", "credentials", "add", cloud, "--key", f"literal://{key}", *flags)
+    run("towline", "targets", "update", "lambda", "--key-on-machine")
     (work / "train.py").write_text("print()\n")
     os.chdir(work)
     starts, ends = zip(*(one(cloud) for cloud in CLOUDS for _ in range(3)), strict=True)

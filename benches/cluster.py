@@ -20,6 +20,10 @@ def start_cluster() -> None:
     run("ip", "addr", "add", "127.0.0.2/8", "dev", "lo")
     os.environ |= {"TESTBED_DIR": str(home / "bed"), "TESTBED_SLURM_CLUSTERS": "accounted:16820"}
     os.environ["SLURM_CONF"] = str(home / "bed" / "slurm-accounted" / "slurm.conf")
+    # The testbed would fetch these again, and there is no network here.
+    (home / "bed").mkdir()
+    for packages in Path(os.environ["INSTALLED_TESTBEDS"]).glob("*-slurm"):
+        (home / "bed" / packages.name).symlink_to(packages)
     run(str(TESTBED), "up")
 
 

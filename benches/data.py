@@ -13,8 +13,9 @@ from team import GIGABYTE, use
 SERVER, HOST = "10.7.0.2", "10.7.0.1"
 MEGABYTE = 1_000_000
 BUCKET = f"http://{HOST}:5000"
+KEY = Path.home() / "key"
 # The cipher that Towline's TLS has.
-SSH = "ssh -F none -i ../key -c aes256-gcm@openssh.com -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null"
+SSH = f"ssh -F none -i {KEY} -c aes256-gcm@openssh.com -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null"
 KEYS = [f"AWS_ENDPOINT_URL={BUCKET}", "AWS_ALLOW_HTTP=true", "AWS_ACCESS_KEY_ID=bench", "AWS_SECRET_ACCESS_KEY=bench"]
 
 
@@ -24,11 +25,10 @@ def towline(*command: str) -> str:
 
 def serve_ssh(inside: list[str]) -> None:
     """Beside the server, for rsync."""
-    key = Path("../key").resolve()
-    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", str(key))
-    options = [f"AuthorizedKeysFile={key}.pub", "StrictModes=no", "PidFile=none", f"ListenAddress={SERVER}"]
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", str(KEY))
+    options = [f"AuthorizedKeysFile={KEY}.pub", "StrictModes=no", "PidFile=none", f"ListenAddress={SERVER}"]
     run("sh", "-ec", "mount -t tmpfs none /run; mkdir /run/sshd")
-    serve(*inside, "/usr/sbin/sshd", "-D", "-f", "/dev/null", "-h", str(key), *(f"-o{own}" for own in options))
+    serve(*inside, "/usr/sbin/sshd", "-D", "-f", "/dev/null", "-h", str(KEY), *(f"-o{own}" for own in options))
     until(lambda: succeeds(*SSH.split(), f"root@{SERVER}", "true"))
 
 
