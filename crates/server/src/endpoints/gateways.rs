@@ -8,7 +8,7 @@ use std::{
 use futures_util::future::join_all;
 use tokio::{
     sync::{Notify, mpsc, oneshot, watch},
-    time::{sleep, timeout},
+    time::{Instant, timeout, timeout_at},
 };
 use towline_core::{
     RunId,
@@ -18,7 +18,7 @@ use towline_core::{
 
 use crate::{App, controller::Change};
 
-/// After a start, a gateway that still has requests in flight gets this long to come back and say so.
+/// A gateway outlives its link. After a start, or a link's end, one with requests in flight gets this long to come back and say so.
 const GATHERING: Duration = Duration::from_secs(5);
 /// A request waits this long for the gateways of this machine to have its change, and for one to start.
 const PATIENCE: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(20));
@@ -41,12 +41,19 @@ struct State {
     links: u64,
     /// The id and the process of the one that this server has started.
     own: Option<(String, u32)>,
-    have_gathered: bool,
+    /// None until the server has begun to wait for them.
+    gathered_at: Option<Instant>,
 }
 
 impl State {
     fn has_own(&self) -> bool {
         self.own.as_ref().is_some_and(|(id, _)| self.linked.values().any(|linked| linked.id == *id))
+    }
+
+    fn verdict(&self, task: TaskId, now: Instant) -> Option<Finding> {
+        let all: Vec<_> = self.linked.values().map(|linked| linked.findings.get(&task)).collect();
+        let are_all_here = self.gathered_at.is_some_and(|at| at <= now) && self.has_own();
+        Finding::of_all(&all).filter(|found| *found != Finding::Drained || are_all_here)
     }
 }
 
@@ -82,7 +89,10 @@ impl Gateways {
     }
 
     pub(super) fn unlink(&self, link: u64) {
-        self.state.send_modify(|state| drop(state.linked.remove(&link)));
+        self.state.send_modify(|state| {
+            state.linked.remove(&link);
+            state.gathered_at = Some(Instant::now() + GATHERING);
+        });
     }
 
     pub(super) fn edit(&self, link: u64, change: impl FnOnce(&mut Linked)) {
@@ -93,12 +103,6 @@ impl Gateways {
     pub fn describe(&self) -> (Option<u32>, usize) {
         let state = self.state.borrow();
         (state.own.as_ref().filter(|_| state.has_own()).map(|(_, pid)| *pid), state.linked.len())
-    }
-
-    fn verdict(&self, task: TaskId) -> Option<Finding> {
-        let state = self.state.borrow();
-        let all: Vec<_> = state.linked.values().map(|linked| linked.findings.get(&task)).collect();
-        Finding::of_all(&all).filter(|found| *found != Finding::Drained || state.have_gathered && state.has_own())
     }
 
     /// Of all gateways, since the last call.
@@ -142,7 +146,8 @@ impl Gateways {
 }
 
 pub(super) async fn judge(app: &App, task: TaskId) {
-    if let Some(finding) = app.endpoints.gateways.verdict(task) {
+    let verdict = app.endpoints.gateways.state.borrow().verdict(task, Instant::now());
+    if let Some(finding) = verdict {
         let _ = app.controller.change(Change::Checked(task, finding)).await;
     }
 }
@@ -150,14 +155,16 @@ pub(super) async fn judge(app: &App, task: TaskId) {
 /// A replica has drained once, so that is weighed again whenever a gateway comes or goes.
 pub(super) async fn allow_drains(app: &App) {
     let gateways = &app.endpoints.gateways;
-    if !app.published.served.borrow().is_empty() {
-        sleep(GATHERING).await;
-    }
-    gateways.quietly(|state| state.have_gathered = true);
+    let patience = if app.published.served.borrow().is_empty() { Duration::ZERO } else { GATHERING };
+    gateways.quietly(|state| state.gathered_at = state.gathered_at.max(Some(Instant::now() + patience)));
     let mut state = gateways.state.subscribe();
     loop {
+        let gathered_at = state.borrow_and_update().gathered_at.unwrap_or_else(Instant::now);
+        if timeout_at(gathered_at, state.changed()).await.is_ok() {
+            continue;
+        }
         let drained: HashSet<TaskId> = {
-            let state = state.borrow_and_update();
+            let state = state.borrow();
             let findings = state.linked.values().flat_map(|linked| &linked.findings);
             findings.filter(|(_, found)| **found == Finding::Drained).map(|(task, _)| *task).collect()
         };
@@ -165,5 +172,31 @@ pub(super) async fn allow_drains(app: &App) {
             judge(app, task).await;
         }
         let _ = state.changed().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gateway_whose_link_has_ended_may_still_have_requests() {
+        let (gateways, task) = (Gateways::default(), "abcdefghjk.1.0".parse::<TaskId>().unwrap());
+        let link = |id: &str, finding| {
+            let (asks, findings) = (mpsc::unbounded_channel().0, [(task, finding)].into());
+            gateways.link(Linked { id: id.into(), is_here: true, asks, findings, loads: HashMap::new() })
+        };
+        let has_drained = |at| gateways.state.borrow().verdict(task, at) == Some(Finding::Drained);
+        gateways.quietly(|state| state.gathered_at = Some(Instant::now()));
+        gateways.expect(Some(("new".into(), 1)));
+        link("new", Finding::Drained);
+        let old = link("old", Finding::Healthy { takes_any_port: true });
+        assert!(!has_drained(Instant::now() + GATHERING));
+
+        // A server that stops ends the links one by one.
+        let ended_at = Instant::now();
+        gateways.unlink(old);
+        assert!(!has_drained(ended_at));
+        assert!(has_drained(Instant::now() + GATHERING));
     }
 }

@@ -36,6 +36,9 @@ fn a_stream_outlasts_a_crash_an_upgrade_and_a_rolling_update(user: &Sandbox, ser
         assert!(!status(&wrong).contains("llm"));
         server.ok("server start");
         has_gateways(server, 2);
+        // Once one replica has drained, the server waits for no more gateways, as one that has run for long.
+        apply(user, "open", &json!({"env": {"VERSION": 2}, "service": {"auth": false}}), "");
+        user.finished("open-1");
         apply(user, "llm", &version(2), "");
         until("the old replica to drain", || (user.status("llm-1")["message"] == "draining").then_some(()));
         server.ok("server stop");
