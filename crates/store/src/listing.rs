@@ -17,7 +17,7 @@ pub struct Filter {
     pub projects: Option<Vec<String>>,
     /// The members of this sweep. Otherwise runs and sweeps, without members.
     pub parent: Option<RunId>,
-    /// Without a `parent`, members are listed among the others. No index serves that.
+    /// Without a `parent`, members are listed among the others.
     pub members_too: bool,
     pub finished_too: bool,
     pub state: Option<State>,
@@ -93,8 +93,17 @@ impl Store {
             }
         }
         if let Some(text) = search {
-            let (task, start) = (wanted.parameter(&format!("%{text}%")), wanted.parameter(&format!("{text}%")));
-            wanted.add(&format!("name <> '' AND (name LIKE {task} OR id LIKE {start})"));
+            let (part, start) = (wanted.parameter(&format!("%{text}%")), wanted.parameter(&format!("{text}%")));
+            let matches = if filter.members_too && filter.parent.is_none() && !is_live {
+                // The index for searches leaves members out. Those of names and of ids spare it reading every record.
+                format!(
+                    "sequence IN (SELECT sequence FROM runs WHERE name LIKE {part} UNION ALL \
+                     SELECT sequence FROM runs WHERE id IN (SELECT id FROM runs WHERE id LIKE {start}))"
+                )
+            } else {
+                format!("(name LIKE {part} OR id LIKE {start})")
+            };
+            wanted.add(&format!("name <> '' AND {matches}"));
         }
         let order = if filter.newest_first { "sequence DESC" } else { "sequence" };
         // The inner query reads only an index.

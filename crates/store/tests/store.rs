@@ -157,6 +157,26 @@ async fn listings_page_and_removal_takes_the_members(place: Place) {
     assert_eq!(store.run(sweep[1].id).await.unwrap(), None);
 }
 
+async fn a_search_takes_in_members_when_asked(place: Place) {
+    let store = place.open().await.unwrap();
+    let (sweep, other) = (add(&store, "aaaaaaaaaa", "grid", 1, 3).await, add(&store, "bbbbbbbbbb", "grip", 5, 0).await);
+    for finished_too in [false, true] {
+        let found = async |text: &str, members_too| {
+            let search = Some(text.into());
+            store.list(&Filter { search, members_too, finished_too, limit: 4, ..Filter::default() }).await.unwrap()
+        };
+        assert_eq!(found("RI", false).await, [sweep[0].clone(), other[0].clone()]);
+        assert_eq!(found("RI", true).await, sweep);
+        assert_eq!(found("rid-2", false).await, []);
+        assert_eq!(
+            found("rid-2", true).await,
+            [sweep.iter().find(|run| run.name.as_str() == "grid-2").unwrap().clone()]
+        );
+        assert_eq!(found(sweep[3].id.as_str(), true).await, sweep[3..]);
+        assert_eq!(found("bbb", true).await, other);
+    }
+}
+
 async fn the_wrong_key_and_a_newer_format_are_refused(place: Place) {
     place.open().await.unwrap().close().await;
     let key = place.home.path().join("key");
@@ -197,6 +217,7 @@ on_both!(
     what_is_committed_is_there_after_reopening,
     a_failed_commit_leaves_nothing,
     runs_are_found_by_id_name_and_prefix,
+    a_search_takes_in_members_when_asked,
     listings_page_and_removal_takes_the_members,
     the_wrong_key_and_a_newer_format_are_refused,
     a_record_of_format_1_opens_whole,
