@@ -23,11 +23,11 @@ const LAUNCHERS: &str = "runtime workers worker-retries";
 const FOR_TARGETS: &str = "slurm-cluster";
 
 /// A command, the flags of its `-h`, and those that do not apply to it.
-const JOB_COMMANDS: [(&str, [&str; 2], [&str; 2]); 4] = [
-    ("run", [USUAL, "detach terminal dry-run nodes retries sweep resume-from output set"], ["", ""]),
-    ("shell", [USUAL, ""], [REPEATS, LAUNCHERS]),
-    ("notebook", [USUAL, "detach"], [REPEATS, LAUNCHERS]),
-    ("apply", [USUAL, "file wait set"], ["", ""]),
+const JOB_COMMANDS: [(&str, [&str; 2], &[&str]); 4] = [
+    ("run", [USUAL, "detach terminal dry-run nodes retries sweep resume-from output set"], &[FOR_TARGETS]),
+    ("shell", [USUAL, ""], &[FOR_TARGETS, REPEATS, LAUNCHERS]),
+    ("notebook", [USUAL, "detach"], &[FOR_TARGETS, REPEATS, LAUNCHERS]),
+    ("apply", [USUAL, "file wait set"], &[FOR_TARGETS]),
 ];
 
 fn is_in(list: &str, arg: &Arg) -> bool {
@@ -48,8 +48,8 @@ fn shaped(words: &[String]) -> Command {
     });
     for (name, brief, foreign) in JOB_COMMANDS {
         let is_shown = |arg: &Arg| {
-            let is_in_any = |lists: [&str; 2]| lists.iter().any(|list| is_in(list, arg));
-            if is_short { is_in_any(brief) } else { !is_in_any(foreign) && !is_in(FOR_TARGETS, arg) }
+            let is_in_any = |lists: &[&str]| lists.iter().any(|list| is_in(list, arg));
+            if is_short { is_in_any(&brief) } else { !is_in_any(foreign) }
         };
         root = root.mut_subcommand(name, |command| show_only(command, is_shown));
     }
