@@ -159,16 +159,18 @@ fn a_pod_waits_a_bounded_time_and_its_end_and_log_are_found_afterwards() {
 /// Two ranks lose a pod, and then fail once, all while the server is away. The third attempt finds the save of `last`.
 fn pods_go_on_alone(Kube { client, space }: &Kube, start_server: impl Fn(), has_saved: impl Fn() -> bool, last: u32) {
     client.write("code/note", "shipped\n");
-    let script = r#"state=$TOWLINE_CHECKPOINT_DIR/state-$TOWLINE_NODE_RANK
-        echo "attempt $TOWLINE_ATTEMPT $(cat code/note) [$(cat $state 2>/dev/null)] $(echo $KEY | rev)"; echo $TOWLINE_ATTEMPT >$state
-        case $TOWLINE_ATTEMPT.$TOWLINE_NODE_RANK in 2.0) sleep 1; exit 3;; 3.*) (ping -c0 $MASTER_ADDR 2>&1 || :) | grep -v bad >$TOWLINE_OUTPUT_DIR/met;; *) sleep 600;; esac"#;
+    let script = r#"state=$TOWLINE_CHECKPOINT_DIR/state-$TOWLINE_NODE_RANK; found=$(cat $state 2>/dev/null || :); echo $TOWLINE_ATTEMPT >$state
+        echo "attempt $TOWLINE_ATTEMPT $(cat code/note) [$found] $(echo $KEY | rev)"
+        case $TOWLINE_ATTEMPT.$TOWLINE_NODE_RANK in 2.0) GATE; exit 3;; 3.*) (ping -c0 $MASTER_ADDR 2>&1 || :) | grep -v bad >$TOWLINE_OUTPUT_DIR/met;; *) sleep 600;; esac"#;
     client.ok("secrets set --target box KEY=terces-gnol");
-    client.submit("--name pair --nodes 2 --retries 1 --secret KEY", script);
+    client.submit("--name pair --nodes 2 --retries 1 --secret KEY", &script.replace("GATE", GATE));
     until("both ranks to begin and save", || {
         (client.ok("logs pair").matches("attempt 1").count() == 2 && has_saved()).then_some(())
     });
     slay(client.server("pid"));
     space.kubectl(&format!("delete pod --wait=false {}", space.pod_name("pair", 1)));
+    space.pod_says("pair", 1, "attempt 2 shipped");
+    open_gate(space, "pair", 0);
     space.pod_says("pair", 1, "attempt 3 shipped");
 
     start_server();
@@ -258,7 +260,7 @@ fn with_a_bucket_pods_restart_without_the_server() {
         let staged = keys.split("<Key>").filter_map(|rest| rest.split_once("</Key>")).map(|(key, _)| key);
         let copies = staged.filter(|key| key.contains("/checkpoint-")).map(|key| {
             let copy = curl(format!("--aws-sigv4 aws:amz:us-east-1:s3 -u testing:testing {url}/outputs/{key}")).stdout;
-            String::from_utf8_lossy(&copy).contains("state-1")
+            ["state-0", "state-1"].iter().all(|name| String::from_utf8_lossy(&copy).contains(name))
         });
         copies.eq([true; 2])
     };

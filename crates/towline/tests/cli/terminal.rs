@@ -4,7 +4,7 @@ use std::{fs::File, io::Write};
 
 use nix::{pty::openpty, sys::signal::Signal};
 
-use crate::sandbox::{GATE, Running, Sandbox, Transcript, has};
+use crate::sandbox::{GATE, Running, Sandbox, TOWLINE, Transcript, has};
 
 /// The command on a terminal of its own, and that terminal's keyboard.
 pub fn at_terminal(sandbox: &Sandbox, arguments: &str) -> (Running, File) {
@@ -23,7 +23,9 @@ fn without_a_terminal_signals_cancel_and_a_hangup_detaches() {
     for (signal, code, state) in
         [(Signal::SIGINT, 143, "cancelled"), (Signal::SIGTERM, 143, "cancelled"), (Signal::SIGHUP, -1, "running")]
     {
-        let mut follower = sandbox.spawn("run --name held -- 'echo up; sleep 600'");
+        // Tests that were started by `nohup` would hand an ignored SIGHUP on.
+        let arguments = ["--default-signal", TOWLINE, "run", "--name", "held", "--", "echo up; sleep 600"];
+        let mut follower = Running::start(sandbox.program("env").args(arguments));
         follower.stdout.shows("up");
         follower.signal(signal);
         assert_eq!((follower.code(), sandbox.state("held").as_str()), (code, state));
