@@ -69,6 +69,8 @@ pub fn serve(node: &NodeFolder) -> io::Result<u8> {
         let (is_running, away) = (supervisor.echo.as_ref().is_some_and(Echo::is_running), supervisor.away());
         if is_running || has_more {
             busy_at = Instant::now();
+        } else {
+            supervisor.make_room();
         }
         let is_collected = supervisor.echo.as_ref().is_some_and(Echo::is_collected);
         let is_away = away > Duration::from_millis(supervisor.pod.keeping.silence_ms);
@@ -106,6 +108,14 @@ impl Supervisor {
         }
         let next = Echo::after(&self.pod.node, self.echo.as_ref().map_or(earlier, |echo| echo.attempt));
         next.map(|next| self.echo = Some(next)).is_some()
+    }
+
+    /// Where `/dev/shm` has filled the pod and its runner was killed, no agent has the memory to start and report that.
+    fn make_room(&mut self) {
+        let Some(echo) = self.echo.as_mut().filter(|echo| echo.exit.is_none() && !echo.is_collected()) else { return };
+        if echo.started.as_mut().is_some_and(|started| std::mem::take(&mut started.owns_shm)) {
+            crate::runner::memory::clear_shm();
+        }
     }
 
     /// For how long the server has not been heard of.
