@@ -244,10 +244,13 @@ fn towline_ssh_needs_no_settings_waits_for_a_queued_run_and_has_a_terminal() {
     keyboard.write_all(b"echo $TERM-$TOWLINE_RUN_NAME\n").unwrap();
     login.stdout.shows("xterm-dev");
 
+    // At each prompt Readline writes back the size that it has just read, which would undo a change between the two.
+    let waiting = "echo $((6 * 7))-waits; until [ \"$(stty size)\" = '31 97' ]; do sleep 0.05; done";
+    writeln!(keyboard, "{waiting}; echo $((6 * 7))-wide").unwrap();
+    login.stdout.shows("42-waits");
     let screen = File::try_clone(&keyboard).unwrap();
     assert!(user.program("stty").args(["rows", "31", "cols", "97"]).stdin(screen).status().unwrap().success());
     login.signal(Signal::SIGWINCH);
-    keyboard.write_all(b"until [ \"$(stty size)\" = '31 97' ]; do sleep 0.05; done; echo $((6 * 7))-wide\n").unwrap();
     login.stdout.shows("42-wide");
     keyboard.write_all(b"sh -c 'echo $((6 * 7))-asleep; exec sleep 600'\n").unwrap();
     login.stdout.shows("42-asleep");
