@@ -99,7 +99,7 @@ fn a_job_that_is_deleted_unseen_stays_deleted_and_a_deleted_target_leaves_nothin
 
 #[test]
 #[ignore = "needs a testbed"]
-fn a_pod_that_dies_whole_keeps_its_cause_and_its_log_and_uses_a_retry() {
+fn a_pod_that_is_out_of_memory_or_evicted_keeps_its_cause_and_its_log_and_uses_a_retry() {
     let Kube { client, space } = &Kube::new(&json!({}));
     // Files in /dev/shm count as the container's memory, and stay when their writer is killed.
     let greedy = format!("rm -f /tmp/gate; echo attempt $TOWLINE_ATTEMPT; {GATE}; exec cat /dev/zero >/dev/shm/a");
@@ -112,6 +112,9 @@ fn a_pod_that_dies_whole_keeps_its_cause_and_its_log_and_uses_a_retry() {
     // The kernel may as well pick the runner.
     let victim = "echo 1000 >/proc/$PPID/oom_score_adj; dd if=/dev/zero of=/dev/null bs=99M count=1; sleep 600";
     client.submit("--name victim --memory 40Mi", victim);
+    // Without a runner, only Kubernetes can say why.
+    client.write("whole.json", json!({"image": "registry.test/lab/entry:1", "use_entrypoint": true, "start_in": "image", "run": ["exec dd if=/dev/zero of=/dev/null bs=99M count=1"]}).to_string());
+    client.ok("run -d --memory 40Mi whole.json");
 
     for attempt in 1..=2 {
         log_shows(client, "greedy", &format!("attempt {attempt}"));
@@ -120,7 +123,7 @@ fn a_pod_that_dies_whole_keeps_its_cause_and_its_log_and_uses_a_retry() {
     }
 
     let (greedy, evicted) = (client.finished("greedy"), client.finished("evicted"));
-    assert_eq!(client.finished("victim")["reason"], "out_of_memory");
+    assert_eq!(["victim", "whole"].map(|run| facts(&client.finished(run), "reason")), ["out_of_memory"; 2]);
     space.is_cleaned_up();
     assert_eq!([facts(&greedy, "reason attempt"), facts(&evicted, "reason attempt")], ["out_of_memory 2", "evicted 1"]);
     has(&client.ok("why greedy"), &["40 MiB"]);
