@@ -314,10 +314,12 @@ impl Drop for Running {
 }
 
 fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> Option<T> {
-    let deadline = Instant::now() + Duration::from_mins(2);
+    let began = Instant::now();
+    // A look often runs a program, so a long wait would take the other tests' CPU.
+    let pause = || (began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(500));
     loop {
         match look() {
-            None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
+            None if began.elapsed() < Duration::from_mins(2) => std::thread::sleep(pause()),
             found => return found,
         }
     }
