@@ -11,9 +11,12 @@ profile=${TOWLINE_NODE_PROFILE:-node}
 
 for architecture; do
   target=$architecture-unknown-linux-gnu
+  # A linker for this machine's own target would also be that of build scripts, and have all of them built again.
+  linker=()
+  [ "$architecture" = "$(uname -m)" ] || linker=(--config "target.$target.linker='$architecture-linux-gnu-gcc'")
   # As crates/towline/build.rs does it, and in its folder.
   CARGO_ENCODED_RUSTFLAGS=-Ctarget-feature=+crt-static \
     cargo build --locked --profile "$profile" --package=towline-node --features towline-files/ring \
-    --target "$target" --config "target.$target.linker='$architecture-linux-gnu-gcc'" --target-dir target/node-program
+    --target "$target" "${linker[@]}" --target-dir target/node-program
   cp -p "target/node-program/$target/$profile/towline-node" "$folder/towline-node-$architecture"
 done
