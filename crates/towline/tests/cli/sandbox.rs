@@ -219,14 +219,28 @@ impl Drop for Sandbox {
             self.towline("server stop");
         }
         // A job outlives its agent by design, so one that the server has given up is still there.
-        let works_here = |process: &fs::DirEntry| {
-            fs::read_link(process.path().join("cwd")).is_ok_and(|folder| folder.starts_with(self.home().join("node")))
+        let is_ours = |process: &PathBuf| {
+            let leads_to = |link: PathBuf, folder: &Path| fs::read_link(link).is_ok_and(|to| to.starts_with(folder));
+            // A confined job has another workdir, but its runner has the spool open.
+            let is_runner = fs::read_to_string(process.join("comm")).is_ok_and(|name| name == "towline-runner\n");
+            is_runner && listing(&process.join("fd")).any(|file| leads_to(file, &self.home()))
+                || leads_to(process.join("cwd"), &self.home().join("node"))
         };
-        for process in fs::read_dir("/proc").into_iter().flatten().flatten().filter(works_here) {
-            let pid = process.file_name().to_string_lossy().parse().map(Pid::from_raw);
-            let _ = pid.map(|pid| kill(pid, Signal::SIGKILL));
+        for process in listing("/proc".as_ref()).filter(is_ours) {
+            let _ = process.file_name().and_then(|name| name.to_str()?.parse().ok()).map(kill_tree);
         }
     }
+}
+
+fn listing(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|item| item.path())
+}
+
+fn kill_tree(pid: i32) {
+    let threads = listing(format!("/proc/{pid}/task").as_ref());
+    let children: String = threads.filter_map(|thread| fs::read_to_string(thread.join("children")).ok()).collect();
+    let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+    children.split_whitespace().flat_map(str::parse).for_each(kill_tree);
 }
 
 /// What a stream has given so far.
