@@ -17,7 +17,7 @@ pub struct Filter {
     pub projects: Option<Vec<String>>,
     /// The members of this sweep. Otherwise runs and sweeps, without members.
     pub parent: Option<RunId>,
-    /// Without a `parent`, members are listed among the others.
+    /// Without a `parent`, members are listed among the others. Of the filters, only `search` then has an index.
     pub members_too: bool,
     pub finished_too: bool,
     pub state: Option<State>,

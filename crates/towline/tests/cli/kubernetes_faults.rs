@@ -162,11 +162,13 @@ fn a_pod_waits_a_bounded_time_and_its_end_and_log_are_found_afterwards() {
 /// Two ranks lose a pod, and then fail once, all while the server is away. The third attempt finds the save of `last`.
 fn pods_go_on_alone(Kube { client, space }: &Kube, start_server: impl Fn(), has_saved: impl Fn() -> bool, last: u32) {
     client.write("code/note", "shipped\n");
-    let script = r#"state=$TOWLINE_CHECKPOINT_DIR/state-$TOWLINE_NODE_RANK; found=$(cat $state 2>/dev/null || :); echo $TOWLINE_ATTEMPT >$state
+    let script = format!(
+        r#"state=$TOWLINE_CHECKPOINT_DIR/state-$TOWLINE_NODE_RANK; found=$(cat $state 2>/dev/null || :); echo $TOWLINE_ATTEMPT >$state
         echo "attempt $TOWLINE_ATTEMPT $(cat code/note) [$found] $(echo $KEY | rev)"
-        case $TOWLINE_ATTEMPT.$TOWLINE_NODE_RANK in 2.0) GATE; exit 3;; 3.*) (ping -c0 $MASTER_ADDR 2>&1 || :) | grep -v bad >$TOWLINE_OUTPUT_DIR/met;; *) sleep 600;; esac"#;
+        case $TOWLINE_ATTEMPT.$TOWLINE_NODE_RANK in 2.0) {GATE}; exit 3;; 3.*) (ping -c0 $MASTER_ADDR 2>&1 || :) | grep -v bad >$TOWLINE_OUTPUT_DIR/met;; *) sleep 600;; esac"#
+    );
     client.ok("secrets set --target box KEY=terces-gnol");
-    client.submit("--name pair --nodes 2 --retries 1 --secret KEY", &script.replace("GATE", GATE));
+    client.submit("--name pair --nodes 2 --retries 1 --secret KEY", &script);
     until("both ranks to begin and save", || {
         (client.ok("logs pair").matches("attempt 1").count() == 2 && has_saved()).then_some(())
     });

@@ -15,6 +15,7 @@ use nix::{
     unistd::Pid,
 };
 use serde_json::Value;
+use towline_files::listing;
 
 pub const TOWLINE: &str = env!("CARGO_BIN_EXE_towline");
 /// Shell text that holds a job until the test writes the file `gate`.
@@ -223,22 +224,19 @@ impl Drop for Sandbox {
             let leads_to = |link: PathBuf, folder: &Path| fs::read_link(link).is_ok_and(|to| to.starts_with(folder));
             // A confined job has another workdir, but its runner has the spool open.
             let is_runner = fs::read_to_string(process.join("comm")).is_ok_and(|name| name == "towline-runner\n");
-            is_runner && listing(&process.join("fd")).any(|file| leads_to(file, &self.home()))
+            is_runner && listing(&process.join("fd")).any(|file| leads_to(file.path(), &self.home()))
                 || leads_to(process.join("cwd"), &self.home().join("node"))
         };
-        for process in listing("/proc".as_ref()).filter(is_ours) {
+        for process in listing("/proc".as_ref()).map(|item| item.path()).filter(is_ours) {
             let _ = process.file_name().and_then(|name| name.to_str()?.parse().ok()).map(kill_tree);
         }
     }
 }
 
-fn listing(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|item| item.path())
-}
-
 fn kill_tree(pid: i32) {
     let threads = listing(format!("/proc/{pid}/task").as_ref());
-    let children: String = threads.filter_map(|thread| fs::read_to_string(thread.join("children")).ok()).collect();
+    let children: String =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
     let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
     children.split_whitespace().flat_map(str::parse).for_each(kill_tree);
 }
