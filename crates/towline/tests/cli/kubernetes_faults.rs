@@ -160,7 +160,12 @@ fn a_pod_waits_a_bounded_time_and_its_end_and_log_are_found_afterwards() {
 }
 
 /// Two ranks lose a pod, and then fail once, all while the server is away. The third attempt finds the save of `last`.
-fn pods_go_on_alone(Kube { client, space }: &Kube, start_server: impl Fn(), has_saved: impl Fn() -> bool, last: u32) {
+fn pods_go_on_alone(
+    Kube { client, space }: &Kube,
+    start_server: impl Fn(),
+    has_saved: impl Fn(u32) -> bool,
+    last: u32,
+) {
     client.write("code/note", "shipped\n");
     let script = format!(
         r#"state=$TOWLINE_CHECKPOINT_DIR/state-$TOWLINE_NODE_RANK; found=$(cat $state 2>/dev/null || :); echo $TOWLINE_ATTEMPT >$state
@@ -170,11 +175,13 @@ fn pods_go_on_alone(Kube { client, space }: &Kube, start_server: impl Fn(), has_
     client.ok("secrets set --target box KEY=terces-gnol");
     client.submit("--name pair --nodes 2 --retries 1 --secret KEY", &script);
     until("both ranks to begin and save", || {
-        (client.ok("logs pair").matches("attempt 1").count() == 2 && has_saved()).then_some(())
+        (client.ok("logs pair").matches("attempt 1").count() == 2 && has_saved(1)).then_some(())
     });
     slay(client.server("pid"));
     space.kubectl(&format!("delete pod --wait=false {}", space.pod_name("pair", 1)));
     space.pod_says("pair", 1, "attempt 2 shipped");
+    // A save from the last second before a rank's death may count as cut off.
+    until("the save to become a generation", || has_saved(last).then_some(()));
     open_gate(space, "pair", 0);
     space.pod_says("pair", 1, "attempt 3 shipped");
 
@@ -196,7 +203,11 @@ fn with_a_claim_pods_restart_without_the_server() {
     let mut kube = Kube::new(&json!({"check_in": "1s", "kubernetes": {"pvc": "state"}}));
     kube.client.shell("mkdir -m 777 ../volume; chmod 755 ..");
     kube.space.add_claim(&kube.client.path("../volume").canonicalize().unwrap());
-    let has_saved = || kube.client.shell("find ../volume -path '*.generations/*' -name 'state-?'").contains("state-1");
+    let has_saved = |attempt| {
+        let generations = "../volume/towline/*/checkpoint.generations/[0-9a-f][0-9a-f]*/";
+        let saves = kube.client.shell(&format!("for own in {generations}; do cat $own/state-? | xargs; done"));
+        saves.contains(&format!("{attempt} {attempt}"))
+    };
     pods_go_on_alone(&kube, || {}, has_saved, 2);
     assert_eq!(
         kube.client.shell("cd ../volume/towline/??????????; find . -type f ! -path '*.generations/*' | sort | xargs"),
@@ -260,7 +271,7 @@ fn with_a_bucket_pods_restart_without_the_server() {
     let start_server = || assert!(inside(client, TOWLINE, "server start").output().unwrap().status.success());
     start_server();
     let listing = || String::from_utf8(curl(format!("{url}/outputs?list-type=2")).stdout).unwrap();
-    let has_copy = || {
+    let has_copy = |_| {
         let keys = listing();
         let staged = keys.split("<Key>").filter_map(|rest| rest.split_once("</Key>")).map(|(key, _)| key);
         let copies = staged.filter(|key| key.contains("/checkpoint-")).map(|key| {
