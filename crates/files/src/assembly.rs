@@ -13,6 +13,7 @@ use std::{
 use crate::{
     ARRIVING, Entry, Kind, Manifest, Part, at, folder, remove,
     transfer::{Offer, Sink, Supply},
+    uncached::Uncached,
 };
 
 /// Smaller parts come again after a break, which costs less than noting each.
@@ -31,6 +32,7 @@ pub struct Assembly<'a> {
     linked: Mutex<HashSet<String>>,
     /// Syncs what has arrived while more comes, so that little is left for the end.
     syncing: Mutex<Option<JoinHandle<io::Result<()>>>>,
+    is_for_later: bool,
     turn: File,
 }
 
@@ -72,8 +74,14 @@ impl<'a> Assembly<'a> {
             done: Mutex::new((done, journal)),
             linked: Mutex::default(),
             syncing: Mutex::default(),
+            is_for_later: false,
             turn,
         })
+    }
+
+    /// For files that no job is waiting to read, which then need not be in the page cache.
+    pub fn for_later(self) -> Self {
+        Self { is_for_later: true, ..self }
     }
 
     fn path(&self, entry: &Entry) -> PathBuf {
@@ -243,20 +251,19 @@ impl Sink for Assembly<'_> {
         if file.metadata()?.len() < part.entry.size {
             file.set_len(part.entry.size).map_err(at(&path))?;
         }
-        let mut written = 0;
-        let copied = part.copy(from, |offset, block| {
-            written = offset + block.len() as u64;
-            folder::write_sparsely(&file, part.offset + offset, block)
-        });
+        let copied = match self.is_for_later.then(|| Uncached::open(&path, part)).flatten() {
+            Some(uncached) => uncached.write(part, from, &file),
+            None => part.copy(from, |offset, block| folder::write_sparsely(&file, part.offset + offset, block)),
+        };
         if copied.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidData) {
             // The right bytes would leave wrong ones standing in their holes.
             (&file).seek(io::SeekFrom::Start(part.offset))?;
-            io::copy(&mut io::repeat(0).take(written), &mut &file)?;
+            io::copy(&mut io::repeat(0).take(part.length), &mut &file)?;
         }
         copied?;
         if part.length >= WORTH_FLUSHING {
             // The disk then works while the next parts arrive.
-            towline_system::begin_to_flush(&file, part.offset, part.length);
+            towline_system::evict(&file, part.offset, part.length);
             self.sync_meanwhile(file);
         }
         let mut done = self.done();

@@ -15,6 +15,7 @@ mod links;
 mod manifest;
 mod store;
 pub mod transfer;
+mod uncached;
 pub mod web;
 
 use std::{

@@ -363,8 +363,8 @@ impl<S: Read + Write> Offer<'_, S> {
     pub fn overlay(&mut self, manifest: &Manifest, root: &Path, is_wanted: impl Fn(&Entry) -> bool) -> io::Result<()> {
         let present = Manifest::scan(root)?;
         let is_here = |entry: &Entry| present.get(&entry.path).is_some_and(|here| here.is_like(entry));
-        let assembly =
-            Assembly::open(root, manifest, |entry| entry.kind == Kind::Folder || is_wanted(entry) && !is_here(entry))?;
+        let is_chosen = |entry: &Entry| entry.kind == Kind::Folder || is_wanted(entry) && !is_here(entry);
+        let assembly = Assembly::open(root, manifest, is_chosen)?.for_later();
         let fetched = assembly.fill(self, &[]);
         assembly.hand_over(|tree| folder::move_outputs(tree, root)).and(fetched)
     }

@@ -2,7 +2,7 @@ use std::{
     ffi::CStr,
     fs::{self, File},
     io,
-    os::fd::AsRawFd,
+    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
@@ -74,7 +74,13 @@ pub fn sync_file_system(folder: &Path) -> io::Result<()> {
     Ok(nix::unistd::syncfs(File::open(folder)?)?)
 }
 
-pub fn begin_to_flush(file: &File, offset: u64, length: u64) {
+/// Opens a file for writes that bypass the page cache. None on a shared disk, where each would wait for the network.
+pub fn open_uncached(path: &Path) -> Option<File> {
+    File::options().write(true).custom_flags(libc::O_DIRECT).open(path).ok().filter(|_| !is_shared_disk(path))
+}
+
+/// Takes a range out of the page cache. What is not on the disk yet only begins to be written.
+pub fn evict(file: &File, offset: u64, length: u64) {
     let _ = posix_fadvise(file, offset as _, length as _, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
 }
 

@@ -83,7 +83,11 @@ pub fn sync_file_system(folder: &Path) -> io::Result<()> {
     }
 }
 
-pub fn begin_to_flush(_: &File, _: u64, _: u64) {}
+pub fn open_uncached(_: &Path) -> Option<File> {
+    None
+}
+
+pub fn evict(_: &File, _: u64, _: u64) {}
 
 pub fn allocate(mut file: &File, size: i64) -> io::Result<()> {
     io::copy(&mut io::Read::take(io::repeat(0), size as u64), &mut file).map(drop)

@@ -101,6 +101,21 @@ fn a_file_that_fails_holds_back_no_other_and_goes_on_where_it_stopped() {
 }
 
 #[test]
+fn ranges_that_bypass_the_page_cache_arrive_whole_and_keep_their_holes() {
+    let place = tempfile::tempdir().unwrap();
+    let [from, to] = ["from", "to"].map(|name| place.path().join(name));
+    fs::create_dir(&from).unwrap();
+    // Each has its bytes around the end of the first range, and ends on another kind of edge.
+    for (name, past) in [("odd", (3 << 20) + 1), ("sector", (3 << 20) + 512), ("short", 7), ("even", 4 << 20)] {
+        let bytes = [vec![0; 29 << 20], noise((3 << 20) + past)].concat();
+        fs::write(from.join(name), &bytes).unwrap();
+        overlay(&from, &to);
+        assert!(fs::read(to.join(name)).unwrap() == bytes, "{name}");
+        assert!(fs::metadata(to.join(name)).unwrap().blocks() * 512 < 8 << 20, "{name}");
+    }
+}
+
+#[test]
 fn a_file_that_changes_on_its_way_does_not_arrive() {
     let place = tempfile::tempdir().unwrap();
     let [from, to] = ["from", "to"].map(|name| place.path().join(name));

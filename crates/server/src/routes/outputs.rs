@@ -1,6 +1,6 @@
 //! Routes that list and give a run's outputs, its checkpoint and its leftovers.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, fs::File, io, os::unix::fs::FileExt, path::PathBuf, sync::Arc};
 
 use axum::{
     Json,
@@ -10,7 +10,6 @@ use axum::{
     response::IntoResponse,
 };
 use futures_util::TryStreamExt;
-use tokio::io::{AsyncReadExt, AsyncSeekExt};
 use tokio_util::io::ReaderStream;
 use towline_api::{Failure, Folder, OutputPath, Scope, Span};
 use towline_core::{Run, attempt::record::TaskId, value::words::quoted};
@@ -29,6 +28,8 @@ use crate::{
 };
 
 const CHUNK: usize = 256 << 10;
+/// A download keeps about this much of its file in the page cache, so that it evicts nothing else.
+const CACHED: u64 = 16 << 20;
 
 /// The folder and the way to it, if its outputs stay where it ran.
 fn left_on_node(app: &App, run: &Run) -> Result<Option<(Arc<Host>, String)>> {
@@ -185,11 +186,27 @@ pub async fn read_output(app: &App, run: &Run, path: &str, which: Folder, span: 
         folder.join(path).canonicalize().ok().filter(|file| file.starts_with(folder) && file.is_file())
     });
     let body = if let Some(file) = inside {
-        let mut file = tokio::fs::File::open(file).await?;
-        file.seek(std::io::SeekFrom::Start(start.min(file.metadata().await?.len()))).await?;
-        Body::from_stream(ReaderStream::with_capacity(file.take(end - start), CHUNK))
+        let file = File::open(file)?;
+        let end = end.min(file.metadata()?.len());
+        read_once(file, start.min(end), end)
     } else {
         Body::from_stream(app.fleet.executor.artifacts(run).await?.ok_or_else(missing)?.read(path, start..end).await?)
     };
     Ok(body)
+}
+
+fn read_once(file: File, start: u64, end: u64) -> Body {
+    let next = move |file: File, at: u64| {
+        let mut chunk = vec![0; (end - at).min(CHUNK as u64) as usize];
+        let length = file.read_at(&mut chunk, at)?;
+        let after = at + length as u64;
+        if after / CACHED > at / CACHED && after - start >= CACHED {
+            towline_system::evict(&file, start, after - start);
+        }
+        chunk.truncate(length);
+        io::Result::Ok((length > 0).then_some((chunk, (file, after))))
+    };
+    Body::from_stream(futures_util::stream::try_unfold((file, start), move |(file, at)| async move {
+        tokio::task::spawn_blocking(move || next(file, at)).await?
+    }))
 }

@@ -63,8 +63,8 @@ impl Job {
                 && entry.is_at(&path)
                 && path.canonicalize().is_ok_and(|real| real == path)
         };
-        let assembly =
-            Assembly::open(&to.join("files"), manifest, |entry| entry.kind != Kind::File || !has_come(entry))?;
+        let is_chosen = |entry: &Entry| entry.kind != Kind::File || !has_come(entry);
+        let assembly = Assembly::open(&to.join("files"), manifest, is_chosen)?.for_later();
         let missing = assembly.missing();
         self.bar.set_position(manifest.bytes() - missing.iter().map(|part| part.length).sum::<u64>());
         let (parts, failed) = (Mutex::new(missing.into_iter()), Mutex::new(BTreeMap::new()));
