@@ -21,6 +21,8 @@ use tokio::{
 };
 use towline_protocol::locked;
 
+use crate::read_ahead::ReadAhead;
+
 /// For one caller. Each holds a megabyte or two of buffers.
 const MOST_STALLED: usize = 128;
 
@@ -121,12 +123,14 @@ pub struct Cuttable<S> {
     socket: S,
     pub connection: Connection,
     stall: Option<Stall>,
+    ahead: ReadAhead,
 }
 
 impl<S: AsRawFd> Cuttable<S> {
     pub fn new(socket: S) -> Self {
         let state = Mutex::new(State { socket: Some(socket.as_raw_fd()), caller: None, cutter: None });
-        Self { socket, connection: Connection(Arc::new(Shared { is_cut: false.into(), state })), stall: None }
+        let connection = Connection(Arc::new(Shared { is_cut: false.into(), state }));
+        Self { socket, connection, stall: None, ahead: ReadAhead::default() }
     }
 }
 
@@ -148,9 +152,10 @@ impl<S> Drop for Cuttable<S> {
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Cuttable<S> {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, to: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, to: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         self.connection.check()?;
-        Pin::new(&mut self.socket).poll_read(context, to)
+        let Self { socket, ahead, .. } = self.get_mut();
+        ahead.poll_read(Pin::new(socket), context, to)
     }
 }
 

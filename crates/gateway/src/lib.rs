@@ -16,6 +16,7 @@ pub mod links;
 mod load;
 mod models;
 mod ports;
+mod read_ahead;
 mod relay;
 pub mod tls;
 mod upstreams;
