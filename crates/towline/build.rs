@@ -16,6 +16,10 @@ fn main() {
     if fs::exists("/dev/nvidiactl").unwrap_or(false) {
         println!("cargo::rustc-cfg=has_gpu");
     }
+    if from_cargo("PROFILE") == "debug" && from_cargo("CARGO_CFG_TARGET_ENV") == "gnu" {
+        // Tests start the program thousands of times, and relocating an unoptimised one takes a third of a command.
+        println!("cargo::rustc-link-arg-bins=-no-pie");
+    }
     let out = PathBuf::from(from_cargo("OUT_DIR"));
     let own = (from_cargo("CARGO_CFG_TARGET_OS") == "linux").then(|| from_cargo("CARGO_CFG_TARGET_ARCH"));
     let mut programs = match (env::var_os(BUILT_BEFORE), &own) {
