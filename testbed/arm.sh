@@ -17,7 +17,13 @@ install() {
   rm -rf "$D/root"
 }
 
-up() { install; TOWLINE_NODE_PROFILE=node-dev "$RELEASE/node-programs.sh" "$D/programs"; }
+up() {
+  install
+  export TOWLINE_NODE_PROFILE=node-dev
+  # Debug builds embed the first one too. The other runs one test, which does not repay optimising it.
+  "$RELEASE/node-programs.sh" "$D/programs" x86_64
+  CARGO_PROFILE_NODE_DEV_OPT_LEVEL=0 "$RELEASE/node-programs.sh" "$D/programs" aarch64
+}
 down() { rm -rf "$D/programs"; }
 check() { { "$D/qemu-aarch64" "$D/programs/towline-node-aarch64" 2>&1 || :; } | grep -q towline-node: && echo "arm: ok"; }
 exports() { printf 'export TESTBED_ARM=%q\n' "$D"; }
