@@ -71,7 +71,10 @@ impl Uncached {
                 Ok(())
             });
             drop(filled);
-            writer.join().expect("writing does not panic").and(copied)
+            let written = writer.join().expect("writing does not panic");
+            // The caller must hear of wrong bytes, to wipe them.
+            let are_wrong = copied.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidData);
+            if are_wrong { copied } else { written.and(copied) }
         })
     }
 }
