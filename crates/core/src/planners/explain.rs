@@ -4,7 +4,7 @@ use super::Planners;
 use crate::{
     Bytes, Cpus, Period, Run, RunId, State, Time,
     attempt::{
-        record::{Attempt, Task},
+        record::{Attempt, Stop, Task},
         wait::Wait,
     },
     cluster_state::Entry,
@@ -145,7 +145,10 @@ impl Planners {
                     "its lease is {lease}: unless contact is back by then, the node kills it, and `retries` applies"
                 )
             }));
-            let (verb, effect) = if run.state() == State::Stopping || entry.submission.job.kind.is_service() {
+            let stop = run.live_attempt().and_then(|attempt| attempt.stop);
+            let may_go_on = run.state() != State::Stopping
+                || matches!(stop, Some(Stop::RankFailed | Stop::Preempt | Stop::Reclaim));
+            let (verb, effect) = if !may_go_on || entry.submission.job.kind.is_service() {
                 ("cancel", "ends the run without it")
             } else {
                 ("retry", "starts the run elsewhere")

@@ -212,7 +212,7 @@ impl Controller {
         let mut again = if run.members.is_some() { self.store.members(id).await? } else { vec![run.clone()] };
         again.retain(|member| can_be_retried(member) && (member.id == id || !member.was_stopped_early()));
         if top.state() == State::Stopping {
-            return Err(conflict(&top, format!("is stopping; wait for it with `towline wait {}`", top.id)));
+            return Err(conflict(&top, stopping(top.id)));
         } else if again.is_empty() && run.state() == State::Succeeded {
             return Err(conflict(&run, "succeeded, so there is nothing to retry; submit it again with `towline run`"));
         } else if again.is_empty() {
@@ -282,10 +282,14 @@ fn is_unchanged(run: &Run, before: &Submission, after: &Submission) -> bool {
         && (!code_counts || before.has_code_of(after))
 }
 
+pub(super) fn stopping(id: RunId) -> String {
+    format!("is stopping; wait for that with `towline wait {id}`, or see why with `towline why {id}`")
+}
+
 fn refuse_change(run: &Run, before: &Submission, after: &Submission) -> Result<()> {
     let (label, id, kind) = (run.label(), run.id, before.job.kind);
     Err(Error::Conflict(if run.state() == State::Stopping {
-        format!("{label} is stopping; wait for that with `towline wait {id}`, or see why with `towline why {id}`")
+        format!("{label} {}", stopping(id))
     } else if !kind.is_service() || kind != after.job.kind {
         let cure = format!("end it with `towline cancel {id}`, or use another `--name`");
         format!("{label} is {} with other settings, as `kind: {kind}`; {cure}", run.state())

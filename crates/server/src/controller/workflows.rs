@@ -69,7 +69,7 @@ impl Controller {
             stages.push(Resumed { submission: Arc::new(own), top, again, after });
         }
         if workflow.state() == State::Stopping {
-            return refuse(&format!("is stopping; wait for it with `towline wait {id}`"));
+            return refuse(&submit::stopping(id));
         } else if stages.is_empty() {
             return refuse("has no stage that failed or was cancelled, so there is nothing to retry");
         }

@@ -128,6 +128,25 @@ fn out_of_contact_is_not_lost() {
 }
 
 #[test]
+fn a_gang_that_fails_of_a_silent_node_is_offered_a_forced_retry_unless_it_is_cancelled() {
+    let team = Team::with_machines(2, "--check-in 500ms");
+    let user = &team.laptop;
+    let run = user.submit("--nodes 2 --gpus 4", &format!("echo up; {GATE}; exit 1"));
+    until("both ranks", || (user.ok(&format!("logs {run}")).matches("up").count() == 2).then_some(()));
+    let ranks = user.status(&run)["placement"].clone();
+    let lost = team.machines.iter().find(|machine| ranks[1]["node"] == machine.name).unwrap();
+    lost.signal(Signal::SIGSTOP);
+    team.node_is(&lost.name, "offline");
+    std::fs::write(format!("{}/gate", ranks[0]["workdir"].as_str().unwrap()), "").unwrap();
+    until("the first rank to fail", || (user.state(&run) == "stopping").then_some(()));
+
+    has(&user.fails(&format!("retry {run}"), 1), &[&format!("towline why {run}")]);
+    has(&user.ok(&format!("why {run}")), &[&format!("towline retry --force {run}")]);
+    user.ok(&format!("cancel {run}"));
+    has(&user.ok(&format!("why {run}")), &[&format!("towline cancel --force {run}")]);
+}
+
+#[test]
 fn a_forced_retry_gets_the_last_copy_and_the_old_job_is_killed_when_its_node_is_back() {
     let team = Team::with_machines(2, "--check-in 500ms --checkpoint-every 100ms");
     let run = team.laptop.submit("--gpus 4", &saver());
