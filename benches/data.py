@@ -92,6 +92,23 @@ def speeds(data: Path) -> Figures:
     return {"rsync_fsync_s": copied, "collect_ratio": collected, "fetch_ratio": fetched}
 
 
+def speeds_by_content() -> Figures:
+    """An input and a checkpoint, of bytes that neither side has seen. Nothing is deleted between rsync's copy and theirs."""
+
+    def turn(number: int) -> tuple[float, float, float, float]:
+        data = make(Path("../new/big"), 2 * GIGABYTE)
+        copied = seconds(lambda: run("rsync", "--fsync", str(data), "../copy"))
+        uploaded = seconds(lambda: job(f"in{number}", "true", "-d", "--input", f"set={data.parent}"))
+        delivered = seconds(lambda: towline("wait", f"in{number}"))
+        saved = seconds(lambda: job("saved", f"ln {data} $TOWLINE_CHECKPOINT_DIR/big"))
+        run("rm", "../copy", str(data))
+        towline("rm", "saved")
+        return copied, uploaded / copied, delivered / copied, saved / copied
+
+    medians = (statistics.median(times) for times in zip(*map(turn, range(3)), strict=True))
+    return dict(zip(["rsync_fsync_new_s", "upload_ratio", "deliver_ratio", "checkpoint_ratio"], medians, strict=True))
+
+
 def rsync_over_link(data: Path) -> Figures:
     def turn() -> float:
         copy = Path("../copy").resolve()
@@ -150,7 +167,7 @@ def enter() -> None:
 def towline_data() -> Figures:
     enter()
     data = make(Path("../set/big"), 2 * GIGABYTE)
-    figures = speeds(data) | rsync_over_link(data) | second_checkpoint(data) | second_start(data)
+    figures = speeds(data) | speeds_by_content() | rsync_over_link(data) | second_checkpoint(data) | second_start(data)
     figures |= through_bucket(make(Path("../small/part"), GIGABYTE // 4))
     os.chdir(os.environ["HOME"])
     return figures

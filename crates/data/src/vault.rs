@@ -14,14 +14,14 @@ use std::{
 use serde::{Deserialize, Serialize};
 use towline_core::{RunId, attempt::record::TaskId};
 use towline_files::{
-    ContentStore, Entry, Kind, Manifest, Part, add_chunks,
+    ContentStore, Entry, Kind, Manifest, Part,
     checkpoint::{
         Change, Ended, Ending, Generation, KEPT, LEDGER, Ledger, Look, Saves, as_seen_by, earlier_saves, judge,
         last_moment, merge,
     },
     listing, lock, read_record, remove,
     transfer::{self, Sink, Supply},
-    write_record,
+    with_chunks, write_record,
 };
 
 use crate::{Bucket, Files};
@@ -123,19 +123,14 @@ impl Vault {
                 missing.retain(|part| !arrived.contains(&part.place));
             }
             let id = self.store.begin(&offer.bytes, &missing)?;
-            offer.fetch(&missing, &self.store)?;
+            offer.fetch(&missing, &self.store.for_later())?;
             self.store.finish(&id, &missing).map(|()| manifest.clone())
         })
     }
 
     /// Likewise from the server's own disk, where `locate` finds each file.
-    pub fn take_in(&self, manifest: &Manifest, locate: impl Fn(&Entry) -> PathBuf) -> io::Result<Manifest> {
-        let mut entries = manifest.entries().to_vec();
-        entries
-            .iter_mut()
-            .filter(|entry| entry.kind == Kind::File)
-            .try_for_each(|entry| add_chunks(&locate(entry), entry))?;
-        let (manifest, _held) = (Manifest::new(entries)?, self.store.hold()?);
+    pub fn take_in(&self, manifest: &Manifest, locate: impl Fn(&Entry) -> PathBuf + Sync) -> io::Result<Manifest> {
+        let (manifest, _held) = (with_chunks(manifest.entries().to_vec(), &locate)?, self.store.hold()?);
         let missing = self.store.missing(&manifest)?;
         let id = self.store.begin(&manifest.to_bytes(), &missing)?;
         for part in &missing {
@@ -240,7 +235,7 @@ impl Turn<'_> {
 
     /// Makes a generation of a look at all ranks. `trees` have the chunks of each rank's files.
     pub fn keep(&mut self, look: &Look, trees: &[Manifest], ending: Ending, bucket: Option<&Bucket>) -> io::Result<()> {
-        let with_chunks = |seen: &towline_files::checkpoint::Seen| {
+        let as_sent = |seen: &towline_files::checkpoint::Seen| {
             let own = trees.get(seen.rank as usize).and_then(|tree| tree.get(seen.path_on_node()));
             match own.filter(|own| own.has_hashes()) {
                 Some(own) => Ok(Entry { path: seen.entry.path.clone(), ..own.clone() }),
@@ -250,7 +245,7 @@ impl Turn<'_> {
                 None => Ok(seen.entry.clone()),
             }
         };
-        let tree = Manifest::new(look.0.values().map(with_chunks).collect::<io::Result<_>>()?)?;
+        let tree = Manifest::new(look.0.values().map(as_sent).collect::<io::Result<_>>()?)?;
         let before = self.vault.tree(self.ledger.current())?;
         let change = Change::new(look, &before);
         if change.is_empty() {

@@ -7,18 +7,16 @@ use std::{
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::{Mutex, MutexGuard, PoisonError},
-    thread::JoinHandle,
 };
 
 use crate::{
     ARRIVING, Entry, Kind, Manifest, Part, at, folder, remove,
     transfer::{Offer, Sink, Supply},
-    uncached::Uncached,
+    writing,
 };
 
 /// Smaller parts come again after a break, which costs less than noting each.
 const WORTH_NOTING: u64 = 64 << 10;
-const WORTH_FLUSHING: u64 = 4 << 20;
 const LOCK: &str = "lock";
 
 pub struct Assembly<'a> {
@@ -30,8 +28,6 @@ pub struct Assembly<'a> {
     done: Mutex<(HashSet<usize>, File)>,
     /// The files that are links to others.
     linked: Mutex<HashSet<String>>,
-    /// Syncs what has arrived while more comes, so that little is left for the end.
-    syncing: Mutex<Option<JoinHandle<io::Result<()>>>>,
     is_for_later: bool,
     turn: File,
 }
@@ -73,7 +69,6 @@ impl<'a> Assembly<'a> {
             draft,
             done: Mutex::new((done, journal)),
             linked: Mutex::default(),
-            syncing: Mutex::default(),
             is_for_later: false,
             turn,
         })
@@ -94,15 +89,6 @@ impl<'a> Assembly<'a> {
 
     fn linked(&self) -> MutexGuard<'_, HashSet<String>> {
         self.linked.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Does nothing while the last sync goes on. One that has failed stays, for [`Self::hand_over`].
-    fn sync_meanwhile(&self, file: File) {
-        let mut syncing = self.syncing.lock().unwrap_or_else(PoisonError::into_inner);
-        if syncing.as_ref().is_none_or(JoinHandle::is_finished) {
-            let last = syncing.take().map_or(Ok(()), outcome);
-            *syncing = Some(std::thread::spawn(move || last.and_then(|()| file.sync_data())));
-        }
     }
 
     pub fn missing(&self) -> Vec<Part<'a>> {
@@ -176,7 +162,6 @@ impl<'a> Assembly<'a> {
         let unfinished: HashSet<&str> = self.missing().iter().map(|part| part.entry.path.as_str()).collect();
         let is_whole =
             |entry: &&Entry| self.chosen.contains(entry.path.as_str()) && !unfinished.contains(entry.path.as_str());
-        self.syncing.lock().unwrap_or_else(PoisonError::into_inner).take().map_or(Ok(()), outcome)?;
         let mut has_written = false;
         for entry in self.manifest.files().filter(is_whole).filter(|entry| !self.linked().contains(&entry.path)) {
             folder::stamp(&File::open(self.path(entry))?, entry)?;
@@ -234,10 +219,6 @@ fn lay_out<'a>(tree: &Path, mut entries: impl Iterator<Item = &'a Entry> + Clone
     })
 }
 
-fn outcome(sync: JoinHandle<io::Result<()>>) -> io::Result<()> {
-    sync.join().expect("a sync does not panic")
-}
-
 impl Sink for Assembly<'_> {
     fn take(&self, part: &Part<'_>, from: &mut dyn Read) -> io::Result<()> {
         let path = self.path(part.entry);
@@ -251,21 +232,14 @@ impl Sink for Assembly<'_> {
         if file.metadata()?.len() < part.entry.size {
             file.set_len(part.entry.size).map_err(at(&path))?;
         }
-        let copied = match self.is_for_later.then(|| Uncached::open(&path, part)).flatten() {
-            Some(uncached) => uncached.write(part, from, &file),
-            None => part.copy(from, |offset, block| folder::write_sparsely(&file, part.offset + offset, block)),
-        };
+        let uncached = self.is_for_later.then(|| writing::open_uncached(&path, part)).flatten();
+        let copied = writing::write(part, from, &file, part.offset, uncached.as_ref());
         if copied.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidData) {
             // The right bytes would leave wrong ones standing in their holes.
             (&file).seek(io::SeekFrom::Start(part.offset))?;
             io::copy(&mut io::repeat(0).take(part.length), &mut &file)?;
         }
         copied?;
-        if part.length >= WORTH_FLUSHING {
-            // The disk then works while the next parts arrive.
-            towline_system::evict(&file, part.offset, part.length);
-            self.sync_meanwhile(file);
-        }
         let mut done = self.done();
         done.0.insert(part.place);
         if part.length >= WORTH_NOTING { done.1.write_all(format!("{}\n", part.place).as_bytes()) } else { Ok(()) }

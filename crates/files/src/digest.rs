@@ -1,6 +1,6 @@
-//! One hash for all the files of a folder.
+//! The hashes of whole files, and one for all the files of a folder.
 
-use std::{fs::File, io, ops::Range, os::unix::fs::FileExt, path::Path, thread};
+use std::{fs::File, io, path::Path};
 
 use blake3::{
     Hasher,
@@ -8,11 +8,14 @@ use blake3::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Manifest, chunks::BLOCK};
+use crate::{
+    Entry, Manifest, Part, at,
+    cores::{on_all_cores, stretches},
+    transfer::open_at,
+};
 
-const WORTH_SPLITTING: u64 = 16 << 20;
-/// More would only wait for the disk.
-const MOST_THREADS: usize = 8;
+/// BLAKE3 is a tree. A larger file is hashed in subtrees of this size, which is a power of two.
+const SUBTREE: u64 = 16 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Digest {
@@ -28,58 +31,62 @@ impl Digest {
     /// The hash is the BLAKE3 of what `b3sum` prints for the files, sorted by path. None if there are none.
     pub fn of(folder: &Path, largest: u64) -> Option<Self> {
         let manifest = Manifest::scan(folder).ok()?;
-        let (files, bytes) = (manifest.files().count() as u64, manifest.bytes());
+        let (files, bytes): (Vec<&Entry>, _) = (manifest.files().collect(), manifest.bytes());
         let hash = || {
             let mut all = Hasher::new();
-            for entry in manifest.files() {
-                all.update(
-                    format!("{}  {}\n", hash_on_all_cores(&folder.join(&entry.path)).ok()?, entry.path).as_bytes(),
-                );
+            for (hash, entry) in hash_files(folder, &files).ok()?.iter().zip(&files) {
+                all.update(format!("{hash}  {}\n", entry.path).as_bytes());
             }
             Some(format!("blake3:{}", all.finalize().to_hex()))
         };
-        (files > 0).then(|| Self { files, bytes, hash: (bytes <= largest).then(hash).flatten() })
+        let hash = (!files.is_empty()).then(|| (bytes <= largest).then(hash).flatten())?;
+        Some(Self { files: files.len() as u64, bytes, hash })
     }
 }
 
-/// The same as [`crate::hash_file`]. A run's end waits for this.
-fn hash_on_all_cores(path: &Path) -> io::Result<blake3::Hash> {
-    let file = File::open(path)?;
-    let size = file.metadata()?.len();
-    if size <= WORTH_SPLITTING {
-        return Ok(Hasher::new().update_reader(file)?.finalize());
-    }
-    let threads = thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS) as u64;
-    let piece = size.div_ceil(threads).next_power_of_two();
-    let [left, right] = halves(&file, 0..size, piece)?;
-    Ok(hazmat::merge_subtrees_root(&left, &right, Mode::Hash))
+fn hash_whole(path: &Path) -> io::Result<blake3::Hash> {
+    File::open(path).and_then(|file| Ok(Hasher::new().update_reader(file)?.finalize())).map_err(at(path))
 }
 
-/// BLAKE3 is a tree. These are the two subtrees below a range, each hashed in pieces of at most this size.
-fn halves(file: &File, range: Range<u64>, piece: u64) -> io::Result<[ChainingValue; 2]> {
-    let subtree = |range: Range<u64>| {
-        if range.end - range.start > piece {
-            return halves(file, range, piece)
-                .map(|[left, right]| hazmat::merge_subtrees_non_root(&left, &right, Mode::Hash));
+pub fn hash_file(path: &Path) -> io::Result<String> {
+    Ok(hash_whole(path)?.to_hex().to_string())
+}
+
+/// What [`hash_file`] gives for each.
+pub fn hash_files(root: &Path, files: &[&Entry]) -> io::Result<Vec<String>> {
+    let subtrees = files.iter().flat_map(|entry| {
+        stretches(entry.size, SUBTREE).map(|(offset, length)| Part { place: 0, entry, offset, length, hash: "" })
+    });
+    let hash = |part: &Part<'_>| {
+        let (path, mut hasher) = (root.join(&part.entry.path), Hasher::new());
+        if part.is_whole_file() {
+            return hash_whole(&path).map(ChainingValue::from);
         }
-        let (mut hasher, mut block) = (Hasher::new(), vec![0; BLOCK as usize]);
-        hasher.set_input_offset(range.start);
-        for offset in range.clone().step_by(BLOCK as usize) {
-            let block = &mut block[..(range.end - offset).min(BLOCK) as usize];
-            file.read_exact_at(block, offset)?;
-            hasher.update(block);
-        }
+        hasher.set_input_offset(part.offset);
+        part.copy(&mut open_at(&path, part)?, |_, block| io::Write::write_all(&mut hasher, block))?;
         Ok(hasher.finalize_non_root())
     };
-    let middle = range.start + hazmat::left_subtree_len(range.end - range.start);
-    thread::scope(|scope| {
-        let left = thread::Builder::new().spawn_scoped(scope, || subtree(range.start..middle));
-        let right = subtree(middle..range.end)?;
-        // A job may have used up all the processes that its user may have.
-        let left =
-            left.map_or_else(|_| subtree(range.start..middle), |left| left.join().expect("hashing does not panic"));
-        Ok([left?, right])
-    })
+    let hashes = on_all_cores(&subtrees.collect::<Vec<_>>(), files.iter().map(|entry| entry.size).sum(), hash)?;
+    let mut rest = &hashes[..];
+    let whole = |entry: &&Entry| {
+        let own;
+        (own, rest) = rest.split_at(stretches(entry.size, SUBTREE).count());
+        let hash = match halves(own) {
+            Some([left, right]) => hazmat::merge_subtrees_root(&left, &right, Mode::Hash),
+            None => own[0].into(),
+        };
+        hash.to_hex().to_string()
+    };
+    Ok(files.iter().map(whole).collect())
+}
+
+/// The two subtrees that these make. None for a single one.
+fn halves(subtrees: &[ChainingValue]) -> Option<[ChainingValue; 2]> {
+    let merge = |half: &[ChainingValue]| {
+        halves(half).map_or(half[0], |[left, right]| hazmat::merge_subtrees_non_root(&left, &right, Mode::Hash))
+    };
+    let (left, right) = subtrees.split_at(subtrees.len().next_power_of_two() / 2);
+    (!left.is_empty()).then(|| [merge(left), merge(right)])
 }
 
 #[cfg(test)]
@@ -87,16 +94,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_large_file_has_the_same_hash_in_pieces() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let mut bytes = vec![0; 2 * WORTH_SPLITTING as usize + 1025];
+    fn files_have_the_same_hashes_in_subtrees() {
+        let (folder, subtree) = (tempfile::tempdir().unwrap(), SUBTREE as usize);
+        let mut bytes = vec![0; 4 * subtree + 1025];
         fastrand::Rng::with_seed(1).fill(&mut bytes);
-        for size in [WORTH_SPLITTING as usize + 1, bytes.len() - 1025, bytes.len()] {
-            std::fs::write(&file, &bytes[..size]).unwrap();
-            let whole = blake3::hash(&bytes[..size]);
-            assert_eq!(hash_on_all_cores(file.path()).unwrap(), whole);
-            let [left, right] = halves(file.as_file(), 0..size as u64, 1 << 20).unwrap();
-            assert_eq!(hazmat::merge_subtrees_root(&left, &right, Mode::Hash), whole);
+        let sizes = [subtree + 1, 0, subtree, 2 * subtree, 7, 2 * subtree + 1, bytes.len()];
+        for (name, size) in sizes.iter().enumerate() {
+            std::fs::write(folder.path().join(name.to_string()), &bytes[..*size]).unwrap();
         }
+        let manifest = Manifest::scan(folder.path()).unwrap();
+        let hashes = || hash_files(folder.path(), &manifest.files().collect::<Vec<_>>());
+        assert_eq!(hashes().unwrap(), sizes.map(|size| Manifest::id(&bytes[..size])));
+        std::fs::write(folder.path().join("0"), "shorter").unwrap();
+        assert_eq!(hashes().unwrap_err().to_string(), "0 was cut short");
     }
 }

@@ -6,6 +6,7 @@
 mod assembly;
 pub mod checkpoint;
 mod chunks;
+mod cores;
 mod digest;
 mod disk;
 pub mod folder;
@@ -13,10 +14,11 @@ mod frames;
 pub mod kinds;
 mod links;
 mod manifest;
+mod parts;
 mod store;
 pub mod transfer;
-mod uncached;
 pub mod web;
+mod writing;
 
 use std::{
     fs::{self, File},
@@ -26,10 +28,11 @@ use std::{
 };
 
 pub use assembly::Assembly;
-pub use chunks::{Chunk, Part, add_chunks, hash_file};
-pub use digest::Digest;
+pub use chunks::{Chunk, with_chunks};
+pub use digest::{Digest, hash_file, hash_files};
 pub use disk::{Allowance, Space, check_room, space, weigh};
 pub use manifest::{Entry, Kind, MAX_ENTRIES, MAX_MANIFEST, Manifest};
+pub use parts::Part;
 use serde::{Serialize, de::DeserializeOwned};
 pub use store::ContentStore;
 

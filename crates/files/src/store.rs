@@ -1,22 +1,26 @@
 //! Trees that are kept by content, so that a file or a chunk travels and is stored once.
 
 use std::{
-    collections::HashSet,
+    collections::{HashSet, VecDeque},
     fs::{self, File},
     io::{self, Read, Write},
     path::{Path, PathBuf},
+    sync::{Mutex, PoisonError},
     time::{Duration, SystemTime},
 };
 
 use crate::{
-    ARRIVING, Manifest, Part, at, folder, invalid, listing,
+    ARRIVING, Manifest, Part, at, invalid, listing,
     transfer::{Sink, Supply},
+    writing,
 };
 
 /// Past this many new parts, one sync of the whole disk is faster than one for each.
 const SYNC_SINGLY: usize = 32;
 /// What has come of a larger file stays when its transfer breaks.
 const WORTH_RESUMING: u64 = 32 << 20;
+/// A part is likely to be on the disk once so many more have come.
+const BEHIND: usize = 64;
 const FOLDERS: [&str; 4] = ["partial", "whole", "files", "drafts"];
 
 #[derive(Clone, Debug)]
@@ -102,6 +106,11 @@ impl ContentStore {
         crate::check_room(&self.root, missing.iter().fold(0, |sum, part| part.length.saturating_add(sum)))?;
         self.write("", &self.path("partial", &id)?, |file| file.write_all(bytes))?;
         self.claim("partial", &id).map(|()| id)
+    }
+
+    /// For parts that no job is waiting to read. They leave the page cache, and so evict nothing that jobs use.
+    pub fn for_later(&self) -> impl Sink {
+        ForLater { store: self, recent: Mutex::default() }
     }
 
     /// Makes the tree whole and durable, with the parts that have come for it.
@@ -206,7 +215,7 @@ impl ContentStore {
 
     fn fill(&self, stem: &str, part: &Part<'_>, from: &mut dyn Read) -> io::Result<()> {
         self.write(stem, &self.blob(part.hash)?, |file| {
-            part.copy(from, |offset, block| folder::write_sparsely(file, offset, block))?;
+            writing::write(part, from, file, 0, None)?;
             // Setting the size that it has already would let that reach the disk before its bytes.
             if file.metadata()?.len() < part.length { file.set_len(part.length) } else { Ok(()) }
         })?;
@@ -228,5 +237,22 @@ impl ContentStore {
 impl Sink for ContentStore {
     fn take(&self, part: &Part<'_>, from: &mut dyn Read) -> io::Result<()> {
         self.fill("", part, from)
+    }
+}
+
+struct ForLater<'a> {
+    store: &'a ContentStore,
+    recent: Mutex<VecDeque<PathBuf>>,
+}
+
+impl Sink for ForLater<'_> {
+    fn take(&self, part: &Part<'_>, from: &mut dyn Read) -> io::Result<()> {
+        self.store.take(part, from)?;
+        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
+        recent.push_back(self.store.blob(part.hash)?);
+        if let Some(Ok(written)) = (recent.len() > BEHIND).then(|| recent.pop_front()).flatten().map(File::open) {
+            towline_system::evict(&written, 0, 0);
+        }
+        Ok(())
     }
 }

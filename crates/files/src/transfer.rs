@@ -90,7 +90,7 @@ impl Supply {
     }
 }
 
-fn open_at(path: &Path, part: &Part<'_>) -> io::Result<io::Take<File>> {
+pub(crate) fn open_at(path: &Path, part: &Part<'_>) -> io::Result<io::Take<File>> {
     let mut file = File::open(path).map_err(at(path))?;
     file.seek(io::SeekFrom::Start(part.offset))?;
     Ok(file.take(part.length))
@@ -220,14 +220,8 @@ fn put_parts(
     let (places, requests): (Vec<_>, Vec<_>) = requests.into_iter().unzip();
     let parts = manifest.pick(&places)?;
     let put = |(part, request): &(Part<'_>, web::Request)| {
-        let mut from = locate(part)?.open(part)?;
-        if part.hash.is_empty() {
-            return request.put(part.length, &mut from);
-        }
-        // A bucket would keep any bytes under a chunk's name, so they are checked first.
-        let mut chunk = Vec::with_capacity(part.length as usize);
-        part.copy(&mut from, |_, block| chunk.write_all(block))?;
-        request.put(part.length, &mut chunk.as_slice())
+        // A bucket would keep any bytes under a chunk's name, but none of a request that breaks off.
+        request.put(part.length, &mut part.checked(locate(part)?.open(part)?))
     };
     let feed = |workers: &mpsc::SyncSender<_>| {
         parts

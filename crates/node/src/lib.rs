@@ -69,6 +69,7 @@ fn run(arguments: &[String]) -> io::Result<u8> {
         [verb, size] if verb == "install" => pod::install(&folder, size).map(|()| 0),
         [verb] if verb == "leave" => pod::leave_claim(&folder).map(|()| 0),
         [request] => {
+            towline_system::name_process(c"towline-stream");
             let unknown = |_| {
                 io::Error::other(format!(
                     "version {} cannot do {request}; upgrade this node",

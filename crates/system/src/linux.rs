@@ -79,7 +79,13 @@ pub fn open_uncached(path: &Path) -> Option<File> {
     File::options().write(true).custom_flags(libc::O_DIRECT).open(path).ok().filter(|_| !is_shared_disk(path))
 }
 
-/// Takes a range out of the page cache. What is not on the disk yet only begins to be written.
+/// Begins to write a range to the disk, and does not wait for that.
+pub fn begin_writing(file: &File, offset: u64, length: u64) {
+    // SAFETY: the call takes no pointer, and the descriptor is open.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), offset as _, length as _, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
+/// Takes a range out of the page cache, with a length of 0 to the file's end. What is not on the disk yet only begins to be written.
 pub fn evict(file: &File, offset: u64, length: u64) {
     let _ = posix_fadvise(file, offset as _, length as _, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
 }

@@ -87,6 +87,8 @@ pub fn open_uncached(_: &Path) -> Option<File> {
     None
 }
 
+pub fn begin_writing(_: &File, _: u64, _: u64) {}
+
 pub fn evict(_: &File, _: u64, _: u64) {}
 
 pub fn allocate(mut file: &File, size: i64) -> io::Result<()> {

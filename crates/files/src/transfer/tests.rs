@@ -44,11 +44,7 @@ fn noise(length: usize) -> Vec<u8> {
 }
 
 fn chunked(root: &Path) -> Manifest {
-    let mut entries = Manifest::scan(root).unwrap().entries().to_vec();
-    for entry in entries.iter_mut().filter(|entry| entry.kind == Kind::File) {
-        crate::add_chunks(&root.join(&entry.path), entry).unwrap();
-    }
-    Manifest::new(entries).unwrap()
+    crate::with_chunks(Manifest::scan(root).unwrap().entries().to_vec(), |entry| root.join(&entry.path)).unwrap()
 }
 
 #[test]
@@ -128,6 +124,35 @@ fn a_file_that_changes_on_its_way_does_not_arrive() {
         let error = connected(offer, |offer, manifest| offer.overlay(manifest, &to, |_| true)).unwrap_err();
         assert!(error.to_string().contains("model changed") && !to.join("model").exists(), "{error}");
     }
+}
+
+#[test]
+fn a_store_keeps_no_bytes_under_the_hash_of_others() {
+    let place = tempfile::tempdir().unwrap();
+    let store = ContentStore::at(place.path().into());
+    let _held = store.hold().unwrap();
+    for size in [0, 5, (17 << 20) + 1] {
+        let (bytes, mut entry) = (noise(size), Entry { size: size as u64, ..Entry::default() });
+        for (hash, is_right) in [(Manifest::id(b"other"), false), (Manifest::id(&bytes), true)] {
+            entry.hash = hash;
+            let part = Part { place: 0, entry: &entry, offset: 0, length: entry.size, hash: &entry.hash };
+            assert_eq!(store.take(&part, &mut bytes.as_slice()).is_ok(), is_right, "{size}");
+            assert!(fs::read(store.blob(part.hash).unwrap()).ok().as_ref() == is_right.then_some(&bytes), "{size}");
+        }
+    }
+}
+
+#[test]
+fn a_bucket_never_gets_the_whole_of_a_chunk_that_has_changed() {
+    let (place, bucket) = (tempfile::tempdir().unwrap(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    fs::write(place.path().join("model"), "old").unwrap();
+    let manifest = chunked(place.path());
+    fs::write(place.path().join("model"), "new").unwrap();
+    let request = web::Request { url: format!("http://{}/chunk", bucket.local_addr().unwrap()), headers: Vec::new() };
+    let tags = put_parts(&manifest, vec![(0, request)], &|_| Ok(Supply::File(place.path().join("model")))).unwrap();
+    assert!(tags[&0].as_ref().is_err_and(|why| why.contains("model changed")), "{tags:?}");
+    let got = io::read_to_string(bucket.accept().unwrap().0).unwrap();
+    assert!(got.contains("content-length: 3") && got.ends_with("\r\n\r\n"), "{got}");
 }
 
 #[test]

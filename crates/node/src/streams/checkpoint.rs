@@ -8,11 +8,11 @@ use std::{
 };
 
 use towline_files::{
-    Assembly, Entry, Kind, Manifest, add_chunks,
+    Assembly, Entry, Manifest,
     checkpoint::{Ended, Generation, Ledger, Look, Observer, Question, SET_ASIDE, Shelf, Shelved},
     folder, listing, read_record, remove,
     transfer::{self, Offer, Supply, answer, hear},
-    write_record,
+    with_chunks, write_record,
 };
 use towline_protocol::folder::NodeFolder;
 
@@ -101,18 +101,14 @@ impl Source {
 
     fn with_chunks(&self) -> io::Result<Manifest> {
         let known = known(&self.shelf);
-        let with_chunks = |entry: &Entry| {
-            let (mut entry, known) = (entry.clone(), known.get(&entry.path).filter(|known| known.is_like(entry)));
-            match known.filter(|known| known.has_hashes()) {
-                Some(known) => (entry.hash, entry.chunks) = (known.hash.clone(), known.chunks.clone()),
-                None if entry.kind == Kind::File && !entry.has_hashes() => {
-                    add_chunks(&self.frozen.join(&entry.path), &mut entry)?
-                }
-                None => {}
+        let as_known = |entry: &Entry| match known.get(&entry.path) {
+            Some(known) if known.is_like(entry) && known.has_hashes() => {
+                Entry { hash: known.hash.clone(), chunks: known.chunks.clone(), ..entry.clone() }
             }
-            Ok(entry)
+            _ => entry.clone(),
         };
-        let manifest = Manifest::new(self.chosen.entries().iter().map(with_chunks).collect::<io::Result<_>>()?)?;
+        let manifest =
+            with_chunks(self.chosen.entries().iter().map(as_known).collect(), |entry| self.frozen.join(&entry.path))?;
         let rest = known.entries().iter().filter(|entry| entry.is_at(&self.shelf.live.join(&entry.path)));
         let all = Manifest::with_folders(manifest.entries().iter().chain(rest).cloned())?;
         // A full disk only costs the next copy some time.

@@ -15,12 +15,13 @@ use std::{
 use anyhow::Context;
 use towline_api::{Home, Upload};
 use towline_core::{Job, job::carried};
-use towline_files::{Entry, Kind, Manifest, Part, hash_file, transfer::Supply};
+use towline_files::{Entry, Kind, Manifest, Part, hash_file, hash_files, transfer::Supply};
 
 use self::listing::Rules;
 use crate::{connection::Connection, output};
 
-const CHUNK: usize = 256 << 10;
+/// Small files are sent together in so many bytes. The blocks of a large one are no smaller, and so are not copied for that.
+const CHUNK: usize = 128 << 10;
 /// Fewer files than this are hashed faster than their hashes are looked up and stored.
 const WORTH_CACHING: (usize, u64) = (50, 1 << 20);
 
@@ -220,17 +221,9 @@ impl Write for Chunks {
 }
 
 fn hash_all(root: &Path, files: &mut [&mut (Entry, Metadata)]) -> io::Result<()> {
-    let hash = |files: &mut [&mut (Entry, Metadata)]| {
-        files.iter_mut().try_for_each(|(entry, _)| hash_file(&root.join(&entry.path)).map(|hash| entry.hash = hash))
-    };
-    if files.len() < WORTH_CACHING.0 {
-        return hash(files);
-    }
-    let share = files.len().div_ceil(std::thread::available_parallelism().map_or(1, usize::from).min(8));
-    std::thread::scope(|scope| {
-        let workers: Vec<_> = files.chunks_mut(share).map(|files| scope.spawn(move || hash(files))).collect();
-        workers.into_iter().try_for_each(|worker| worker.join().expect("hashing does not panic"))
-    })
+    let hashes = hash_files(root, &files.iter().map(|(entry, _)| entry).collect::<Vec<_>>())?;
+    files.iter_mut().zip(hashes).for_each(|((entry, _), hash)| entry.hash = hash);
+    Ok(())
 }
 
 /// A file with the same inode, size and change time has the same bytes. Each line of the cache is `STAMP HASH`.
