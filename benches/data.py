@@ -93,19 +93,25 @@ def speeds(data: Path) -> Figures:
 
 
 def speeds_by_content() -> Figures:
-    """An input and a checkpoint, of bytes that neither side has seen. Nothing is deleted between rsync's copy and theirs."""
+    """An input and a checkpoint, of bytes that neither side has seen."""
 
     def turn(number: int) -> tuple[float, float, float, float]:
         data = make(Path("../new/big"), 2 * GIGABYTE)
-        copied = seconds(lambda: run("rsync", "--fsync", str(data), "../copy"))
+
+        def copy() -> float:
+            return seconds(lambda: run("rsync", "--fsync", str(data), "../copy"))
+
+        # Who writes first gets the pages that the last turn has freed, which a virtual machine fills much faster.
+        before = copy() if number % 2 == 0 else None
         uploaded = seconds(lambda: job(f"in{number}", "true", "-d", "--input", f"set={data.parent}"))
         delivered = seconds(lambda: towline("wait", f"in{number}"))
         saved = seconds(lambda: job("saved", f"ln {data} $TOWLINE_CHECKPOINT_DIR/big"))
+        copied = before or copy()
         run("rm", "../copy", str(data))
         towline("rm", "saved")
         return copied, uploaded / copied, delivered / copied, saved / copied
 
-    medians = (statistics.median(times) for times in zip(*map(turn, range(3)), strict=True))
+    medians = (statistics.median(times) for times in zip(*map(turn, range(4)), strict=True))
     return dict(zip(["rsync_fsync_new_s", "upload_ratio", "deliver_ratio", "checkpoint_ratio"], medians, strict=True))
 
 

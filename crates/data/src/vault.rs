@@ -123,8 +123,8 @@ impl Vault {
                 missing.retain(|part| !arrived.contains(&part.place));
             }
             let id = self.store.begin(&offer.bytes, &missing)?;
-            offer.fetch(&missing, &self.store.for_later())?;
-            self.store.finish(&id, &missing).map(|()| manifest.clone())
+            self.store.fetch_for_later(offer, &missing)?;
+            self.store.finish(&id, manifest).map(|()| manifest.clone())
         })
     }
 
@@ -138,7 +138,7 @@ impl Vault {
             file.seek(io::SeekFrom::Start(part.offset))?;
             self.store.take(part, &mut file)?;
         }
-        self.store.finish(&id, &missing).map(|()| manifest.clone())
+        self.store.finish(&id, &manifest).map(|()| manifest)
     }
 
     /// Takes in what a rank has left, from a folder on the server, and concludes its attempt if it was the last.

@@ -1,27 +1,30 @@
 //! Trees that are kept by content, so that a file or a chunk travels and is stored once.
+//!
+//! A part waits in `arrived` until its tree is finished, and moves to `files` only once it is on the disk. A power cut may
+//! leave zeros of the right size in its place, so it counts there only until the next boot.
 
 use std::{
-    collections::{HashSet, VecDeque},
+    collections::HashSet,
+    ffi::OsStr,
     fs::{self, File},
     io::{self, Read, Write},
     path::{Path, PathBuf},
-    sync::{Mutex, PoisonError},
+    sync::{LazyLock, Mutex, PoisonError},
     time::{Duration, SystemTime},
 };
 
 use crate::{
     ARRIVING, Manifest, Part, at, invalid, listing,
-    transfer::{Sink, Supply},
-    writing,
+    transfer::{Offer, Sink, Supply},
+    writing::{self, Writer},
 };
 
 /// Past this many new parts, one sync of the whole disk is faster than one for each.
 const SYNC_SINGLY: usize = 32;
 /// What has come of a larger file stays when its transfer breaks.
 const WORTH_RESUMING: u64 = 32 << 20;
-/// A part is likely to be on the disk once so many more have come.
-const BEHIND: usize = 64;
-const FOLDERS: [&str; 4] = ["partial", "whole", "files", "drafts"];
+const FOLDERS: [&str; 5] = ["partial", "whole", "files", "arrived", "drafts"];
+static BOOT: LazyLock<String> = LazyLock::new(towline_system::boot);
 
 #[derive(Clone, Debug)]
 pub struct ContentStore {
@@ -70,10 +73,17 @@ impl ContentStore {
         self.blob(part.hash).map(Supply::Blob)
     }
 
-    /// The size shows a file that a power cut has emptied.
+    fn arrival(&self, hash: &str) -> io::Result<PathBuf> {
+        Ok(self.root.join("arrived").join(format!("{}.{}", checked(hash)?, *BOOT)))
+    }
+
+    /// Of a finished tree.
     pub fn has_part(&self, part: &Part<'_>) -> bool {
-        self.blob(part.hash).and_then(fs::metadata).is_ok_and(|blob| blob.len() == part.length)
-            && self.owns("files", part.hash)
+        self.has_at(self.blob(part.hash), part)
+    }
+
+    fn has_at(&self, path: io::Result<PathBuf>, part: &Part<'_>) -> bool {
+        path.and_then(fs::metadata).is_ok_and(|file| file.len() == part.length) && self.owns("files", part.hash)
     }
 
     /// Whether the tree is here with all its files. That counts as a use of it.
@@ -97,7 +107,10 @@ impl ContentStore {
     pub fn missing<'a>(&self, manifest: &'a Manifest) -> io::Result<Vec<Part<'a>>> {
         let mut seen = HashSet::new();
         let parts = manifest.parts().map(|part| checked(part.hash).map(|_| part));
-        parts.filter(|part| !part.as_ref().is_ok_and(|part| self.has_part(part) || !seen.insert(part.hash))).collect()
+        // Once more at the end, since another transfer may move it meanwhile.
+        let has =
+            |part: &Part<'_>| self.has_part(part) || self.has_at(self.arrival(part.hash), part) || self.has_part(part);
+        parts.filter(|part| !part.as_ref().is_ok_and(|part| has(part) || !seen.insert(part.hash))).collect()
     }
 
     /// Notes a tree whose parts are about to come, and returns its id.
@@ -108,22 +121,33 @@ impl ContentStore {
         self.claim("partial", &id).map(|()| id)
     }
 
-    /// For parts that no job is waiting to read. They leave the page cache, and so evict nothing that jobs use.
-    pub fn for_later(&self) -> impl Sink {
-        ForLater { store: self, recent: Mutex::default() }
+    /// Fetches parts that no job is waiting to read, which then need not be in the page cache.
+    pub fn fetch_for_later(&self, offer: &mut Offer<'_, impl Read + Write>, parts: &[Part<'_>]) -> io::Result<()> {
+        // A chunk fills only some of a block.
+        Writer::run(6, |writer| offer.fetch(parts, &ForLater { store: self, writer: writer.into() }))
     }
 
-    /// Makes the tree whole and durable, with the parts that have come for it.
-    pub fn finish(&self, id: &str, new: &[Part<'_>]) -> io::Result<()> {
+    /// Makes the tree whole and durable, with the parts that have come for it, also in transfers that broke.
+    pub fn finish(&self, id: &str, manifest: &Manifest) -> io::Result<()> {
         let (partial, whole) = (self.path("partial", id)?, self.path("whole", id)?);
         let sync = |path: &Path| File::open(path)?.sync_all();
-        match new.len() {
-            0 => {}
-            1..=SYNC_SINGLY => {
-                new.iter().try_for_each(|part| sync(&self.blob(part.hash)?))?;
-                sync(&self.root.join("files"))?;
-            }
-            _ => towline_system::sync_file_system(&self.root)?,
+        let mut all: HashSet<PathBuf> = listing(&self.root.join("arrived")).map(|item| item.path()).collect();
+        let new: Vec<_> =
+            manifest.parts().filter_map(|part| Some((all.take(&self.arrival(part.hash).ok()?)?, part))).collect();
+        // Another transfer that has the part too may have moved it.
+        let unless_moved = |result: io::Result<()>, part: &Part<'_>| {
+            result.or_else(|error| {
+                if error.kind() == io::ErrorKind::NotFound && self.has_part(part) { Ok(()) } else { Err(error) }
+            })
+        };
+        if new.len() > SYNC_SINGLY {
+            towline_system::sync_file_system(&self.root)?;
+        } else {
+            new.iter().try_for_each(|(path, part)| unless_moved(sync(path), part))?;
+        }
+        new.iter().try_for_each(|(path, part)| unless_moved(fs::rename(path, self.blob(part.hash)?), part))?;
+        if !new.is_empty() {
+            sync(&self.root.join("files"))?;
         }
         // Another transfer of the same tree may have finished first.
         let renamed = sync(&partial).and_then(|()| fs::rename(&partial, &whole));
@@ -135,7 +159,7 @@ impl ContentStore {
     /// Keeps a manifest whose parts lie elsewhere, or are here already.
     pub fn put_manifest(&self, manifest: &Manifest) -> io::Result<String> {
         let (_held, id) = (self.hold()?, self.begin(&manifest.to_bytes(), &[])?);
-        self.finish(&id, &[]).map(|()| id)
+        self.finish(&id, manifest).map(|()| id)
     }
 
     /// Nothing is deleted while the result lives.
@@ -161,8 +185,12 @@ impl ContentStore {
         for folder in FOLDERS {
             for item in listing(&self.root.join(folder)) {
                 let name = item.file_name().to_string_lossy().into_owned();
-                let stays =
-                    if folder == "files" { used.contains(&name) } else { keep.contains(&name) || is_recent(&item) };
+                let hash = name.split('.').next().unwrap_or_default();
+                let stays = match folder {
+                    "files" => used.contains(hash),
+                    "arrived" => used.contains(hash) && !self.blob(hash)?.exists(),
+                    _ => keep.contains(&name) || is_recent(&item),
+                };
                 if !stays {
                     freed += item.metadata().map_or(0, |file| file.len());
                     crate::remove(&item.path())?;
@@ -171,7 +199,12 @@ impl ContentStore {
                 }
             }
             let claims = listing(&self.root.join("owners")).flat_map(|owner| listing(&owner.path().join(folder)));
-            for claim in claims.filter(|claim| !self.root.join(folder).join(claim.file_name()).exists()) {
+            // A part that is in use may still be on its way to `files`.
+            let stays = |name: &OsStr| {
+                self.root.join(folder).join(name).exists()
+                    || folder == "files" && used.contains(&*name.to_string_lossy())
+            };
+            for claim in claims.filter(|claim| !stays(&claim.file_name())) {
                 crate::remove(&claim.path())?;
             }
         }
@@ -214,17 +247,19 @@ impl ContentStore {
     }
 
     fn fill(&self, stem: &str, part: &Part<'_>, from: &mut dyn Read) -> io::Result<()> {
-        self.write(stem, &self.blob(part.hash)?, |file| {
-            writing::write(part, from, file, 0, None)?;
-            // Setting the size that it has already would let that reach the disk before its bytes.
-            if file.metadata()?.len() < part.length { file.set_len(part.length) } else { Ok(()) }
+        self.write(stem, &self.arrival(part.hash)?, |file| {
+            writing::write(part, from, file, 0, None).and_then(|()| end_in_hole(file, part.length))
         })?;
         self.claim("files", part.hash)
     }
 
+    fn new_draft(&self, stem: &str) -> PathBuf {
+        self.root.join("drafts").join(format!("{stem}{}", fastrand::u64(..)))
+    }
+
     /// A draft with a `stem` stays after a failure, unless its bytes are wrong or fill the disk.
     fn write(&self, stem: &str, path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
-        let draft = self.root.join("drafts").join(format!("{stem}{}", fastrand::u64(..)));
+        let draft = self.new_draft(stem);
         let written = File::create_new(&draft).map_err(at(&draft)).and_then(|mut file| fill(&mut file));
         written.and_then(|()| fs::rename(&draft, path)).inspect_err(|error| {
             if stem.is_empty() || matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::StorageFull) {
@@ -232,6 +267,11 @@ impl ContentStore {
             }
         })
     }
+}
+
+/// Zeros at a part's end were not written.
+fn end_in_hole(file: &File, length: u64) -> io::Result<()> {
+    if file.metadata()?.len() < length { file.set_len(length) } else { Ok(()) }
 }
 
 impl Sink for ContentStore {
@@ -242,17 +282,35 @@ impl Sink for ContentStore {
 
 struct ForLater<'a> {
     store: &'a ContentStore,
-    recent: Mutex<VecDeque<PathBuf>>,
+    writer: Mutex<Writer<'a>>,
+}
+
+/// Is deleted unless it has been renamed.
+struct Draft(PathBuf);
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
 }
 
 impl Sink for ForLater<'_> {
     fn take(&self, part: &Part<'_>, from: &mut dyn Read) -> io::Result<()> {
-        self.store.take(part, from)?;
-        let mut recent = self.recent.lock().unwrap_or_else(PoisonError::into_inner);
-        recent.push_back(self.store.blob(part.hash)?);
-        if let Some(Ok(written)) = (recent.len() > BEHIND).then(|| recent.pop_front()).flatten().map(File::open) {
-            towline_system::evict(&written, 0, 0);
+        let (store, hash, length) = (self.store, part.hash.to_owned(), part.length);
+        if length < writing::LARGE {
+            return store.take(part, from);
         }
-        Ok(())
+        let draft = Draft(store.new_draft(""));
+        let file = File::create_new(&draft.0).map_err(at(&draft.0))?;
+        let uncached = towline_system::open_uncached(&draft.0);
+        self.writer.lock().unwrap_or_else(PoisonError::into_inner).copy(part, from, move |block| {
+            let Draft(draft) = &draft;
+            block.write(&file, 0, uncached.as_ref())?;
+            if block.end() < length {
+                return Ok(());
+            }
+            end_in_hole(&file, length)?;
+            fs::rename(draft, store.arrival(&hash)?).and_then(|()| store.claim("files", &hash))
+        })
     }
 }

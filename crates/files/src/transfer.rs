@@ -349,7 +349,7 @@ impl<S: Read + Write> Offer<'_, S> {
         let missing = store.missing(manifest)?;
         let id = store.begin(&self.bytes, &missing)?;
         self.fetch(&missing, store)?;
-        store.finish(&id, &missing).map(|()| id)
+        store.finish(&id, manifest).map(|()| id)
     }
 
     /// Puts the entries that `is_wanted` chooses into the folder, unless they are there already, and deletes nothing.

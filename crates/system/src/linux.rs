@@ -85,7 +85,7 @@ pub fn begin_writing(file: &File, offset: u64, length: u64) {
     unsafe { libc::sync_file_range(file.as_raw_fd(), offset as _, length as _, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
-/// Takes a range out of the page cache, with a length of 0 to the file's end. What is not on the disk yet only begins to be written.
+/// Takes a range out of the page cache. What is not on the disk yet only begins to be written.
 pub fn evict(file: &File, offset: u64, length: u64) {
     let _ = posix_fadvise(file, offset as _, length as _, PosixFadviseAdvice::POSIX_FADV_DONTNEED);
 }

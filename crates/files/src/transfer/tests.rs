@@ -126,19 +126,75 @@ fn a_file_that_changes_on_its_way_does_not_arrive() {
     }
 }
 
-#[test]
-fn a_store_keeps_no_bytes_under_the_hash_of_others() {
-    let place = tempfile::tempdir().unwrap();
-    let store = ContentStore::at(place.path().into());
-    let _held = store.hold().unwrap();
-    for size in [0, 5, (17 << 20) + 1] {
-        let (bytes, mut entry) = (noise(size), Entry { size: size as u64, ..Entry::default() });
-        for (hash, is_right) in [(Manifest::id(b"other"), false), (Manifest::id(&bytes), true)] {
-            entry.hash = hash;
-            let part = Part { place: 0, entry: &entry, offset: 0, length: entry.size, hash: &entry.hash };
-            assert_eq!(store.take(&part, &mut bytes.as_slice()).is_ok(), is_right, "{size}");
-            assert!(fs::read(store.blob(part.hash).unwrap()).ok().as_ref() == is_right.then_some(&bytes), "{size}");
+/// Both ways into a store.
+fn stored(store: &ContentStore, manifest: &Manifest, from: &Path, is_for_later: bool) -> io::Result<()> {
+    let offer =
+        |stream: &mut _| send(stream, Ok(manifest.to_bytes()), |part| Ok(Supply::File(from.join(&part.entry.path))));
+    connected(offer, |offer, manifest| {
+        if !is_for_later {
+            return offer.store(manifest, store).map(drop);
         }
+        let (_held, missing) = (store.hold()?, store.missing(manifest)?);
+        let id = store.begin(&offer.bytes, &missing)?;
+        store.fetch_for_later(offer, &missing).and_then(|()| store.finish(&id, manifest))
+    })
+}
+
+#[test]
+fn a_store_keeps_each_size_whole_and_no_bytes_under_the_hash_of_others() {
+    let place = tempfile::tempdir().unwrap();
+    let from = place.path().join("from");
+    fs::create_dir(&from).unwrap();
+    let sizes = [0, 5, (300 << 10) + 1, 400 << 10, 2 << 20, (2 << 20) + 1, (17 << 20) + 1];
+    let mut files = sizes.map(noise).to_vec();
+    files.extend([[noise(70 << 10), vec![0; 300 << 10]].concat(), vec![0; 300 << 10]]);
+    let entry = |(name, bytes): (usize, &Vec<u8>), hash| {
+        fs::write(from.join(name.to_string()), bytes).unwrap();
+        Entry { path: name.to_string(), size: bytes.len() as u64, hash, ..Entry::default() }
+    };
+    let right =
+        Manifest::new(files.iter().enumerate().map(|file| entry(file, Manifest::id(file.1))).collect()).unwrap();
+    let wrong =
+        Manifest::new(files.iter().enumerate().map(|file| entry(file, Manifest::id(&[file.0 as u8]))).collect())
+            .unwrap();
+    for is_for_later in [false, true] {
+        let store = ContentStore::at(place.path().join(is_for_later.to_string()));
+        assert!(stored(&store, &wrong, &from, is_for_later).is_err_and(|error| error.to_string().contains("changed")));
+        assert_eq!(store.missing(&wrong).unwrap().len(), files.len());
+        assert_eq!(crate::listing(&store.root.join("drafts")).count(), 0);
+        stored(&store, &right, &from, is_for_later).unwrap();
+        for bytes in &files {
+            assert!(fs::read(store.blob(&Manifest::id(bytes)).unwrap()).unwrap() == *bytes, "{}", bytes.len());
+        }
+    }
+}
+
+#[test]
+fn what_a_broken_transfer_has_left_in_a_store_counts_until_a_power_cut() {
+    for (is_for_later, has_lost_power) in [(false, false), (false, true), (true, false), (true, true)] {
+        let place = tempfile::tempdir().unwrap();
+        let (from, all) = (place.path().join("from"), ContentStore::at(place.path().join("store")));
+        let (store, first) = (all.of_owner("own"), noise(256 << 10));
+        fs::create_dir(&from).unwrap();
+        fs::write(from.join("first"), &first).unwrap();
+        fs::write(from.join("second"), "text").unwrap();
+        let manifest = chunked(&from);
+        fs::remove_file(from.join("second")).unwrap();
+        stored(&store, &manifest, &from, is_for_later).unwrap_err();
+        let tidy =
+            || all.collect_garbage(std::time::Duration::from_hours(1), &std::collections::HashSet::new()).unwrap();
+        tidy();
+        if has_lost_power {
+            let arrived = crate::listing(&store.root.join("arrived")).next().unwrap().path();
+            fs::write(&arrived, vec![0; first.len()]).unwrap();
+            fs::rename(&arrived, arrived.with_extension("another-boot")).unwrap();
+        }
+        assert_eq!(store.missing(&manifest).unwrap().len(), 1 + usize::from(has_lost_power));
+        fs::write(from.join("second"), "text").unwrap();
+        stored(&store, &manifest, &from, is_for_later).unwrap();
+        tidy();
+        assert!(fs::read(store.blob(&Manifest::id(&first)).unwrap()).unwrap() == first);
+        assert_eq!(crate::listing(&store.root.join("arrived")).count(), 0);
     }
 }
 

@@ -55,7 +55,7 @@ pub async fn begin(State(app): Shared, caller: Caller, body: Body) -> Result<Jso
         let missing = snapshots.missing(&manifest)?;
         let id = snapshots.begin(&bytes, &missing)?;
         if missing.is_empty() {
-            snapshots.finish(&id, &[])?;
+            snapshots.finish(&id, &manifest)?;
         }
         let received = missing.first().map_or(0, |part| snapshots.received(part));
         Ok(Json(Upload { id, missing: missing.iter().map(|part| part.place).collect(), received }))
@@ -88,7 +88,7 @@ pub async fn finish(
             let why = format!("{} is missing, and is not among the files sent", part.entry.path);
             return Err(io::Error::new(io::ErrorKind::InvalidData, why));
         }
-        snapshots.finish(&id, &sent)?;
+        snapshots.finish(&id, &manifest)?;
         // A reply before the body's last chunk would break the sender's pipe.
         body.read(&mut [0]).map(drop)
     };
