@@ -6,7 +6,7 @@
 use std::{
     collections::HashSet,
     ffi::OsStr,
-    fs::{self, File},
+    fs::{self, File, TryLockError},
     io::{self, Read, Write},
     path::{Path, PathBuf},
     sync::{LazyLock, Mutex, PoisonError},
@@ -39,6 +39,9 @@ fn checked(hash: &str) -> io::Result<&str> {
 }
 
 impl ContentStore {
+    /// The folder of the finished trees. A copy of the store that takes it first has all their parts.
+    pub const WHOLE: &str = "whole";
+
     pub fn at(root: PathBuf) -> Self {
         Self { root, owned: None }
     }
@@ -82,6 +85,11 @@ impl ContentStore {
         self.has_at(self.blob(part.hash), part)
     }
 
+    /// Looks once more at the end, since another transfer may move it meanwhile.
+    fn is_here(&self, part: &Part<'_>) -> bool {
+        self.has_part(part) || self.has_at(self.arrival(part.hash), part) || self.has_part(part)
+    }
+
     fn has_at(&self, path: io::Result<PathBuf>, part: &Part<'_>) -> bool {
         path.and_then(fs::metadata).is_ok_and(|file| file.len() == part.length) && self.owns("files", part.hash)
     }
@@ -107,18 +115,26 @@ impl ContentStore {
     pub fn missing<'a>(&self, manifest: &'a Manifest) -> io::Result<Vec<Part<'a>>> {
         let mut seen = HashSet::new();
         let parts = manifest.parts().map(|part| checked(part.hash).map(|_| part));
-        // Once more at the end, since another transfer may move it meanwhile.
-        let has =
-            |part: &Part<'_>| self.has_part(part) || self.has_at(self.arrival(part.hash), part) || self.has_part(part);
-        parts.filter(|part| !part.as_ref().is_ok_and(|part| has(part) || !seen.insert(part.hash))).collect()
+        parts.filter(|part| !part.as_ref().is_ok_and(|part| self.is_here(part) || !seen.insert(part.hash))).collect()
     }
 
     /// Notes a tree whose parts are about to come, and returns its id.
     pub fn begin(&self, bytes: &[u8], missing: &[Part<'_>]) -> io::Result<String> {
         let id = Manifest::id(bytes);
+        self.forget_earlier_boots();
         crate::check_room(&self.root, missing.iter().fold(0, |sum, part| part.length.saturating_add(sum)))?;
-        self.write("", &self.path("partial", &id)?, |file| file.write_all(bytes))?;
+        let partial = self.path("partial", &id)?;
+        self.write("", |file| file.write_all(bytes), |draft| fs::rename(draft, partial))?;
         self.claim("partial", &id).map(|()| id)
+    }
+
+    /// On a shared disk, another boot may be that of another machine.
+    fn forget_earlier_boots(&self) {
+        let others = listing(&self.root.join("arrived")).map(|item| item.path());
+        let mut others = others.filter(|path| path.extension().unwrap_or_default() != BOOT.as_str()).peekable();
+        if others.peek().is_some() && !towline_system::is_shared_disk(&self.root) {
+            others.for_each(|path| drop(fs::remove_file(path)));
+        }
     }
 
     /// Fetches parts that no job is waiting to read, which then need not be in the page cache.
@@ -131,7 +147,8 @@ impl ContentStore {
     pub fn finish(&self, id: &str, manifest: &Manifest) -> io::Result<()> {
         let (partial, whole) = (self.path("partial", id)?, self.path("whole", id)?);
         let sync = |path: &Path| File::open(path)?.sync_all();
-        let mut all: HashSet<PathBuf> = listing(&self.root.join("arrived")).map(|item| item.path()).collect();
+        let all = fs::read_dir(self.root.join("arrived"))?.map(|item| Ok(item?.path()));
+        let mut all: HashSet<PathBuf> = all.collect::<io::Result<_>>()?;
         let new: Vec<_> =
             manifest.parts().filter_map(|part| Some((all.take(&self.arrival(part.hash).ok()?)?, part))).collect();
         // Another transfer that has the part too may have moved it.
@@ -181,6 +198,7 @@ impl ContentStore {
             let age = item.metadata().and_then(|file| file.modified()).map(|at| at.elapsed().unwrap_or_default());
             age.is_ok_and(|age| age < unused_for)
         };
+        self.forget_earlier_boots();
         let (mut used, mut freed) = (HashSet::new(), 0);
         for folder in FOLDERS {
             for item in listing(&self.root.join(folder)) {
@@ -234,23 +252,42 @@ impl ContentStore {
         if part.length < WORTH_RESUMING && received == 0 {
             return self.take(part, rest);
         }
-        let drafts: Vec<_> = self.drafts_of(part).collect();
-        let beginning: Box<dyn Read> = match drafts.iter().find(|(length, _)| *length >= received) {
-            _ if received == 0 => Box::new(io::empty()),
-            Some((_, path)) => Box::new(File::open(path)?.take(received)),
-            None => return Err(invalid(format!("the beginning of {} is gone; try again", part.entry.path))),
-        };
-        for (_, path) in drafts {
+        // One that is locked, or still empty, is of an upload that is going on.
+        let drafts = self.drafts_of(part).filter(|(length, _)| *length > 0);
+        let mut drafts: Vec<_> =
+            drafts.filter_map(|(length, path)| Some((length, File::open(&path).ok()?, path))).collect();
+        for (_, _, path) in
+            drafts.iter().filter(|(_, file, _)| !matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+        {
             let _ = fs::remove_file(path);
         }
+        drafts.retain(|(length, ..)| received > 0 && *length >= received);
+        let beginning: Box<dyn Read> = match drafts.pop() {
+            _ if received == 0 => Box::new(io::empty()),
+            Some((_, file, _)) => Box::new(file.take(received)),
+            None if self.is_here(part) => {
+                return io::copy(&mut rest.take(part.length.saturating_sub(received)), &mut io::sink()).map(drop);
+            }
+            None => return Err(invalid(format!("the beginning of {} is gone; try again", part.entry.path))),
+        };
         self.fill(&self.stem(part), part, &mut beginning.chain(rest))
     }
 
     fn fill(&self, stem: &str, part: &Part<'_>, from: &mut dyn Read) -> io::Result<()> {
-        self.write(stem, &self.arrival(part.hash)?, |file| {
+        let fill = |file: &mut File| {
+            if !stem.is_empty() {
+                let _ = file.lock();
+            }
             writing::write(part, from, file, 0, None).and_then(|()| end_in_hole(file, part.length))
-        })?;
-        self.claim("files", part.hash)
+        };
+        self.write(stem, fill, |draft| self.admit(draft, part.hash))
+    }
+
+    /// One that has arrived already stays, since its transfer may have synced it.
+    fn admit(&self, draft: &Path, hash: &str) -> io::Result<()> {
+        let arrival = self.arrival(hash)?;
+        if arrival.exists() { fs::remove_file(draft) } else { fs::rename(draft, arrival) }?;
+        self.claim("files", hash)
     }
 
     fn new_draft(&self, stem: &str) -> PathBuf {
@@ -258,10 +295,15 @@ impl ContentStore {
     }
 
     /// A draft with a `stem` stays after a failure, unless its bytes are wrong or fill the disk.
-    fn write(&self, stem: &str, path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    fn write(
+        &self,
+        stem: &str,
+        fill: impl FnOnce(&mut File) -> io::Result<()>,
+        place: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> io::Result<()> {
         let draft = self.new_draft(stem);
-        let written = File::create_new(&draft).map_err(at(&draft)).and_then(|mut file| fill(&mut file));
-        written.and_then(|()| fs::rename(&draft, path)).inspect_err(|error| {
+        let mut file = File::create_new(&draft).map_err(at(&draft))?;
+        fill(&mut file).and_then(|()| place(&draft)).inspect_err(|error| {
             if stem.is_empty() || matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::StorageFull) {
                 let _ = fs::remove_file(&draft);
             }
@@ -310,7 +352,7 @@ impl Sink for ForLater<'_> {
                 return Ok(());
             }
             end_in_hole(&file, length)?;
-            fs::rename(draft, store.arrival(&hash)?).and_then(|()| store.claim("files", &hash))
+            store.admit(draft, &hash)
         })
     }
 }

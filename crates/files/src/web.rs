@@ -54,8 +54,7 @@ impl Request {
             ureq::Error::BadUri(_) => "the URL cannot be used".into(),
             error => error.to_string(),
         };
-        let is_final = matches!(error, ureq::Error::StatusCode(code @ 400..429) if *code != 408)
-            || matches!(error, ureq::Error::Io(error) if error.kind() == io::ErrorKind::InvalidData);
+        let is_final = matches!(error, ureq::Error::StatusCode(code @ 400..429) if *code != 408);
         let kind = if is_final { io::ErrorKind::PermissionDenied } else { io::ErrorKind::Other };
         io::Error::new(kind, format!("{}: {why}", host.unwrap_or_default()))
     }

@@ -181,9 +181,7 @@ fn what_a_broken_transfer_has_left_in_a_store_counts_until_a_power_cut() {
         let manifest = chunked(&from);
         fs::remove_file(from.join("second")).unwrap();
         stored(&store, &manifest, &from, is_for_later).unwrap_err();
-        let tidy =
-            || all.collect_garbage(std::time::Duration::from_hours(1), &std::collections::HashSet::new()).unwrap();
-        tidy();
+        all.collect_garbage(std::time::Duration::from_hours(1), &std::collections::HashSet::new()).unwrap();
         if has_lost_power {
             let arrived = crate::listing(&store.root.join("arrived")).next().unwrap().path();
             fs::write(&arrived, vec![0; first.len()]).unwrap();
@@ -192,10 +190,46 @@ fn what_a_broken_transfer_has_left_in_a_store_counts_until_a_power_cut() {
         assert_eq!(store.missing(&manifest).unwrap().len(), 1 + usize::from(has_lost_power));
         fs::write(from.join("second"), "text").unwrap();
         stored(&store, &manifest, &from, is_for_later).unwrap();
-        tidy();
         assert!(fs::read(store.blob(&Manifest::id(&first)).unwrap()).unwrap() == first);
         assert_eq!(crate::listing(&store.root.join("arrived")).count(), 0);
     }
+}
+
+/// Calls its function once its first bytes have been read.
+struct Interrupted<'a, F>(&'a [u8], Option<F>);
+
+impl<F: FnOnce()> Read for Interrupted<'_, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if let Some(meanwhile) = self.1.take_if(|_| self.0.len() < 8 << 20) {
+            meanwhile();
+        }
+        self.0.read(buffer)
+    }
+}
+
+#[test]
+fn uploads_of_one_large_file_at_once_all_succeed() {
+    let (place, bytes) = (tempfile::tempdir().unwrap(), noise(32 << 20));
+    let store = ContentStore::at(place.path().into());
+    let entry = Entry { path: "a".into(), size: 32 << 20, hash: Manifest::id(&bytes), ..Entry::default() };
+    let (_held, manifest) = (store.hold().unwrap(), Manifest::new(vec![entry]).unwrap());
+    let (part, mut received) = (manifest.parts().next().unwrap(), 0);
+    let upload = |received: u64| {
+        let mut rest = &bytes[received as usize..];
+        store.take_rest(&part, received, &mut rest).unwrap();
+        assert!(rest.is_empty());
+    };
+    let others = || {
+        received = store.received(&part);
+        upload(0);
+        upload(received);
+    };
+    store.take_rest(&part, 0, &mut Interrupted(&bytes, Some(others))).unwrap();
+    assert!(received > 0);
+    upload(received);
+    store.put_manifest(&manifest).unwrap();
+    assert!(fs::read(store.blob(part.hash).unwrap()).unwrap() == bytes);
+    assert_eq!(crate::listing(&store.root.join("drafts")).count(), 0);
 }
 
 #[test]

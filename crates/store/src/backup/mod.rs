@@ -16,7 +16,10 @@ pub use restore::{Restoring, restore};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sqlx::{AnyConnection, AssertSqlSafe, Column, Row, any::AnyRow};
-use towline_files::checkpoint::{LEDGER, SHELF};
+use towline_files::{
+    ContentStore,
+    checkpoint::{LEDGER, SHELF},
+};
 
 use crate::{
     Error, Result,
@@ -179,15 +182,60 @@ impl<W: Write> Archive<W> {
             }
             // A ledger names only whole generations, and none of those is deleted while its lock is held.
             let has_ledger = kind.is_dir() && from.join(LEDGER).exists() && is_towlines(name);
-            let _held = has_ledger.then(|| towline_files::lock(&from.join("lock"), File::lock_shared)).transpose()?;
+            // Likewise for snapshots.
+            let has_lock = has_ledger || kind.is_dir() && name == Path::new("files/node/snapshots");
+            let _held = has_lock.then(|| towline_files::lock(&from.join("lock"), File::lock_shared)).transpose()?;
             if has_ledger {
                 self.add_file(&name.join(LEDGER), &File::open(from.join(LEDGER))?)?;
             }
             let mut items = if kind.is_dir() { fs::read_dir(from)?.collect::<io::Result<_>>()? } else { Vec::new() };
             items.retain(|item| !has_ledger || item.file_name() != LEDGER);
+            items.sort_by_key(|item| item.file_name() != ContentStore::WHOLE);
             let counts = items.iter().map(|item| self.add_tree(&item.path(), &name.join(item.file_name())));
             counts.chain([Ok(has_ledger.into())]).sum()
         };
         add().or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(0) } else { Err(error) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use towline_files::{Entry, Manifest, transfer::Sink};
+
+    use super::*;
+
+    /// Calls its function before each write.
+    struct Busy<F>(Vec<u8>, F);
+
+    impl<F: FnMut()> Write for Busy<F> {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.1();
+            self.0.write(bytes)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn snapshots_that_are_finished_during_a_backup_are_in_it_with_their_files_or_not_at_all() {
+        let (home, restored) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let (store, name, mut sent) = (ContentStore::at(home.path().into()), Path::new("files/node/snapshots"), 0_u8);
+        let mut upload = || {
+            sent = sent.saturating_add(1);
+            let entry = Entry { path: "a".into(), size: 1, hash: Manifest::id(&[sent]), ..Entry::default() };
+            let (_held, manifest) = (store.hold().unwrap(), Manifest::new(vec![entry]).unwrap());
+            store.take(&manifest.parts().next().unwrap(), &mut &[sent][..]).unwrap();
+            store.put_manifest(&manifest).unwrap();
+        };
+        upload();
+        let mut archive = Archive(tar::Builder::new(Busy(Vec::new(), upload)));
+        archive.add_tree(home.path(), name).unwrap();
+        tar::Archive::new(&archive.0.into_inner().unwrap().0[..]).unpack(restored.path()).unwrap();
+        let store = ContentStore::at(restored.path().join(name));
+        let trees = towline_files::listing(&store.root.join(ContentStore::WHOLE));
+        let lacking = trees.map(|tree| store.manifest(&tree.file_name().to_string_lossy()).unwrap());
+        assert_eq!(lacking.map(|tree| store.missing(&tree).unwrap().len()).max(), Some(0));
     }
 }
