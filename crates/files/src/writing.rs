@@ -62,7 +62,7 @@ type Destination<'a> = Arc<dyn Fn(&mut Block) -> io::Result<()> + Send + Sync + 
 pub struct Writer<'a> {
     filled: mpsc::Sender<(Block, Destination<'a>)>,
     empty: mpsc::Receiver<Block>,
-    /// So many blocks have yet to be made, for a start or in place of one whose part has failed.
+    /// So many blocks have yet to be made.
     lacking: usize,
 }
 
@@ -83,7 +83,7 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// The last block does not come to `to` unless the part has the bytes of its hash.
+    /// What has come before a break goes to `to` too, but the last bytes only if the part has those of its hash.
     pub fn copy(
         &mut self,
         part: &Part<'_>,
@@ -97,9 +97,11 @@ impl<'a> Writer<'a> {
             self.lacking = self.lacking.saturating_sub(1);
             (block.offset, block.length) = (offset, length as usize);
             // In pieces that are still in the processor's cache when they are hashed.
-            let mut pieces = block.bytes().chunks_mut(parts::BLOCK as usize);
-            pieces.try_for_each(|piece| from.read_exact(piece)).inspect_err(|_| self.lacking += 1)?;
-            self.filled.send((block, to.clone())).or(Err(io::ErrorKind::BrokenPipe))?;
+            let (mut pieces, mut length) = (block.bytes().chunks_mut(parts::BLOCK as usize), 0);
+            let read = pieces.try_for_each(|piece| from.read_exact(piece).map(|()| length += piece.len()));
+            block.length = length;
+            let sent = self.filled.send((block, to.clone()));
+            read.and(sent.or(Err(io::ErrorKind::BrokenPipe.into())))?;
         }
         Ok(())
     }

@@ -226,13 +226,13 @@ fn the_upload_of_a_large_file_goes_on_from_where_it_broke() {
     };
     let id = begin()["id"].take();
     other.shell(&format!(
-        "(echo [0]; head -c 10M ../set/big) | {curl} -T - http://x/api/v1/snapshots/{}",
+        "(echo [0]; head -c 9M ../set/big) | {curl} -T - http://x/api/v1/snapshots/{}",
         id.as_str().unwrap()
     ));
-    assert_eq!(begin()["received"], 10 << 20);
+    assert_eq!(begin()["received"], 9 << 20);
     other.ok("server stop");
     other.ok("ps");
-    assert_eq!(begin()["received"], 10 << 20);
+    assert_eq!(begin()["received"], 9 << 20);
     assert_eq!(other.ok(job), expected);
     assert_eq!(other.shell("ls -A $TOWLINE_HOME/node/*/drafts"), "");
 }
