@@ -16,6 +16,7 @@ mod login;
 mod network;
 mod peers;
 mod pod;
+mod ports;
 mod process;
 mod rented;
 mod runner;

@@ -3,7 +3,7 @@
 //! It lives as long as one connection and keeps nothing that matters in memory. The next agent finds every task
 //! again in the spools: one that is locked has a live runner, and one with an exit record has ended.
 
-pub mod allot;
+mod cores;
 mod fitness;
 mod gpus;
 mod recovery;
@@ -39,6 +39,7 @@ use self::{fitness::Fitness, gpus::Gpus, shipping::Shipper, successes::Successes
 use crate::{
     handover::Line,
     inventory,
+    ports::{self, Claim},
     runner::{self, Inheritance},
     system::{self, CommandLine, Reaped},
 };
@@ -113,6 +114,7 @@ pub fn serve(folder: NodeFolder, keep_logs_in: Option<PathBuf>, watch: Option<Gp
 struct Live {
     started: Started,
     runner: Runner,
+    port: Claim,
 }
 
 enum Runner {
@@ -316,16 +318,18 @@ impl Agent {
         task.limits.cpu_share.take_if(|share| share.only_beside_others && self.live.is_empty());
         let bound =
             task.limits.millicpus.or(task.limits.cpu_share.filter(|share| share.binds).map(|share| share.millicpus));
-        let others = || self.live.values().map(|live| &live.started);
-        let last = idle.as_ref().map(|idle| &idle.started).filter(|last| now() - last.at < FRESH_PORT_MS);
+        let others = self.live.values().map(|live| &live.started);
+        let (idle, last) = idle.map(|Live { started, runner, port }| ((started, runner), port)).unzip();
+        let last = last.filter(|_| idle.as_ref().is_some_and(|(last, _)| now() - last.at < FRESH_PORT_MS));
+        let port = task.port.map(Claim::on).or(last).map_or_else(|| Claim::any(ports::RENDEZVOUS), Ok)?;
         let mut started = Started {
             at: now(),
             pid: 0,
             slot: task.slot,
             gpus: task.gpus.clone(),
             gpu_share: task.limits.gpu_share,
-            port: task.port.or(last.map(|last| last.port)).map_or_else(|| allot::port(&others()), Ok)?,
-            cores: bound.map(|millicpus| allot::cores(millicpus, &near, &others())).unwrap_or_default(),
+            port: port.port,
+            cores: bound.map(|millicpus| cores::choose(millicpus, &near, &others)).unwrap_or_default(),
             tenant: task.tenant.clone(),
             writes_to: (task.mounts.iter().filter(|mount| task.tenant.is_some() && !mount.read_only))
                 .map(|mount| mount.from.clone().into())
@@ -334,8 +338,8 @@ impl Agent {
         };
         let spool = File::create_new(self.spool_path(&key))?;
         spool.lock()?;
-        let reused = idle.filter(|idle| idle.started.tenant == started.tenant).and_then(|idle| match idle.runner {
-            Runner::Child(Some(mut line)) => line.give(&task, &started, &spool).ok().map(|()| (idle.started.pid, line)),
+        let reused = idle.filter(|(last, _)| last.tenant == started.tenant).and_then(|(last, runner)| match runner {
+            Runner::Child(Some(mut line)) => line.give(&task, &started, &spool).ok().map(|()| (last.pid, line)),
             _ => None,
         });
         let line;
@@ -344,7 +348,7 @@ impl Agent {
         if let Some(shipper) = &mut self.shipper {
             shipper.add(&key, Some(0));
         }
-        self.live.insert(key, Live { started, runner: Runner::Child(Some(line)) });
+        self.live.insert(key, Live { started, runner: Runner::Child(Some(line)), port });
         Ok(())
     }
 

@@ -27,6 +27,7 @@ use towline_protocol::{
 use super::{Agent, Live, Runner};
 use crate::{
     control_groups, engine,
+    ports::Claim,
     process::Processes,
     system, tenancy,
     workdir::{self, leftovers},
@@ -91,7 +92,7 @@ impl Agent {
             let watch = system::watch_process(Pid::from_raw(started.pid));
             let lives = self.runner_lives(&key);
             let runner = if lives { Runner::Adopted(watch) } else { Runner::Dead { just_now: false } };
-            self.live.insert(key.clone(), Live { started, runner });
+            self.live.insert(key.clone(), Live { port: Claim::on(started.port), started, runner });
             if let Some(exit) = Reader(&spool).exit()?.filter(|_| !lives) {
                 self.finish(key, exit);
             }

@@ -29,10 +29,10 @@ use towline_protocol::{
 
 use super::{HOSTS, Place, launcher::Peers, pause, read_json, relay::Relay};
 use crate::{
-    agent::allot,
     engine,
     gpus::names,
     network,
+    ports::{self, Claim},
     process::Processes,
     runner::{self, Inheritance},
     streams::usage::{self, Meter},
@@ -77,6 +77,7 @@ pub fn serve(node: &NodeFolder, array_task: &str, attempt: &str, number: Option<
         .ok_or_else(|| io::Error::other("error: the launcher has not started one task on each node"))?;
     let mut task: TaskSpec = read_json(&place.array_task.task())?;
     let (key, relay) = (place.key(attempt, number), Relay::open(place.batch.network));
+    let rendezvous = (number == 0).then(|| Claim::any(ports::RENDEZVOUS)).transpose()?;
     let progress = Progress {
         array_task: array_task.into(),
         reach: Reach {
@@ -95,7 +96,7 @@ pub fn serve(node: &NodeFolder, array_task: &str, attempt: &str, number: Option<
             .into_iter()
             .find_map(|name| env::var(name).ok()?.parse().ok())
             .unwrap_or(1),
-        port: if number == 0 { allot::port(&[].iter())? } else { 0 },
+        port: rendezvous.as_ref().map_or(0, |claim| claim.port),
         relay: relay.as_ref().ok().map(Relay::address),
         lifetime_ms: (place.batch.is_replica && number == 0)
             .then(|| super::launcher::lifetime(&place))

@@ -12,7 +12,11 @@ use towline_protocol::{
     task::{DEV, TaskSpec},
 };
 
-use crate::{agent::allot, rented, streams::tunnel::loopbacks};
+use crate::{
+    ports::{self, Claim},
+    rented,
+    streams::tunnel::loopbacks,
+};
 
 /// The runner reads no output meanwhile.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -22,16 +26,17 @@ fn connect(port: u16) -> Option<TcpStream> {
     loopbacks(port).iter().find_map(|address| TcpStream::connect_timeout(address, PATIENCE).ok())
 }
 
-/// Sets `PORT`, and returns the ports on which whatever answers is the task.
-pub fn choose_ports(task: &mut TaskSpec, started_at: i64) -> Vec<u16> {
-    let Some(serving) = &task.serving else { return Vec::new() };
+/// Sets `PORT`, and returns the ports on which the task may answer, with the claim on its own.
+pub fn choose_ports(task: &mut TaskSpec, started_at: i64) -> (Vec<u16>, Option<Claim>) {
+    let Some(serving) = &task.serving else { return Default::default() };
     // Runners are forks, and would all draw the same.
     fastrand::seed(started_at as u64 ^ u64::from(std::process::id()) << 40);
     let named = task.env.get("PORT").and_then(|port| port.parse().ok());
-    let given = named.or_else(|| allot::serving_port().ok()).unwrap_or_default();
+    let claim = named.map(Claim::on).or_else(|| Claim::any(ports::SERVING).ok());
+    let given = claim.as_ref().map_or(0, |claim| claim.port);
     task.env.add_missing("PORT", &given.to_string());
     let ports = [given].into_iter().chain(serving.fixed_port.filter(|fixed| *fixed != given));
-    ports.map(|port| if connect(port).is_none() { port } else { 0 }).collect()
+    (ports.map(|port| if connect(port).is_none() { port } else { 0 }).collect(), claim)
 }
 
 pub struct Notebook {

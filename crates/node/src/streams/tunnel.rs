@@ -31,6 +31,7 @@ use towline_protocol::{
 };
 
 use super::{Stdio, read_line};
+use crate::ports;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
 const DIALLING: Duration = Duration::from_secs(4);
@@ -42,30 +43,36 @@ pub fn loopbacks(port: u16) -> [SocketAddr; 2] {
 
 pub fn serve(node: &NodeFolder, key: &str) -> io::Result<()> {
     let spool = File::open(node.spools().join(key))?;
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(carry(&spool))
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(carry(&spool, key))
 }
 
-async fn listening(spool: &File) -> io::Result<Option<Listening>> {
-    let ports = Reader(spool).started()?.map(|started| started.serves_on).unwrap_or_default();
-    for (place, port) in ports.into_iter().enumerate() {
+/// `taken` gathers the ports that strangers have, since finding that out is slow.
+async fn listening(spool: &File, key: &str, taken: &mut Vec<u16>) -> io::Result<Option<Listening>> {
+    let started = Reader(spool).started()?.unwrap_or_default();
+    for (place, &port) in started.serves_on.iter().enumerate() {
         for address in loopbacks(port) {
-            if TcpStream::connect(address).await.is_ok() {
+            if taken.contains(&port) || TcpStream::connect(address).await.is_err() {
+                continue;
+            }
+            if ports::SERVING.contains(&port) || !ports::is_a_strangers(port, key, &started) {
                 return Ok(Some(Listening { address, is_given: place == 0, echoes: true }));
             }
+            taken.push(port);
         }
     }
     Ok(None)
 }
 
-async fn carry(spool: &File) -> io::Result<()> {
+async fn carry(spool: &File, key: &str) -> io::Result<()> {
     let own = |file: BorrowedFd<'_>| {
         fcntl(file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         file.try_clone_to_owned()
     };
     let mut input = pipe::Receiver::from_owned_fd_unchecked(own(io::stdin().as_fd())?)?;
     let mut output = pipe::Sender::from_owned_fd_unchecked(own(io::stdout().as_fd())?)?;
+    let mut taken = Vec::new();
     let found = loop {
-        if let Some(found) = listening(spool).await? {
+        if let Some(found) = listening(spool, key, &mut taken).await? {
             break found;
         }
         // The server says nothing before the line, so this is its end.
@@ -84,7 +91,8 @@ pub fn dial_back(node: &NodeFolder, key: &str) -> io::Result<()> {
     let (spool, mut stream) = (File::open(node.spools().join(key))?, Stdio::open()?);
     let invitation = serde_json::from_str(&read_line(&mut stream, LONGEST_INVITATION)?)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let found = listening(&spool).await?.ok_or_else(|| io::Error::other("it listens on no port"))?;
+        let found =
+            listening(&spool, key, &mut Vec::new()).await?.ok_or_else(|| io::Error::other("it listens on no port"))?;
         let socket = dial(&invitation).await.inspect_err(|error| drop(writeln!(stream, "{error}")))?;
         writeln!(stream, "{CONNECTED}")?;
         let (input, output) = tokio::io::split(socket);

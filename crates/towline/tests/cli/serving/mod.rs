@@ -10,7 +10,10 @@ use std::{
     collections::BTreeSet,
     io::{Read, Write},
     net::{TcpListener, TcpStream},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use serde_json::{Value, json};
@@ -30,8 +33,11 @@ pub fn agents() -> Team {
     team
 }
 
+/// No two tests get the same, however late they bind it.
 pub fn free_port() -> u16 {
+    static GIVEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
     std::iter::repeat_with(|| fastrand::u16(2000..7000))
+        .filter(|port| GIVEN.lock().unwrap().insert(*port))
         .find(|port| TcpListener::bind(("0.0.0.0", *port)).is_ok())
         .unwrap()
 }

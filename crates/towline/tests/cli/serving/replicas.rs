@@ -1,5 +1,7 @@
 //! The endpoint, and what becomes of replicas.
 
+use std::{fs::File, os::unix::process::CommandExt, process::Command};
+
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -203,6 +205,39 @@ fn a_fixed_port_or_a_last_gpu_is_handed_over_while_requests_wait() {
         has(&user.fails("apply --wait -f web.json", 1), &["version 5 stays"]);
     });
     assert_eq!(field(&url, "version"), "5");
+}
+
+/// `take` makes a stranger listen on the port that the service names, while that is still loading.
+fn a_port_that_is_taken_meanwhile_gets_no_requests<T>(take: impl FnOnce(u16) -> T) {
+    let (user, port) = (Sandbox::new(), free_port());
+    user.write("serve.sh", format!("echo loads; until [ -e $GATE ]; do sleep 0.05; done; python3 {STAND_INS}/echo.py"));
+    describe(&user, &json!({"run": "sh serve.sh", "env": {"VERSION": "own"}, "service": {"port": port}}));
+    let url = user.json("apply -f web.json")[0]["endpoint"].as_str().unwrap().to_owned();
+    until("it to load", || user.ok("logs web").contains("loads").then_some(()));
+    let _stranger = take(port);
+    until("the stranger", || (get(&format!("http://127.0.0.1:{port}/")).0 == 200).then_some(()));
+    user.write("../gate", "");
+    settles_at(&user, 1);
+    assert_eq!(field(&url, "version"), "own");
+}
+
+#[test]
+fn another_runs_port_is_not_a_replicas() {
+    a_port_that_is_taken_meanwhile_gets_no_requests(|port| {
+        let other = Sandbox::new();
+        other.submit("", &format!("python3 {STAND_INS}/echo.py {port}"));
+        other
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn another_users_port_is_not_a_replicas() {
+    a_port_that_is_taken_meanwhile_gets_no_requests(|port| {
+        let mut server = Command::new("/usr/bin/python3");
+        server.args(["-", &port.to_string()]).env("TOWLINE_RUN_NAME", "stranger").uid(65534).current_dir("/");
+        Running::start(server.stdin(File::open(format!("{STAND_INS}/echo.py")).unwrap()))
+    });
 }
 
 #[test]
