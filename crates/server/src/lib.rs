@@ -167,6 +167,8 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
             Err(error) => return Err(error.into()),
         }
     }
+    // Nobody waits for the start of such a server, to hear that it has failed.
+    let mut is_unwatched = config.has_led;
     let store = if config.shared.is_none() {
         Store::open(folder.path(), database).await?
     } else if let Some(store) = standby::try_to_lead(&folder, database, config.has_led).await? {
@@ -179,11 +181,23 @@ pub async fn serve(config: Config, ready: impl FnOnce(Option<SocketAddr>)) -> an
         home.set_daemon(Some(&config.daemon))?;
         tracing::info!("another server leads, so this one stands by");
         say_ready(None);
+        is_unwatched = true;
         let store = tokio::select! { store = waiting => store, () = &mut signalled => None };
         let Some(store) = store else { return leave_home(home, &lock) };
         store
     };
-    lead(config, folder, Arc::new(store), &lock, signalled, say_ready).await
+    let (home, mut has_begun) = (Home::at(home.path())?, false);
+    let begun = |address| {
+        has_begun = true;
+        say_ready(address)
+    };
+    match lead(config, folder, Arc::new(store), &lock, &mut signalled, begun).await {
+        Err(error) if is_unwatched && !has_begun => tokio::select! {
+            stepped_down = standby::give_way(error) => Err(stepped_down.into()),
+            () = signalled => leave_home(&home, &lock),
+        },
+        result => result,
+    }
 }
 
 fn describe(home: &Home, database: &str, started_at: Time, standby: bool) -> towline_api::Server {

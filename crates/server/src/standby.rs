@@ -62,6 +62,12 @@ pub async fn wait(folder: &Home, database: Option<&str>, socket: UnixListener, o
     }
 }
 
+/// For a server that could not take over, as when the database drops it meanwhile. The pause keeps it from spinning.
+pub async fn give_way(error: anyhow::Error) -> SteppedDown {
+    tokio::time::sleep(BEAT).await;
+    SteppedDown(format!("{error:#}"))
+}
+
 /// Keeps the lead, and gives it up before the database could have given it to another.
 pub async fn keep_lead(store: &Store) -> SteppedDown {
     loop {

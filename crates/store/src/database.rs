@@ -12,8 +12,8 @@ use std::{
 };
 
 use sqlx::{
-    Any, AnyConnection, AnyPool, Connection, SqlStr,
-    any::{AnyArguments, AnyPoolOptions},
+    Any, AnyConnection, AnyPool, ConnectOptions, Connection, SqlStr,
+    any::{AnyArguments, AnyConnectOptions, AnyPoolOptions},
     migrate::{MigrateError, Migration, MigrationType, Migrator},
 };
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
@@ -186,7 +186,10 @@ impl Database {
     }
 
     async fn connect_writer(&self) -> Result<AnyConnection> {
-        let connecting = tokio::time::timeout(PATIENCE, AnyConnection::connect(&self.url));
+        let options: AnyConnectOptions = self.url.parse().map_err(|error| unreachable_database(&self.url, &error))?;
+        // A standby waits for the lock again and again, which is not to fill its log.
+        let options = options.log_slow_statements(log::LevelFilter::Warn, PATIENCE);
+        let connecting = tokio::time::timeout(PATIENCE, options.connect());
         let mut connection = (connecting.await.map_err(|_| unreachable_database(&self.url, &"it did not answer"))?)
             .map_err(|error| unreachable_database(&self.url, &error))?;
         let setup = match self.engine {

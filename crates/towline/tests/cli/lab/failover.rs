@@ -28,6 +28,7 @@ struct Pair {
     team: Team,
     second: Sandbox,
     database: String,
+    ports: [u16; 2],
     /// Which of the two the team's address leads to, as a load balancer would choose.
     chosen: Arc<AtomicUsize>,
 }
@@ -65,7 +66,7 @@ impl Pair {
             place.display()
         ));
         team.join("box", Sandbox::new());
-        Self { team, second, database, chosen }
+        Self { team, second, database, ports, chosen }
     }
 
     fn server(&self, which: usize) -> &Sandbox {
@@ -160,6 +161,21 @@ fn one_leads_again_after_the_database_has_dropped_both() {
         [Some(true), Some(false)] => Some(1),
         _ => None,
     }));
+    pair.each_ran_once();
+}
+
+#[test]
+#[ignore = "needs a testbed"]
+fn a_standby_that_fails_to_take_over_tries_again() {
+    let pair = Pair::new();
+    let (stranger, log) =
+        (TcpListener::bind(("127.0.0.1", pair.ports[1])).unwrap(), pair.second.home().join("server.log"));
+    pair.begin();
+    slay(pair.server(0).server("pid"));
+    let said = until("it to fail", || std::fs::read_to_string(&log).ok().filter(|log| log.contains("cannot listen")));
+    assert!(!said.contains("slow statement"), "waiting for the lead is no news: {said}");
+    drop(stranger);
+    pair.leads(1);
     pair.each_ran_once();
 }
 
