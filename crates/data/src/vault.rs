@@ -6,7 +6,7 @@
 use std::{
     collections::{HashMap, HashSet},
     fs::{self, File},
-    io::{self, Read, Seek, Write},
+    io::{self, Read, Write},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -134,9 +134,7 @@ impl Vault {
         let missing = self.store.missing(&manifest)?;
         let id = self.store.begin(&manifest.to_bytes(), &missing)?;
         for part in &missing {
-            let mut file = File::open(locate(part.entry))?;
-            file.seek(io::SeekFrom::Start(part.offset))?;
-            self.store.take(part, &mut file)?;
+            self.store.take(part, &mut transfer::open_at(&locate(part.entry), part)?)?;
         }
         self.store.finish(&id, &manifest).map(|()| manifest)
     }

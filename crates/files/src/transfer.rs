@@ -90,7 +90,7 @@ impl Supply {
     }
 }
 
-pub(crate) fn open_at(path: &Path, part: &Part<'_>) -> io::Result<io::Take<File>> {
+pub fn open_at(path: &Path, part: &Part<'_>) -> io::Result<io::Take<File>> {
     let mut file = File::open(path).map_err(at(path))?;
     file.seek(io::SeekFrom::Start(part.offset))?;
     Ok(file.take(part.length))

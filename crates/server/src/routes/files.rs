@@ -42,15 +42,18 @@ pub async fn begin(State(app): Shared, caller: Caller, body: Body) -> Result<Jso
         .map_err(|error| Error::Invalid(format!("the manifest cannot be read: {error}")))?;
     let begin = move || {
         let snapshots = snapshots_of(&app, &caller);
-        if let Some(id) = Some(Manifest::id(&bytes)).filter(|id| snapshots.has(id)) {
-            return Ok(Json(Upload { id, missing: Vec::new(), received: 0 }));
-        }
         let (_held, manifest) = (snapshots.hold()?, Manifest::parse(&bytes)?);
         if let Some(entry) = manifest.files().find(|entry| !entry.chunks.is_empty()) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,
                 format!("{} has chunks; give it one hash", entry.path),
             ));
+        }
+        // A stored snapshot may have lost files, and sending it again is to mend that.
+        if let Some(id) = Some(Manifest::id(&bytes)).filter(|id| snapshots.has(id))
+            && manifest.parts().all(|part| snapshots.has_part(&part))
+        {
+            return Ok(Json(Upload { id, missing: Vec::new(), received: 0 }));
         }
         let missing = snapshots.missing(&manifest)?;
         let id = snapshots.begin(&bytes, &missing)?;

@@ -93,6 +93,19 @@ fn nothing_is_shipped_to_local_in_any_letter_case() {
 }
 
 #[test]
+fn code_that_the_server_has_lost_is_sent_again() {
+    let mut team = Team::with_machines(0, "");
+    team.laptop.write("file", "code");
+    let first = team.laptop.submit("", "cat file");
+    team.server.shell("rm $TOWLINE_HOME/node/snapshots/files/*");
+    let second = team.laptop.submit("", "cat file");
+    team.join("box", Sandbox::new());
+    for run in [first, second] {
+        assert_eq!(team.laptop.ok(&format!("logs -f {run}")), "code");
+    }
+}
+
+#[test]
 fn gc_keeps_the_code_of_runs_that_can_still_be_retried() {
     let team = Team::with_machines(1, "");
     for name in ["kept", "gone"] {
