@@ -23,6 +23,7 @@ use crate::{
 const SYNC_SINGLY: usize = 32;
 /// What has come of a larger file stays when its transfer breaks.
 const WORTH_RESUMING: u64 = 32 << 20;
+const NOTE_USE_EVERY: usize = 4 << 20;
 const FOLDERS: [&str; 5] = ["partial", "whole", "files", "arrived", "drafts"];
 static BOOT: LazyLock<String> = LazyLock::new(towline_system::boot);
 
@@ -105,10 +106,11 @@ impl ContentStore {
     }
 
     pub fn manifest_bytes(&self, id: &str) -> io::Result<Vec<u8>> {
-        let read =
-            |folder| self.path(folder, id).ok().filter(|_| self.owns(folder, id)).and_then(|path| fs::read(path).ok());
+        // Another user may have finished the tree that this one has begun.
+        let is_own = || self.owns("whole", id) || self.owns("partial", id);
+        let read = |folder| self.path(folder, id).ok().filter(|_| is_own()).and_then(|path| fs::read(path).ok());
         let missing = || io::Error::new(io::ErrorKind::NotFound, format!("the snapshot {id} is not stored"));
-        checked(id).and_then(|_| read("whole").or_else(|| read("partial")).ok_or_else(missing))
+        checked(id).and_then(|_| ["whole", "partial", "whole"].into_iter().find_map(read).ok_or_else(missing))
     }
 
     /// The parts that are not here yet, each once.
@@ -126,6 +128,11 @@ impl ContentStore {
         let partial = self.path("partial", &id)?;
         self.write("", |file| file.write_all(bytes), |draft| fs::rename(draft, partial))?;
         self.claim("partial", &id).map(|()| id)
+    }
+
+    /// Makes what is read count as a use of the tree, so that an upload of hours is not taken for garbage.
+    pub fn arriving<R: Read>(&self, id: &str, from: R) -> io::Result<impl Read + use<R>> {
+        Ok(Arriving { from, manifests: [self.path("partial", id)?, self.path("whole", id)?], unnoted: 0 })
     }
 
     /// On a shared disk, another boot may be that of another machine.
@@ -207,6 +214,8 @@ impl ContentStore {
                 let stays = match folder {
                     "files" => used.contains(hash),
                     "arrived" => used.contains(hash) && !self.blob(hash)?.exists(),
+                    // A power cut may have left it torn.
+                    "partial" if fs::read(item.path()).is_ok_and(|bytes| Manifest::id(&bytes) != name) => false,
                     _ => keep.contains(&name) || is_recent(&item),
                 };
                 if !stays {
@@ -319,6 +328,24 @@ fn end_in_hole(file: &File, length: u64) -> io::Result<()> {
 impl Sink for ContentStore {
     fn take(&self, part: &Part<'_>, from: &mut dyn Read) -> io::Result<()> {
         self.fill("", part, from)
+    }
+}
+
+struct Arriving<R> {
+    from: R,
+    manifests: [PathBuf; 2],
+    unnoted: usize,
+}
+
+impl<R: Read> Read for Arriving<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.from.read(buffer)?;
+        self.unnoted += count;
+        if self.unnoted >= NOTE_USE_EVERY {
+            self.unnoted = 0;
+            self.manifests.iter().flat_map(File::open).for_each(|file| drop(file.set_modified(SystemTime::now())));
+        }
+        Ok(count)
     }
 }
 

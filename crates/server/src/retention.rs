@@ -63,12 +63,15 @@ pub async fn collect(app: &App) -> Result<Collected> {
         };
         collected.removed.insert(kept.to_string(), count);
     }
-    let in_use = app.store.snapshots_in_use(retention.age(Kept::Snapshots).map_or(Time(0), ago)).await?;
+    // The lock comes first, since a backup may hold it for hours, in which more snapshots come into use.
     let snapshots = app.store.files.snapshots.clone();
+    let (alone, snapshots) = blocking(move || Ok((snapshots.lock(std::fs::File::lock)?, snapshots))).await?;
+    let in_use = app.store.snapshots_in_use(retention.age(Kept::Snapshots).map_or(Time(0), ago)).await?;
     let collect = move || {
-        snapshots.lock(std::fs::File::lock).and_then(|_alone| snapshots.collect_garbage(TOO_NEW_TO_COLLECT, &in_use))
+        let _alone = alone;
+        Ok(snapshots.collect_garbage(TOO_NEW_TO_COLLECT, &in_use)?.0)
     };
-    collected.freed_bytes += blocking(move || Ok(collect()?.0)).await?;
+    collected.freed_bytes += blocking(collect).await?;
     crate::memory::give_back();
     Ok(collected)
 }

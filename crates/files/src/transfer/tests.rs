@@ -272,3 +272,38 @@ fn a_project_finds_in_the_store_only_what_it_has_sent() {
     assert!(!other.has(&id) && other.manifest(&id).is_err());
     assert_eq!(other.missing(&manifest).unwrap().len(), manifest.parts().count());
 }
+
+/// The bytes of one file, with the manifest of a tree of it.
+fn lone_file(length: usize) -> (Vec<u8>, Manifest) {
+    let bytes = noise(length);
+    let entry = Entry { path: "a".into(), size: length as u64, hash: Manifest::id(&bytes), ..Entry::default() };
+    (bytes, Manifest::new(vec![entry]).unwrap())
+}
+
+#[test]
+fn two_users_who_have_begun_one_tree_both_finish_it() {
+    let (place, (bytes, manifest)) = (tempfile::tempdir().unwrap(), lone_file(10));
+    let users = ["first", "second"].map(|name| ContentStore::at(place.path().into()).of_owner(name));
+    let _held = users[0].hold().unwrap();
+    let [id, _] = users.each_ref().map(|user| user.begin(&manifest.to_bytes(), &[]).unwrap());
+    for user in users {
+        let manifest = user.manifest(&id).unwrap();
+        assert!(!user.has(&id));
+        user.take(&user.missing(&manifest).unwrap()[0], &mut &bytes[..]).unwrap();
+        user.finish(&id, &manifest).unwrap();
+        assert!(user.has(&id));
+    }
+}
+
+#[test]
+fn garbage_is_what_a_power_cut_has_torn_and_no_upload_that_goes_on() {
+    let (place, (bytes, manifest)) = (tempfile::tempdir().unwrap(), lone_file(5 << 20));
+    let (store, hour) = (ContentStore::at(place.path().into()), std::time::Duration::from_hours(1));
+    let (_held, id) = (store.hold().unwrap(), store.begin(&manifest.to_bytes(), &[]).unwrap());
+    let [begun, torn] = [&id, &Manifest::id(b"another")].map(|id| place.path().join("partial").join(id));
+    File::open(begun).unwrap().set_modified(std::time::SystemTime::now() - hour * 2).unwrap();
+    fs::write(&torn, "").unwrap();
+    store.take(&manifest.parts().next().unwrap(), &mut store.arriving(&id, &bytes[..]).unwrap()).unwrap();
+    store.collect_garbage(hour, &[].into()).unwrap();
+    assert!(!torn.exists() && store.missing(&store.manifest(&id).unwrap()).unwrap().is_empty());
+}

@@ -83,7 +83,7 @@ pub async fn finish(
         let (snapshots, mut line) = (snapshots_of(&app, &caller), Vec::new());
         (&mut body).take(MAX_MANIFEST as u64).read_until(b'\n', &mut line)?;
         let (manifest, sent): (_, Vec<usize>) = (snapshots.manifest(&id)?, serde_json::from_slice(&line)?);
-        let sent = manifest.pick(&sent)?;
+        let (sent, mut body) = (manifest.pick(&sent)?, snapshots.arriving(&id, &mut body)?);
         // Each file stays once it has come, so an upload that breaks goes on from there.
         sent.iter().try_for_each(|part| snapshots.take_rest(part, skipped.take().unwrap_or(0), &mut body))?;
         let _held = snapshots.hold()?;

@@ -1,7 +1,12 @@
 //! Code on its way to a node, and outputs on their way back.
 
+use std::{
+    fs::{self, File},
+    os::unix::fs::MetadataExt,
+};
+
 use crate::{
-    sandbox::{Sandbox, has, testbed},
+    sandbox::{Sandbox, has, testbed, until},
     team::Team,
 };
 
@@ -116,6 +121,22 @@ fn gc_keeps_the_code_of_runs_that_can_still_be_retried() {
     team.server.shell("touch -d yesterday $TOWLINE_HOME/node/snapshots/whole/*");
     assert!(team.laptop.json("gc")["freed_bytes"].as_u64() > Some(4000));
     assert_eq!(team.server.shell("cat $TOWLINE_HOME/node/snapshots/files/*"), "kept".repeat(1000));
+}
+
+#[test]
+fn gc_that_waits_for_a_backup_keeps_the_code_of_runs_that_came_meanwhile() {
+    let team = Team::with_machines(0, "");
+    team.laptop.ok("gc");
+    let backup = File::open(team.server.home().join("node/snapshots/lock")).unwrap();
+    backup.lock_shared().unwrap();
+    let (mut gc, inode) = (team.laptop.spawn("gc"), format!(":{} ", backup.metadata().unwrap().ino()));
+    let waits = |lock: &str| lock.contains("->") && lock.contains(&inode);
+    until("it to wait", || fs::read_to_string("/proc/locks").unwrap().lines().any(waits).then_some(()));
+    team.laptop.write("file", "code");
+    team.laptop.submit("", "cat file");
+    team.server.shell("touch -d yesterday $TOWLINE_HOME/node/snapshots/whole/*");
+    backup.unlock().unwrap();
+    assert_eq!((gc.code(), team.server.shell("cat $TOWLINE_HOME/node/snapshots/files/*")), (0, "code".into()));
 }
 
 #[test]
