@@ -22,8 +22,8 @@ use crate::process::{Process, Processes, field};
 /// Below the ports that the kernel gives to outgoing connections, which could take one before the job binds it.
 pub const RENDEZVOUS: Range<u16> = 20_000..29_000;
 pub const SERVING: Range<u16> = 29_600..32_700;
-/// What these start is not below them, and may run as anyone.
-const ENGINES: [&str; 4] = ["docker", "docker-compose", "nerdctl", "podman"];
+/// Lower ids are those of daemons, which may listen for a job.
+const FIRST_PERSON: u64 = 1000;
 
 /// A port that no other task is given while this lives. A job may load for minutes before it binds its port.
 pub struct Claim {
@@ -69,14 +69,26 @@ fn listeners(table: &str, port: u16) -> impl Iterator<Item = Listener> {
     })
 }
 
-/// Whether another user or run has taken a port that the job names, since the task began. In doubt it is the task's.
+/// A process's user, and in how many process namespaces it is.
+fn identity(pid: Pid) -> Option<(u64, usize)> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let ids = status.lines().find(|line| line.starts_with("NSpid:")).unwrap_or_default();
+    Some((field(&status, "Uid:")?, ids.split_whitespace().count()))
+}
+
+/// Whether another user or run has taken one of the task's ports. In doubt it is the task's.
 pub fn is_a_strangers(port: u16, key: &str, started: &Started) -> bool {
     let tables = ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default());
     let (tables, processes) = (tables.concat(), Processes::scan());
-    let own = processes.descendants(Pid::from_raw(started.pid));
-    let uses_engine = started.has_container || own.iter().any(|process| ENGINES.contains(&process.program().as_str()));
-    let user_of = |process: &Process| field(&fs::read_to_string(format!("/proc/{}/status", process.pid)).ok()?, "Uid:");
-    let users: Vec<u64> = own.iter().filter_map(user_of).collect();
+    let (own, depth) =
+        (processes.descendants(Pid::from_raw(started.pid)), identity(Pid::this()).map(|(_, depth)| depth));
+    // A container that the job has started is not below it, and may run as anyone.
+    let may_be_own = |user| {
+        let is_near = |process: &Process, its| own.iter().any(|own| own.pid == process.pid) || Some(its) > depth;
+        let is_of_job =
+            |process: Process| identity(process.pid).is_some_and(|(its, deep)| its == user && is_near(&process, deep));
+        user < FIRST_PERSON || started.has_container || processes.all().any(is_of_job)
+    };
     let holds = |process: &Process, inode| {
         let socket = format!("socket:[{inode}]");
         let mut files = listing(format!("/proc/{}/fd", process.pid).as_ref());
@@ -88,9 +100,7 @@ pub fn is_a_strangers(port: u16, key: &str, started: &Started) -> bool {
     let mut listeners = listeners(&tables, port).peekable();
     listeners.peek().is_some()
         && listeners.all(|Listener(user, inode)| {
-            // Root may be a daemon that listens for the job.
-            !uses_engine && user != 0 && !users.contains(&user)
-                || processes.all().any(|process| is_of_another_run(&process) && holds(&process, inode))
+            !may_be_own(user) || processes.all().any(|process| is_of_another_run(&process) && holds(&process, inode))
         })
 }
 

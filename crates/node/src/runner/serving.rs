@@ -26,17 +26,20 @@ fn connect(port: u16) -> Option<TcpStream> {
     loopbacks(port).iter().find_map(|address| TcpStream::connect_timeout(address, PATIENCE).ok())
 }
 
-/// Sets `PORT`, and returns the ports on which the task may answer, with the claim on its own.
-pub fn choose_ports(task: &mut TaskSpec, started_at: i64) -> (Vec<u16>, Option<Claim>) {
+/// Sets `PORT`, and returns the ports on which the task may answer, with the claims on them.
+pub fn choose_ports(task: &mut TaskSpec, started_at: i64) -> (Vec<u16>, Vec<Claim>) {
     let Some(serving) = &task.serving else { return Default::default() };
     // Runners are forks, and would all draw the same.
     fastrand::seed(started_at as u64 ^ u64::from(std::process::id()) << 40);
     let named = task.env.get("PORT").and_then(|port| port.parse().ok());
     let claim = named.map(Claim::on).or_else(|| Claim::any(ports::SERVING).ok());
+    let fixed = serving.fixed_port.map(Claim::on);
     let given = claim.as_ref().map_or(0, |claim| claim.port);
     task.env.add_missing("PORT", &given.to_string());
-    let ports = [given].into_iter().chain(serving.fixed_port.filter(|fixed| *fixed != given));
-    (ports.map(|port| if connect(port).is_none() { port } else { 0 }).collect(), claim)
+    let fixed = fixed.filter(|fixed| fixed.port != given);
+    let ports = [given].into_iter().chain(fixed.as_ref().map(|fixed| fixed.port));
+    let free = ports.map(|port| if connect(port).is_none() { port } else { 0 });
+    (free.collect(), claim.into_iter().chain(fixed).collect())
 }
 
 pub struct Notebook {

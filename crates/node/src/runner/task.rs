@@ -113,7 +113,7 @@ fn run(mut task: TaskSpec, started: &Started, spool: File, inherited: &Inheritan
         command_line.replace(&format!("towline-runner {}", task.key));
     }
     let owns_shm = task.pod.as_ref().is_some_and(|pod| pod.owns_shm);
-    let (serves_on, _claim) = serving::choose_ports(&mut task, started.at);
+    let (serves_on, _claims) = serving::choose_ports(&mut task, started.at);
     // Before the code is unpacked and the image pulled, in which time another node's script may end.
     let beacon = Terms::of(&task).filter(Terms::is_first).map(Beacon::light);
     let groups = confine(&mut task);

@@ -18,7 +18,7 @@ use rustls::{ClientConfig, RootCertStore, crypto::CryptoProvider};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader},
     net::{TcpStream, unix::pipe},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_rustls::TlsConnector;
 use tokio_util::compat::FuturesAsyncReadCompatExt;
@@ -34,6 +34,8 @@ use super::{Stdio, read_line};
 use crate::ports;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
+/// Telling one apart takes a look at every process.
+const AFTER_A_STRANGER: Duration = Duration::from_millis(500);
 const DIALLING: Duration = Duration::from_secs(4);
 const LONGEST_INVITATION: usize = 16 << 10;
 
@@ -46,18 +48,20 @@ pub fn serve(node: &NodeFolder, key: &str) -> io::Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(carry(&spool, key))
 }
 
-/// `taken` gathers the ports that strangers have, since finding that out is slow.
-async fn listening(spool: &File, key: &str, taken: &mut Vec<u16>) -> io::Result<Option<Listening>> {
+async fn listening(spool: &File, key: &str) -> io::Result<Option<Listening>> {
     let started = Reader(spool).started()?.unwrap_or_default();
     for (place, &port) in started.serves_on.iter().enumerate() {
         for address in loopbacks(port) {
-            if taken.contains(&port) || TcpStream::connect(address).await.is_err() {
+            let answers = async || TcpStream::connect(address).await.is_ok();
+            if !answers().await {
                 continue;
             }
-            if ports::SERVING.contains(&port) || !ports::is_a_strangers(port, key, &started) {
+            if ports::is_a_strangers(port, key, &started) {
+                sleep(AFTER_A_STRANGER).await;
+            // A stranger that has left meanwhile is not seen.
+            } else if answers().await {
                 return Ok(Some(Listening { address, is_given: place == 0, echoes: true }));
             }
-            taken.push(port);
         }
     }
     Ok(None)
@@ -70,9 +74,8 @@ async fn carry(spool: &File, key: &str) -> io::Result<()> {
     };
     let mut input = pipe::Receiver::from_owned_fd_unchecked(own(io::stdin().as_fd())?)?;
     let mut output = pipe::Sender::from_owned_fd_unchecked(own(io::stdout().as_fd())?)?;
-    let mut taken = Vec::new();
     let found = loop {
-        if let Some(found) = listening(spool, key, &mut taken).await? {
+        if let Some(found) = listening(spool, key).await? {
             break found;
         }
         // The server says nothing before the line, so this is its end.
@@ -91,8 +94,7 @@ pub fn dial_back(node: &NodeFolder, key: &str) -> io::Result<()> {
     let (spool, mut stream) = (File::open(node.spools().join(key))?, Stdio::open()?);
     let invitation = serde_json::from_str(&read_line(&mut stream, LONGEST_INVITATION)?)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let found =
-            listening(&spool, key, &mut Vec::new()).await?.ok_or_else(|| io::Error::other("it listens on no port"))?;
+        let found = listening(&spool, key).await?.ok_or_else(|| io::Error::other("it listens on no port"))?;
         let socket = dial(&invitation).await.inspect_err(|error| drop(writeln!(stream, "{error}")))?;
         writeln!(stream, "{CONNECTED}")?;
         let (input, output) = tokio::io::split(socket);

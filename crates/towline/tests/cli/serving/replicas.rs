@@ -241,6 +241,22 @@ fn another_users_port_is_not_a_replicas() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn a_container_that_a_replica_has_started_answers_for_it_as_any_user() {
+    let (user, port) = (Sandbox::new(), free_port());
+    describe(&user, &json!({"run": "echo started; sleep 600", "service": {"port": port}}));
+    let url = user.json("apply -f web.json")[0]["endpoint"].as_str().unwrap().to_owned();
+    until("it to start", || user.ok("logs web").contains("started").then_some(()));
+    // As an engine's daemon would start it. The shell stays root, since a change of user ends the tie to `unshare`.
+    let server = format!("setpriv --reuid 65534 /usr/bin/python3 - {port} <{STAND_INS}/echo.py; true");
+    let mut engine = user.program("unshare");
+    let _container =
+        Running::start(engine.args(["--pid", "--kill-child", "sh", "-c", &server]).env("TOWLINE_RUN_NAME", "inside"));
+    settles_at(&user, 1);
+    assert_eq!(field(&url, "name"), "inside");
+}
+
+#[test]
 fn one_that_never_starts_backs_off_says_why_and_gives_up() {
     let user = Sandbox::new();
     describe(&user, &json!({"run": "python3 -c 'import no_such_model'"}));
