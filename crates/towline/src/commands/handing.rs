@@ -1,6 +1,6 @@
 //! Handing a job to the server: its code, and the question before anything is rented.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use anyhow::bail;
 use futures_util::future::OptionFuture;
@@ -17,6 +17,9 @@ use crate::{
     prepare::Prepared,
     snapshot::{Snapshot, freezing::Scope},
 };
+
+/// The server collects snapshots that no run has and that were last used an hour ago.
+const RENEW_EVERY: Duration = Duration::from_mins(10);
 
 pub struct Handing {
     pub request: Submit,
@@ -73,42 +76,59 @@ impl Handing {
         yes: bool,
         follows: bool,
     ) -> anyhow::Result<(Option<Interrupts>, Submitted)> {
-        let Self { mut request, snapshots, inputs } = self;
-        for snapshot in snapshots.iter().chain(inputs.values()) {
-            // A job that would be refused is told so before its code is uploaded.
-            let check = async || {
-                connection
-                    .call(async |client| client.plan(&request).await)
-                    .await?
-                    .refusal
-                    .map_or(Ok(()), |why| Err(output::refusal(ErrorCode::Invalid, why)))
-            };
-            snapshot.upload(connection, check).await?;
+        let Self { request, snapshots, inputs } = self;
+        let snapshots: Vec<_> = snapshots.iter().chain(inputs.values()).collect();
+        // A large input, or the question of the price, may take hours.
+        let renewing = async {
+            loop {
+                tokio::time::sleep(RENEW_EVERY).await;
+                for snapshot in &snapshots {
+                    snapshot.renew(connection).await;
+                }
+            }
+        };
+        tokio::select! {
+            submitted = submit(request, &snapshots, connection, yes, follows) => submitted,
+            never = renewing => never,
         }
-        loop {
-            let interrupts = follows.then(Interrupts::catch).transpose()?;
-            match connection.call(async |client| client.submit(&request).await).await {
-                Err(error) if request.agreed_price.is_none() && is_unconfirmed(&error) => {
-                    let asking = async {
-                        let quote = connection
-                            .call(async |client| client.plan(&request).await)
-                            .await?
-                            .quote
-                            .unwrap_or_default();
-                        tokio::task::spawn_blocking(move || offers::confirm(&quote, yes)).await?
-                    };
-                    let agreed = tokio::select! {
-                        agreed = asking => agreed?,
-                        Some(()) = OptionFuture::from(interrupts.map(Interrupts::first)) => bail!("nothing was rented"),
-                    };
-                    request.agreed_price = Some(agreed);
-                }
-                result => {
-                    return Ok((
-                        interrupts,
-                        result.inspect(|submitted| submitted.notices.iter().for_each(output::warn))?,
-                    ));
-                }
+    }
+}
+
+async fn submit(
+    mut request: Submit,
+    snapshots: &[&Snapshot],
+    connection: &Connection,
+    yes: bool,
+    follows: bool,
+) -> anyhow::Result<(Option<Interrupts>, Submitted)> {
+    for snapshot in snapshots {
+        // A job that would be refused is told so before its code is uploaded.
+        let check = async || {
+            connection
+                .call(async |client| client.plan(&request).await)
+                .await?
+                .refusal
+                .map_or(Ok(()), |why| Err(output::refusal(ErrorCode::Invalid, why)))
+        };
+        snapshot.upload(connection, check).await?;
+    }
+    loop {
+        let interrupts = follows.then(Interrupts::catch).transpose()?;
+        match connection.call(async |client| client.submit(&request).await).await {
+            Err(error) if request.agreed_price.is_none() && is_unconfirmed(&error) => {
+                let asking = async {
+                    let quote =
+                        connection.call(async |client| client.plan(&request).await).await?.quote.unwrap_or_default();
+                    tokio::task::spawn_blocking(move || offers::confirm(&quote, yes)).await?
+                };
+                let agreed = tokio::select! {
+                    agreed = asking => agreed?,
+                    Some(()) = OptionFuture::from(interrupts.map(Interrupts::first)) => bail!("nothing was rented"),
+                };
+                request.agreed_price = Some(agreed);
+            }
+            result => {
+                return Ok((interrupts, result.inspect(|submitted| submitted.notices.iter().for_each(output::warn))?));
             }
         }
     }

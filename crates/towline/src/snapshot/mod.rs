@@ -141,6 +141,11 @@ impl Snapshot {
         })
     }
 
+    /// Counts as a use of it on the server. A server that is away meanwhile is for the upload to report.
+    pub async fn renew(&self, connection: &Connection) {
+        let _ = connection.client.begin_snapshot(self.bytes.clone()).await;
+    }
+
     /// `check` is called first if there is much to send.
     pub async fn upload(
         &self,

@@ -45,6 +45,25 @@ fn at_a_terminal_it_asks_before_it_spends_and_lists_images() {
 }
 
 #[test]
+#[ignore = "needs a testbed and libfaketime"]
+fn gc_keeps_the_code_of_a_submission_that_takes_hours() {
+    let mut sky = Sky::new("aws", "");
+    sky.user.write("file", "code");
+    let clock = sky.user.shell("ls /usr/lib/*/faketime/libfaketimeMT.so.1");
+    sky.user.env.extend([("LD_PRELOAD".into(), clock), ("FAKETIME".into(), "+0 x300".into())]);
+    let (mut run, mut keyboard) = at_terminal(&sky.user, "run -- true");
+    sky.user.env.remove("LD_PRELOAD");
+    run.stderr.shows("Rent? [y/N]");
+    let stored = "$TOWLINE_HOME/node/snapshots";
+    sky.user.shell(&format!("touch -d yesterday {stored}/whole/*"));
+    until("its renewal", || sky.user.shell(&format!("find {stored}/whole -type f -mmin +60")).is_empty().then_some(()));
+    sky.user.ok("gc");
+    assert_eq!(sky.user.shell(&format!("cat {stored}/files/*")), "code");
+    keyboard.write_all(b"no\n").unwrap();
+    assert_eq!(run.code(), 125);
+}
+
+#[test]
 #[ignore = "needs a testbed"]
 fn offers_compares_the_clouds_and_says_which_it_could_not_ask() {
     let sky = Sky::bare("aws");
