@@ -21,12 +21,9 @@ fn program(sky: &Sky, defaults: &str, script: &str) -> Running {
     let registry = format!(
         "{{'credentials': [{{'cred_id': 'r', 'provider': 'runpod', 'secret_ref': 'env://RUNPOD_API_KEY'}}], 'defaults': {defaults}}}"
     );
-    Running::start(
-        python(&sky.user).args([
-            "-uc",
-            &format!("import time\nfrom gpu_train import *\nconfigure({registry}, use=['r'])\n{script}"),
-        ]),
-    )
+    // Tests that were started in the background would hand an ignored SIGINT on.
+    let head = "import signal, time\nsignal.signal(signal.SIGINT, signal.default_int_handler)\nfrom gpu_train import *";
+    Running::start(python(&sky.user).args(["-uc", &format!("{head}\nconfigure({registry}, use=['r'])\n{script}")]))
 }
 
 #[test]
