@@ -230,6 +230,8 @@ mod tests {
             ),
             (1, "The NVIDIA driver on your system is too old (found version 11040).", Diagnosis::OldDriver, "too old"),
             (1, "Failed to initialize NVML: Unknown Error", Diagnosis::NoGpu, "container lost"),
+            (1, "ValueError: environment variable RANK expected, but not set", Diagnosis::Rendezvous, "launcher"),
+            (1, "KeyError: 'LOCAL_RANK'", Diagnosis::Rendezvous, "launcher"),
             (1, "checkpoint not found, starting afresh", Diagnosis::ExitCode, "code 1"),
             (139, "step 7", Diagnosis::Signal, "SIGSEGV"),
         ] {

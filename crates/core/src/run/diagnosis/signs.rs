@@ -239,6 +239,15 @@ pub(super) const SIGNS: &[Sign] = &[
         },
     },
     Sign {
+        cause: Diagnosis::Rendezvous,
+        marks: &["variable RANK expected", "KeyError: 'RANK'", "KeyError: 'LOCAL_RANK'", "KeyError: 'WORLD_SIZE'"],
+        exit_code: None,
+        explain: |_, _| {
+            let advice = "Submit it with `--runtime torchrun`, or with `torchrun` in place of `python`.";
+            ("It expects the rank that a launcher gives to each worker.".into(), advice.into())
+        },
+    },
+    Sign {
         cause: Diagnosis::CommandNotFound,
         marks: &["not found", "No such file or directory"],
         exit_code: Some(127),
