@@ -1,7 +1,7 @@
 //! Which replica gets a request: the healthy one with the fewest in flight. Without any, the request waits.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{
         Arc, Mutex,
         atomic::{
@@ -73,11 +73,28 @@ impl Replica {
         Duration::from(crate::now().since(towline_core::Time(self.spoke_at.load(Relaxed)))) < time
     }
 
+    fn retire(&self) {
+        self.is_retired.store(true, SeqCst);
+        self.poke.notify_one();
+    }
+
     /// It gets no request until it has passed a check.
     pub fn sideline(&self) {
         *locked(&self.upstream) = None;
         self.poke.notify_one();
     }
+}
+
+/// Another gateway may have reached a retired replica's successor first. This one goes on with the old until it has too,
+/// since it finds no new way while the server is away.
+fn retire_due(served: &Served, replicas: &[Arc<Replica>]) {
+    let due: HashSet<TaskId> = served.replicas.iter().filter(|own| own.is_retired).map(|own| own.task).collect();
+    let is_due = |replica: &&Arc<Replica>| due.contains(&replica.backend.task);
+    let is_healthy = |replica: &Arc<Replica>| locked(&replica.upstream).is_some();
+    let lacks_successor = served.replicas.iter().any(|own| own.is_ready && !own.is_retired)
+        && !replicas.iter().filter(|replica| !is_due(replica)).any(is_healthy);
+    let is_needed = |replica: &Arc<Replica>| lacks_successor && is_healthy(replica);
+    replicas.iter().filter(is_due).filter(|replica| !is_needed(replica)).for_each(|replica| replica.retire());
 }
 
 impl Balancer {
@@ -109,10 +126,9 @@ impl Balancer {
         let mut unknown: HashMap<_, _> = served.replicas.iter().map(|backend| (backend.task, backend)).collect();
         replicas.retain(|replica| {
             let backend = unknown.remove(&replica.backend.task);
-            replica.is_gone.store(backend.is_none(), SeqCst);
-            if backend.is_none_or(|backend| backend.is_retired) {
-                replica.is_retired.store(true, SeqCst);
-                replica.poke.notify_one();
+            if backend.is_none() {
+                replica.is_gone.store(true, SeqCst);
+                replica.retire();
             }
             backend.is_some()
         });
@@ -130,12 +146,19 @@ impl Balancer {
         };
         let new: Vec<Arc<Replica>> = served.replicas.iter().filter(is_new).map(replica).map(Arc::new).collect();
         replicas.extend(new.clone());
+        retire_due(&served, replicas);
         if std::mem::replace(known, Arc::new(served)).service.auth != known.service.auth {
             self.access.send_replace(());
         }
         self.changed.notify_waiters();
         self.stir.notify_one();
         new
+    }
+
+    /// A replica has been checked.
+    pub fn checked(&self) {
+        let (served, replicas) = &*locked(&self.state);
+        retire_due(served, replicas);
     }
 
     /// The most requests at once since the last call, and those in flight now.

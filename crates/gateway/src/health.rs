@@ -96,6 +96,7 @@ async fn check_until_drained(gateway: &Gateway, balancer: &Balancer, replica: &R
             }
             Err(_) => {}
         }
+        balancer.checked();
         replica.idle.drop_old();
         let pause = if locked(&replica.upstream).is_some() { every } else { (EAGER * (1 + failures / 20)).min(every) };
         let _ = timeout(pause, replica.poke.notified()).await;

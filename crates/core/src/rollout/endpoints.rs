@@ -67,6 +67,9 @@ pub struct ServedReplica {
     pub node: String,
     pub health_check: Option<String>,
     pub check_every: Period,
+    /// Some gateway has found it healthy.
+    #[serde(default)]
+    pub is_ready: bool,
     pub is_retired: bool,
 }
 
@@ -111,7 +114,8 @@ impl ClusterState {
             let service = &self.entries[&run.id].submission.job.service;
             let (health_check, check_every) = (service.health_check.clone(), service.check_every());
             let node = rank.allocation.node.clone();
-            Some(ServedReplica { task, node, health_check, check_every, is_retired: run.is_retired() })
+            let (is_ready, is_retired) = (run.is_ready(), run.is_retired());
+            Some(ServedReplica { task, node, health_check, check_every, is_ready, is_retired })
         };
         let served = |id: &RunId| {
             let (run, job) = (&*self.runs[id], &self.entries[id].submission.job);

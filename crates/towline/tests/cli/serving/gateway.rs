@@ -1,5 +1,6 @@
 //! Endpoints without their server, on more than one gateway, and in other protocols than HTTP/1.1.
 
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{
@@ -41,8 +42,9 @@ fn a_stream_outlasts_a_crash_an_upgrade_and_a_rolling_update(user: &Sandbox, ser
         user.finished("open-1");
         apply(user, "llm", &version(2), "");
         until("the old replica to drain", || (user.status("llm-1")["message"] == "draining").then_some(()));
-        server.ok("server stop");
         until("the new replica", || (caller.replica("llm", "a") == "llm-2").then_some(()));
+        server.ok("server stop");
+        assert_eq!(caller.replica("llm", "a"), "llm-2");
         server.ok("server start");
         // The first has the stream, and the second has handed its ports on.
         has_gateways(server, 2);
@@ -109,6 +111,31 @@ fn a_further_gateway_serves_the_same_endpoints_and_ends_with_its_token() {
     until("its refusal", || caller.ask("llm", "a", &json!({})).err().contains("401").then_some(()));
     user.ok("users delete edge");
     has(&further.done().err(), &["refuses this gateway"]);
+}
+
+#[test]
+fn a_gateway_keeps_the_old_replica_until_it_has_a_way_to_the_new_one() {
+    let team = agents();
+    let user = &team.laptop;
+    let version = |number: u32| json!({"env": {"VERSION": number}, "service": {"drain_timeout": "10m"}});
+    let url = apply(user, "llm", &version(1), "--wait");
+    let place = with_token(&team, &user.ok("users create edge --admin"));
+    let further = place.spawn("gateway --listen 127.0.0.2");
+    let (key, further_url) = (user.ok("tokens create app --endpoint llm"), url.replace("127.0.0.1", "127.0.0.2"));
+    let caller = Caller(user, &further_url, key.trim());
+    until("its answer", || (caller.ask("llm", "a", &json!({})).code == 0).then_some(()));
+    let _stream = Caller(user, &url, key.trim()).hold("llm", "");
+
+    further.signal(Signal::SIGSTOP);
+    apply(user, "llm", &version(2), "");
+    until("the old replica to drain", || (user.status("llm-1")["message"] == "draining").then_some(()));
+    team.server.ok("server stop");
+    further.signal(Signal::SIGCONT);
+    further.stderr.shows("the server is away");
+    assert_eq!(caller.replica("llm", "a"), "llm-1");
+
+    team.server.ok("server start");
+    until("the new replica", || (caller.replica("llm", "a") == "llm-2").then_some(()));
 }
 
 fn headers_seen(user: &Sandbox, flags: &str) -> Value {
