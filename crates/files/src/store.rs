@@ -14,7 +14,7 @@ use std::{
 };
 
 use crate::{
-    ARRIVING, Manifest, Part, at, invalid, listing,
+    ARRIVING, Manifest, Part, at, folder, invalid, listing,
     transfer::{Offer, Sink, Supply},
     writing::{self, Writer},
 };
@@ -289,7 +289,12 @@ impl ContentStore {
             }
             writing::write(part, from, file, 0, None).and_then(|()| end_in_hole(file, part.length))
         };
-        self.write(stem, fill, |draft| self.admit(draft, part.hash))
+        self.write(stem, fill, |draft| self.admit(draft, part.hash))?;
+        if part.is_whole_file() && part.length >= writing::LARGE {
+            // The entry's time says that its hash is checked, so a job's input links to it without reading it again.
+            let _ = File::open(self.arrival(part.hash)?).and_then(|file| folder::stamp(&file, part.entry));
+        }
+        Ok(())
     }
 
     /// One that has arrived already stays, since its transfer may have synced it.

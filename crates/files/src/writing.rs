@@ -118,7 +118,7 @@ pub fn open_uncached(path: &Path, part: &Part<'_>) -> Option<File> {
 /// The part goes to `start` in the file.
 pub fn write(part: &Part<'_>, from: &mut dyn Read, file: &File, start: u64, uncached: Option<&File>) -> io::Result<()> {
     if uncached.is_some() || part.length > WORTH_A_THREAD {
-        return Writer::run(2, |mut writer| writer.copy(part, from, |block| block.write(file, start, uncached)));
+        return Writer::run(4, |mut writer| writer.copy(part, from, |block| block.write(file, start, uncached)));
     }
     part.copy(from, |offset, bytes| write_sparsely(file, start + offset, bytes))?;
     if part.length >= LARGE {

@@ -2,6 +2,7 @@
 
 mod agents;
 mod auth;
+mod batches;
 mod budgets;
 mod clouds;
 mod controller;

@@ -281,6 +281,22 @@ fn lone_file(length: usize) -> (Vec<u8>, Manifest) {
 }
 
 #[test]
+fn a_large_file_in_a_store_is_linked_unless_it_has_been_written_to() {
+    let (place, (bytes, manifest)) = (tempfile::tempdir().unwrap(), lone_file(1 << 20));
+    let (store, part) = (ContentStore::at(place.path().join("store")), manifest.parts().next().unwrap());
+    let (_held, id) = (store.hold().unwrap(), store.begin(&manifest.to_bytes(), &[]).unwrap());
+    store.take_rest(&part, 0, &mut &bytes[..]).unwrap();
+    store.finish(&id, &manifest).unwrap();
+    let blob = store.blob(part.hash).unwrap();
+    let is_linked = |name| Assembly::open(&place.path().join(name), &manifest, |_| true).unwrap().link(&part, &blob);
+    assert!(part.entry.is_at(&blob), "it would be hashed again");
+    fs::write(&blob, vec![1; bytes.len()]).unwrap();
+    assert!(!is_linked("spoilt"));
+    fs::write(&blob, &bytes).unwrap();
+    assert!(is_linked("mended"));
+}
+
+#[test]
 fn two_users_who_have_begun_one_tree_both_finish_it() {
     let (place, (bytes, manifest)) = (tempfile::tempdir().unwrap(), lone_file(10));
     let users = ["first", "second"].map(|name| ContentStore::at(place.path().into()).of_owner(name));

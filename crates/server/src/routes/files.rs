@@ -9,7 +9,7 @@ use axum::{
     http::StatusCode,
 };
 use futures_util::TryStreamExt;
-use tokio_util::io::{StreamReader, SyncIoBridge};
+use tokio_util::io::StreamReader;
 use towline_api::{Failure, OutputPath, Resumption, Upload};
 use towline_core::{target::Settings, team::Role, value::name::check_below};
 use towline_drivers::host::Host;
@@ -19,6 +19,7 @@ use super::Shared;
 use crate::{
     App,
     auth::Caller,
+    batches,
     error::{Error, Result, blocking},
 };
 
@@ -78,7 +79,7 @@ pub async fn finish(
     Query(Resumption { mut skipped }): Query<Resumption>,
     body: Body,
 ) -> Result<StatusCode> {
-    let mut body = SyncIoBridge::new(StreamReader::new(body.into_data_stream().map_err(io::Error::other)));
+    let mut body = batches::reader(body);
     let mut finish = move || {
         let (snapshots, mut line) = (snapshots_of(&app, &caller), Vec::new());
         (&mut body).take(MAX_MANIFEST as u64).read_until(b'\n', &mut line)?;
