@@ -32,7 +32,8 @@ def serve_ssh(inside: list[str]) -> None:
     until(lambda: succeeds(*SSH.split(), f"root@{SERVER}", "true"))
 
 
-def start() -> None:
+def make_link() -> list[str]:
+    """Returns what goes before a command that is to run at its far end."""
     serve("unshare", "--net", "sleep", "3600")
     time.sleep(0.5)
     holder = next(path.name for path in others() if (path / "comm").read_text() == "sleep\n")
@@ -41,7 +42,11 @@ def start() -> None:
     run("sh", "-ec", f"ip address add {HOST}/24 dev near; ip link set near up")
     run(*inside, "sh", "-ec", f"ip address add {SERVER}/24 dev far; ip link set far up; ip link set lo up")
     serve_ssh(inside)
-    run(*inside, *use("server", "server", "start", "--listen", f"{SERVER}:7433", "--tls"))
+    return inside
+
+
+def start() -> None:
+    run(*make_link(), *use("server", "server", "start", "--listen", f"{SERVER}:7433", "--tls"))
     towline("login", f"https://{SERVER}:7433", "--token", Path("server/admin-token").read_text().strip())
     towline("targets", "create", "--name", "box", "--isolation", "off", "--env", "UV_OFFLINE=1")
     code = towline("targets", "registration-code", "create", "--target", "box")
@@ -115,17 +120,6 @@ def speeds_by_content() -> Figures:
     return dict(zip(["rsync_fsync_new_s", "upload_ratio", "deliver_ratio", "checkpoint_ratio"], medians, strict=True))
 
 
-def rsync_over_link(data: Path) -> Figures:
-    def turn() -> float:
-        copy = Path("../copy").resolve()
-        took = seconds(lambda: run("rsync", "--fsync", "-e", SSH, str(data), f"root@{SERVER}:{copy}"))
-        copy.unlink()
-        os.sync()
-        return took
-
-    return {"rsync_over_ssh_s": statistics.median(turn() for _ in range(3))}
-
-
 def second_checkpoint(data: Path) -> Figures:
     """The file is written anew, with 5% of it changed in ten places."""
     size, gate = data.stat().st_size // MEGABYTE, Path("../gate").resolve()
@@ -173,7 +167,7 @@ def enter() -> None:
 def towline_data() -> Figures:
     enter()
     data = make(Path("../set/big"), 2 * GIGABYTE)
-    figures = speeds(data) | speeds_by_content() | rsync_over_link(data) | second_checkpoint(data) | second_start(data)
+    figures = speeds(data) | speeds_by_content() | second_checkpoint(data) | second_start(data)
     figures |= through_bucket(make(Path("../small/part"), GIGABYTE // 4))
     os.chdir(os.environ["HOME"])
     return figures

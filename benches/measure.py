@@ -17,6 +17,7 @@ import tempfile
 from pathlib import Path
 
 import scale
+import ways
 from probe import Figures, run
 from subjects import SUBJECTS, SWEEPS
 
@@ -135,7 +136,8 @@ def goals(rows: dict[str, Figures]) -> list[tuple[str, float, float, bool]]:
             ("one job on Kubernetes, ms: kubectl and two seconds", "kubernetes_run_ms", ours["kubectl_wait_ms"] + 2000),
             ("API requests with 200 waiting: as with one", "kubernetes_requests_200", ours["kubernetes_requests_1"]),
         ]
-    at_most += scale.goals(ours) + [(f"{key}, at ten times", key, 12.0) for key in ours if key.startswith("growth")]
+    at_most += ways.goals() + scale.goals(ours)
+    at_most += [(f"{key}, at ten times", key, 12.0) for key in ours if key.startswith("growth")]
     met = [(name, ours[key], bound, ours[key] <= bound) for name, key, bound in at_most if key in ours]
     return met + [(name, ours[key], bound, ours[key] >= bound) for name, key, bound in at_least if key in ours]
 

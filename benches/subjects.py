@@ -25,6 +25,7 @@ from search import towline_search
 from serving import towline_serving
 from team import towline_team
 from traces import towline_traces
+from ways import towline_way_agent, towline_way_local, towline_way_ssh
 
 SWEEPS = (1000, 10000)
 NOBODY = 65534
@@ -213,6 +214,9 @@ SUBJECTS: dict[str, Callable[[], Figures]] = {
         towline_team,
         towline_data,
         towline_data_memory,
+        towline_way_local,
+        towline_way_agent,
+        towline_way_ssh,
         towline_flood,
         towline_slurm,
         towline_kubernetes,
