@@ -90,11 +90,10 @@ impl Replica {
 fn retire_due(served: &Served, replicas: &[Arc<Replica>]) {
     let due: HashSet<TaskId> = served.replicas.iter().filter(|own| own.is_retired).map(|own| own.task).collect();
     let is_due = |replica: &&Arc<Replica>| due.contains(&replica.backend.task);
-    let is_healthy = |replica: &Arc<Replica>| locked(&replica.upstream).is_some();
-    let lacks_successor = served.replicas.iter().any(|own| own.is_ready && !own.is_retired)
-        && !replicas.iter().filter(|replica| !is_due(replica)).any(is_healthy);
-    let is_needed = |replica: &Arc<Replica>| lacks_successor && is_healthy(replica);
-    replicas.iter().filter(is_due).filter(|replica| !is_needed(replica)).for_each(|replica| replica.retire());
+    let has_successor = served.replicas.iter().any(|own| own.is_ready && !own.is_retired);
+    if !has_successor || replicas.iter().any(|replica| !is_due(&replica) && locked(&replica.upstream).is_some()) {
+        replicas.iter().filter(is_due).for_each(|replica| replica.retire());
+    }
 }
 
 impl Balancer {
@@ -155,10 +154,10 @@ impl Balancer {
         new
     }
 
-    /// A replica has been checked.
-    pub fn checked(&self) {
+    pub fn note_healthy(&self) {
         let (served, replicas) = &*locked(&self.state);
         retire_due(served, replicas);
+        self.changed.notify_waiters();
     }
 
     /// The most requests at once since the last call, and those in flight now.

@@ -78,7 +78,7 @@ async fn check_until_drained(gateway: &Gateway, balancer: &Balancer, replica: &R
         match found {
             Ok(upstream) => {
                 *locked(&replica.upstream) = Some(upstream.clone());
-                balancer.changed.notify_waiters();
+                balancer.note_healthy();
                 tell(Finding::Healthy { takes_any_port: upstream.takes_any_port() });
             }
             Err(error) if failures >= FAILURES => {
@@ -96,7 +96,6 @@ async fn check_until_drained(gateway: &Gateway, balancer: &Balancer, replica: &R
             }
             Err(_) => {}
         }
-        balancer.checked();
         replica.idle.drop_old();
         let pause = if locked(&replica.upstream).is_some() { every } else { (EAGER * (1 + failures / 20)).min(every) };
         let _ = timeout(pause, replica.poke.notified()).await;
