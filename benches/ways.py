@@ -1,5 +1,6 @@
 """Large files beside `rsync --fsync` between the same two places: on one machine, to an agent and to an SSH host."""
 
+import json
 import mmap
 import os
 import statistics
@@ -41,17 +42,21 @@ def turn(target: str, rsync: Callable[[Path, Path], object], steps: list[str]) -
         gate.write_text("")
         towline("wait", "reader")
 
+    is_there = "test -s $TOWLINE_INPUTS_DIR/set/big"
     os.mkfifo(gate)
     job("gate", f"cat {gate}", "-d")
     times = {
         "rsync": timed(lambda: rsync(data, copy)),
-        "upload": timed(lambda: job("reader", "true", "-d", "--after", "gate", "--input", f"set={data.parent}")),
+        "upload": timed(lambda: job("reader", is_there, "-d", "--after", "gate", "--input", f"set={data.parent}")),
         "deliver": timed(deliver),
         "collect": timed(lambda: job("made", f"ln {data} $TOWLINE_OUTPUT_DIR")),
         "fetch": timed(lambda: towline("outputs", "made", "--to", "../got")),
         "checkpoint": timed(lambda: job("saved", f"ln {data} $TOWLINE_CHECKPOINT_DIR")),
     }
     run("cmp", str(data), "../got/big")
+    # A checkpoint that stays on its node fails no run.
+    if warnings := json.loads(towline("--json", "status", "saved"))["warnings"]:
+        raise RuntimeError(warnings)
     run("rm", "-r", str(data), str(copy), str(gate), "../got")
     towline("rm", "gate", "reader", "made", "saved")
     print(target, *(f"{step} {took:.2f} s" for step, took in times.items()), sep=", ", file=sys.stderr)
