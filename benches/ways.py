@@ -20,6 +20,8 @@ STEPS = {
     "fetch": "outputs to a client",
     "checkpoint": "a checkpoint to the server",
 }
+# Where one rsync would do what takes Towline two steps.
+BOTH = {"input": "an input from the client to the node", "outputs": "outputs from the node to the client"}
 WAYS = {"local": "on one machine", "agent": "with an agent", "ssh": "with an SSH host"}
 
 
@@ -60,6 +62,7 @@ def turn(target: str, rsync: Callable[[Path, Path], object], steps: list[str]) -
     run("rm", "-r", str(data), str(copy), str(gate), "../got")
     towline("rm", "gate", "reader", "made", "saved")
     print(target, *(f"{step} {took:.2f} s" for step, took in times.items()), sep=", ", file=sys.stderr)
+    times |= {"input": times["upload"] + times["deliver"], "outputs": times["collect"] + times["fetch"]}
     return {"rsync_s": times["rsync"]} | {step: times[step] / times["rsync"] for step in steps}
 
 
@@ -101,12 +104,12 @@ def towline_way_ssh() -> Figures:
     enter_workdir()
     login = ["--host", f"root@{SERVER}", "--ssh-config", str(config), "--ssh-key", str(KEY), "--folder", str(folder)]
     towline("targets", "create", "--name", "host", "--type", "ssh", "--isolation", "off", *login)
-    return compare("ssh", "host", over_ssh, ["deliver", "collect", "checkpoint"])
+    return compare("ssh", "host", over_ssh, ["deliver", "collect", "checkpoint", *BOTH])
 
 
 def goals() -> list[tuple[str, str, float]]:
     return [
         (f"2 GB {how}, {what}, times rsync --fsync between the same places", f"{way}_{step}", 1.0)
         for way, how in WAYS.items()
-        for step, what in STEPS.items()
+        for step, what in (STEPS | BOTH).items()
     ]
