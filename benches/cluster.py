@@ -5,7 +5,7 @@ import statistics
 import time
 from pathlib import Path
 
-from probe import Figures, run, seconds, until
+from probe import Figures, enter_workdir, run, seconds, until
 
 TESTBED = Path(__file__).resolve().parent.parent / "testbed" / "slurm.sh"
 COMMANDS = ("sbatch", "squeue", "sacct", "scancel", "scontrol", "sinfo")
@@ -63,8 +63,7 @@ def calls() -> Figures:
 
 def towline_slurm() -> Figures:
     start_cluster()
-    Path("work").mkdir()
-    os.chdir("work")
+    enter_workdir()
     figures = latency() | calls()
     os.chdir(os.environ["HOME"])
     return figures

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from probe import Figures, others, run, seconds, serve, succeeds, until
+from probe import Figures, enter_workdir, others, run, seconds, serve, succeeds, until
 from team import GIGABYTE, use
 
 SERVER, HOST = "10.7.0.2", "10.7.0.1"
@@ -83,9 +83,13 @@ def peak_mib(action: Callable[[], object]) -> float:
     return max(int(line.split()[1]) for line in Path("../memory").read_text().splitlines()) / 1024
 
 
+def on_one_disk(data: Path, copy: Path) -> None:
+    run("rsync", "--fsync", str(data), str(copy))
+
+
 def speeds(data: Path) -> Figures:
     def turn() -> tuple[float, float, float]:
-        copied = seconds(lambda: run("rsync", "--fsync", str(data), "../copy"))
+        copied = seconds(lambda: on_one_disk(data, Path("../copy")))
         collected = seconds(lambda: job("big", f"ln {data} $TOWLINE_OUTPUT_DIR/big"))
         fetched = seconds(lambda: towline("outputs", "big", "--to", "../got"))
         run("rm", "-r", "../copy", "../got")
@@ -104,7 +108,7 @@ def speeds_by_content() -> Figures:
         data = make(Path("../new/big"), 2 * GIGABYTE)
 
         def copy() -> float:
-            return seconds(lambda: run("rsync", "--fsync", str(data), "../copy"))
+            return seconds(lambda: on_one_disk(data, Path("../copy")))
 
         # Who writes first gets the pages that the last turn has freed, which a virtual machine fills much faster.
         before = copy() if number % 2 == 0 else None
@@ -160,8 +164,7 @@ def through_bucket(data: Path) -> Figures:
 
 def enter() -> None:
     start()
-    Path("work").mkdir()
-    os.chdir("work")
+    enter_workdir()
 
 
 def towline_data() -> Figures:

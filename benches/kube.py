@@ -7,7 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from probe import Figures, run, seconds, until
+from probe import Figures, enter_workdir, run, seconds, until
 
 TESTBED = Path(__file__).resolve().parent.parent / "testbed" / "kubernetes.sh"
 MANY = 200
@@ -81,8 +81,7 @@ def requests() -> Figures:
 def towline_kubernetes() -> Figures:
     try:
         start_cluster()
-        Path("work").mkdir()
-        os.chdir("work")
+        enter_workdir()
         return latency() | requests()
     finally:
         run(str(TESTBED), "down")

@@ -44,6 +44,11 @@ def until(holds: Callable[[], object], step: float = 0.02) -> None:
     raise RuntimeError("timed out")
 
 
+def enter_workdir() -> None:
+    Path("work").mkdir()
+    os.chdir("work")
+
+
 def http(url: str, body: object = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
     with urllib.request.urlopen(urllib.request.Request(url, data), timeout=10) as reply:

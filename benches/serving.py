@@ -8,7 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from probe import Figures, run, serve, succeeds, until
+from probe import Figures, enter_workdir, run, serve, succeeds, until
 from team import use
 
 NGINX = Path(os.environ.get("INSTALLED_TESTBEDS", ""), "python/servers/sbin/nginx")
@@ -97,8 +97,7 @@ def towline_serving() -> Figures:
     code = run(*use("server", "targets", "registration-code", "create", "--target", "box")).strip()
     serve(*use("machine", "agent", "--server", url, "--code", code, "--name", "box-1"))
     until(lambda: run(*use("server", "nodes")).count("online") == 2)
-    Path("work").mkdir()
-    os.chdir("work")
+    enter_workdir()
     places = {"endpoint": "local", "agent_endpoint": "box"}
     figures = {f"{name}_{key}": value for name in places for key, value in compare("server", places[name]).items()}
     os.chdir(Path.home())

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from data import KEY, SERVER, SSH, enter, make, make_link, towline
-from probe import Figures, run, seconds
+from data import KEY, SERVER, SSH, enter, make, make_link, on_one_disk, towline
+from probe import Figures, enter_workdir, run, seconds
 from team import GIGABYTE
 
 TURNS = 3
@@ -72,17 +72,8 @@ def compare(way: str, target: str, rsync: Callable[[Path, Path], object], steps:
     return {f"{way}_{key}": statistics.median(one[key] for one in turns) for key in turns[0]}
 
 
-def on_one_disk(data: Path, copy: Path) -> None:
-    run("rsync", "--fsync", str(data), str(copy))
-
-
 def over_ssh(data: Path, copy: Path) -> None:
     run("rsync", "--fsync", "-e", SSH, str(data), f"root@{SERVER}:{copy}")
-
-
-def enter_workdir() -> None:
-    Path("work").mkdir()
-    os.chdir("work")
 
 
 def towline_way_local() -> Figures:
